@@ -1,0 +1,65 @@
+"""Fine-tune open language models on TPUs, GPUs and CPUs.
+
+The names in `__all__` are the whole public interface. Each is imported on first use, so importing the
+package is instant and touches no device.
+"""
+
+import importlib
+import os
+from typing import TYPE_CHECKING, Any
+
+# Keras reads this once, when it is first imported, and wants TensorFlow without it.
+os.environ.setdefault("KERAS_BACKEND", "jax")
+
+if TYPE_CHECKING:
+    from kithara_lite.api.model import KerasHubModel, Model
+    from kithara_lite.api.trainer import Trainer
+    from kithara_lite.data.dataloader import Dataloader
+    from kithara_lite.data.datasets import PreferenceDataset, SFTDataset, TextCompletionDataset
+    from kithara_lite.errors import UserError
+    from kithara_lite.launch.ray_cluster import train_on_ray
+    from kithara_lite.reporting.events import Callback
+    from kithara_lite.training.checkpoints import Checkpointer
+    from kithara_lite.training.profiler import Profiler
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Callback",
+    "Checkpointer",
+    "Dataloader",
+    "KerasHubModel",
+    "Model",
+    "PreferenceDataset",
+    "Profiler",
+    "SFTDataset",
+    "TextCompletionDataset",
+    "Trainer",
+    "UserError",
+    "train_on_ray",
+]
+
+_HOMES = {
+    "Callback": "reporting.events",
+    "Checkpointer": "training.checkpoints",
+    "Dataloader": "data.dataloader",
+    "KerasHubModel": "api.model",
+    "Model": "api.model",
+    "PreferenceDataset": "data.datasets",
+    "Profiler": "training.profiler",
+    "SFTDataset": "data.datasets",
+    "TextCompletionDataset": "data.datasets",
+    "Trainer": "api.trainer",
+    "UserError": "errors",
+    "train_on_ray": "launch.ray_cluster",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"kithara_lite has no {name!r}. It has: {', '.join(__all__)}.")
+    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,1 @@
+"""The classes that users import, and how a config builds them."""

@@ -1,0 +1,216 @@
+"""Every config key, with its type, default and meaning."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import (
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    field_validator,
+    model_validator,
+)
+
+from kithara_lite.config.data_schema import DataConfig
+from kithara_lite.config.section import Section
+from kithara_lite.errors import suggest
+
+LINEAR_LAYERS = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
+
+Fraction = Annotated[float, Field(ge=0, lt=1)]
+Precision = Literal["auto", "float32", "mixed_bfloat16", "mixed_float16"]
+# From the most recomputation to the least. Each level keeps what the one before it keeps.
+Remat = Literal["auto", "full", "attention", "qkv", "residual", "gate", "matmuls", "none"]
+Quantization = Literal["int8", "nf4"]
+AttentionKernel = Literal["auto", "splash", "cudnn", "xla"]
+ExportDtype = Literal["auto", "float32", "bfloat16", "float16"]
+
+
+class ModelConfig(Section):
+    name: Annotated[str, Field(min_length=1)]
+    """A hub id (`hf://` optional), a folder, a `gs://` folder, a KerasHub preset, or `builtin:tiny`."""
+    revision: str | None = None
+    """A branch, tag or commit of a hub model."""
+    adapter: str | None = None
+    """A PEFT adapter to start from. Its rank, alpha and targets stand in for `lora`."""
+    new_tokens: list[str] = []
+    """Special tokens to add to the tokenizer. They take the embedding's spare rows, which are trained."""
+    precision: Precision = "auto"
+    """`auto` is bfloat16 where the hardware has it, float16 on older GPUs, and float32 on the CPU."""
+    remat: Remat = "auto"
+    """What a layer keeps for the backward pass, from `full` (its input alone) to `none` (everything).
+    `auto` is the least recomputation that fits."""
+    quantize: Quantization | None = None
+    """Hold the layers' frozen matrices in 8 or 4 bits. Needs LoRA."""
+    offload_activations: bool = False
+    """Keep each layer's input in host memory between the forward and backward passes."""
+    attention: AttentionKernel = "auto"
+    """`auto` is splash on TPUs, cuDNN on GPUs that have it, and XLA elsewhere."""
+    attention_block: Annotated[int, Field(gt=0, multiple_of=128)] | None = None
+    """The splash kernel's block size. Default: chosen from the chip and the head size."""
+
+
+class LoraConfig(Section):
+    rank: PositiveInt = 16
+    """The inner size of the two factors."""
+    alpha: PositiveFloat = 32
+    """The update is scaled by alpha / rank."""
+    targets: Literal["all-linear"] | list[str] = "all-linear"
+    """`all-linear`, or some of q_proj, k_proj, v_proj, o_proj, gate_proj, up_proj and down_proj."""
+    dropout: Fraction = 0.0
+    """Dropout on the adapter's input, in training."""
+    rslora: bool = False
+    """Scale by alpha / sqrt(rank) instead."""
+    train_tokens: Literal["auto"] | list[str] = "auto"
+    """Tokens whose embedding rows are trained too. `auto` finds the special tokens that the data uses and
+    the model never learned."""
+
+    @field_validator("targets")
+    @classmethod
+    def _known_targets(cls, targets: str | list[str]) -> str | list[str]:
+        if not targets:
+            raise ValueError("names no layer. Write all-linear, or a list such as [q_proj, v_proj].")
+        for name in targets if isinstance(targets, list) else []:
+            if name in ("embed_tokens", "lm_head"):
+                raise ValueError(f"{name} takes no adapter. List the tokens to learn in lora.train_tokens.")
+            if name not in LINEAR_LAYERS:
+                raise ValueError(f"there is no layer {name}. {suggest(name, LINEAR_LAYERS)}")
+        return targets
+
+
+class TrainConfig(Section):
+    objective: Literal["sft", "dpo"] = "sft"
+    """`sft` (also for plain text) or `dpo`."""
+    beta: PositiveFloat = 0.1
+    """DPO's beta: how tightly the model is held to its reference."""
+    epochs: PositiveInt | None = None
+    """Passes over the data. Default: 1, unless `steps` is set."""
+    steps: PositiveInt | None = None
+    """Updates to make, instead of `epochs`."""
+    per_device_batch_size: PositiveInt = 1
+    """Rows on a device at once."""
+    batch_size: PositiveInt | None = None
+    """Rows an update, over all devices. Accumulation follows from it. Default: one pass."""
+    steps_per_dispatch: Literal["auto"] | PositiveInt = "auto"
+    """Updates that the device makes for each call from the host. It never changes the result."""
+    eval_every: PositiveInt | None = None
+    """Steps between evaluations. With `data.eval` there is always one first and one last."""
+    early_stopping: PositiveInt | None = None
+    """Stop after this many evaluations in a row without a new best loss."""
+    time_limit_minutes: PositiveFloat | None = None
+    """Save and stop before this much time has passed. The same command goes on from there."""
+    max_skipped_updates: PositiveInt = 20
+    """Stop, with the last good state saved, after this many non-finite updates in a row."""
+    check_memory: bool = True
+    """Refuse a job that the estimate says can't fit, before any weights are downloaded."""
+    compiler_options: dict[str, bool | int | str] = {}
+    """XLA options for the training step, over the defaults for the chip."""
+    seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
+    """Seeds the data order, the adapter and dropout."""
+
+    @model_validator(mode="after")
+    def _one_length(self) -> Self:
+        if self.epochs and self.steps:
+            raise ValueError("epochs and steps are both set. Keep one, and set the other to null.")
+        return self
+
+
+class OptimizerConfig(Section):
+    name: Literal["adamw", "adafactor", "lion", "sgd"] = "adamw"
+    """`adafactor` keeps almost no state. `lion` keeps one moment, and `sgd` has momentum `b1`."""
+    learning_rate: Literal["auto"] | NonNegativeFloat = "auto"
+    """The peak rate. `auto` is 2e-4 with LoRA and 2e-5 without, and a twentieth of that for DPO."""
+    schedule: Literal["cosine", "linear", "constant"] = "cosine"
+    """How the rate falls to zero after the warm-up."""
+    warmup_steps: Literal["auto"] | NonNegativeInt = "auto"
+    """Steps over which the rate rises from zero. `auto` is 3% of the run, rounded down, and at most 100."""
+    weight_decay: NonNegativeFloat = 0.0
+    """Decoupled decay of matrices. Norms and biases don't decay."""
+    b1: Fraction = 0.9
+    """Decay of the first moment."""
+    b2: Fraction = 0.999
+    """Decay of the second moment."""
+    eps: PositiveFloat = 1e-8
+    """Added to AdamW's denominator."""
+    clip_norm: PositiveFloat | None = 1.0
+    """The largest global gradient norm. `null` turns clipping off."""
+    momentum_dtype: Literal["float32", "bfloat16"] = "float32"
+    """`bfloat16` halves the first moment's memory."""
+    offload: bool = False
+    """Keep the optimizer's state in host memory."""
+
+
+class MeshConfig(Section):
+    data: int = 1
+    """Copies of the weights, each on its own rows. -1 takes the devices that are left."""
+    fsdp: int = -1
+    """Devices that share the weights and each take their own rows."""
+    tensor: int = 1
+    """Devices that split each matrix product and share rows."""
+
+    @model_validator(mode="after")
+    def _valid_sizes(self) -> Self:
+        sizes = [self.data, self.fsdp, self.tensor]
+        if any(size < 1 and size != -1 for size in sizes):
+            raise ValueError("each axis is a positive number, or -1 for the devices that are left.")
+        if sizes.count(-1) > 1:
+            raise ValueError("only one axis can be -1, and fsdp is -1 by default. Give the others a size.")
+        return self
+
+
+class CheckpointConfig(Section):
+    every_steps: PositiveInt | None = None
+    """Save after every so many steps."""
+    every_minutes: PositiveFloat | None = 10
+    """Save when this long has passed since the last save. The end of a run is always saved."""
+    keep: PositiveInt = 2
+    """How many of the latest checkpoints to keep."""
+    keep_best: bool = False
+    """Also keep the checkpoint with the lowest evaluation loss, and export that one."""
+
+
+class DistributedConfig(Section):
+    coordinator: str | None = None
+    """`host:port` of process 0. TPU pods and Slurm need none of these settings."""
+    processes: PositiveInt | None = None
+    """How many processes the run has."""
+    process_id: NonNegativeInt | None = None
+    """This process's number, from 0."""
+    timeout_seconds: PositiveInt = 300
+    """How long to wait for the other processes to start."""
+
+
+class ReportConfig(Section):
+    samples: NonNegativeInt = 3
+    """Held-out prompts to answer before and after training."""
+    sample_tokens: PositiveInt = 48
+    """The longest such answer."""
+    tensorboard: bool = False
+    """Write TensorBoard events to `tensorboard/` in the run's folder."""
+    wandb_project: str | None = None
+    """Log to this Weights & Biases project. Needs the `wandb` extra."""
+    profile_steps: NonNegativeInt = 0
+    """Write an XProf trace of this many steps to `profile/` in the run's folder."""
+    profile_after: NonNegativeInt = 5
+    """Steps to run before the trace starts."""
+
+
+class Config(Section):
+    model: ModelConfig
+    lora: LoraConfig | None = None
+    """`null` is a full fine-tune."""
+    data: DataConfig = DataConfig()
+    train: TrainConfig = TrainConfig()
+    optimizer: OptimizerConfig = OptimizerConfig()
+    mesh: MeshConfig = MeshConfig()
+    checkpoint: CheckpointConfig = CheckpointConfig()
+    distributed: DistributedConfig = DistributedConfig()
+    report: ReportConfig = ReportConfig()
+    output_dir: str | None = None
+    """The run's folder, local or `gs://`. Default: `runs/<config name>`."""
+    output_dtype: ExportDtype = "auto"
+    """The type of a full fine-tune's exported weights. `auto` is the type that the run computed in."""
+    cache_dir: str | None = None
+    """Where tokenised data and compiled programs go. Default: `$KITHARA_LITE_CACHE`, else
+    `~/.cache/kithara_lite`."""

@@ -1,0 +1,18 @@
+"""The one error that means "you can fix this"."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class UserError(ValueError):
+    """A mistake in a config, a file or a call. The message names the cause, the place and the fix.
+
+    The command line prints it without a traceback and exits with status 2.
+    """
+
+
+def suggest(name: str, known: Iterable[str]) -> str:
+    """A sentence offering the nearest known name, or all of them when none is near."""
+    choices = list(known)
+    nearest = difflib.get_close_matches(name, choices, n=1)
+    return f"Did you mean {nearest[0]}?" if nearest else f"Choose from: {', '.join(choices)}."

@@ -1,0 +1,1 @@
+"""Hugging Face, PEFT and KerasHub folders, in and out."""

@@ -1,0 +1,1 @@
+"""The one decoder, its weights, and a small table for each family."""

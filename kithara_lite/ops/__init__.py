@@ -1,0 +1,1 @@
+"""Attention, RoPE, the chunked loss and quantization, in pure JAX."""

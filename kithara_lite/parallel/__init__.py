@@ -1,0 +1,1 @@
+"""Process start-up, the mesh, and sharding rules by logical axis."""

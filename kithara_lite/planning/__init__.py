@@ -1,0 +1,1 @@
+"""Hardware, memory estimates and ahead-of-time compilation."""

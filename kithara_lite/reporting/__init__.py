@@ -1,0 +1,1 @@
+"""Progress, metric sinks and the report."""

@@ -1,0 +1,78 @@
+"""What a run tells its listeners: the progress bar, the metric sinks, and users' own callbacks."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+Record = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class RunInfo:
+    first_step: int  # updates already made, by an earlier call or a resumed run
+    last_step: int
+    summary: dict[str, str]  # the start-up summary: devices, mesh, precision, parameters, ...
+    data_summary: list[str]
+    flops_per_token: float | None = None  # the model's useful work, without recomputation
+    peak_flops: float | None = None  # of all devices together, where the chip is a known one
+
+
+@dataclass(frozen=True)
+class Sample:
+    prompt: str
+    expected: str
+    before: str | None  # None when a resumed run didn't keep it
+    after: str
+
+
+@dataclass
+class TrainResult:
+    """What `Trainer.train()` returns."""
+
+    steps: int
+    stop_reason: str  # finished | early_stopping | time_limit | signal | callback
+    history: list[Record] = field(default_factory=list)  # the lines of metrics.jsonl
+    samples: list[Sample] = field(default_factory=list)
+    data_wait_fraction: float = 0.0
+    output_dir: str | None = None
+    export_dir: str | None = None
+
+    @property
+    def loss(self) -> float | None:
+        """The last update's training loss."""
+        return self._last("loss")
+
+    @property
+    def eval_loss(self) -> float | None:
+        """The last evaluation's loss."""
+        return self._last("eval_loss")
+
+    def _last(self, key: str) -> float | None:
+        return next((record[key] for record in reversed(self.history) if key in record), None)
+
+
+class Callback:
+    """Override the methods that you need, and pass it in `Trainer(callbacks=[...])`.
+
+        class StopWhenGood(Callback):
+            def on_evaluation(self, record):
+                return record["eval_loss"] < 0.5
+
+    Returning True from `on_step` or `on_evaluation` stops the run.
+    """
+
+    def on_start(self, run: RunInfo) -> None:
+        """Before the first evaluation and update."""
+
+    def on_step(self, record: Record) -> bool | None:
+        """For each update, a little after it ran: step, loss, grad_norm, learning_rate, tokens, seconds."""
+        return None
+
+    def on_evaluation(self, record: Record) -> bool | None:
+        """For each evaluation: step, eval_loss."""
+        return None
+
+    def on_end(self, result: TrainResult) -> None:
+        """After the last update, checkpoint and export."""
+
+    def close(self) -> None:
+        """Always last, after an error too."""

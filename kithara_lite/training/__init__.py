@@ -1,0 +1,1 @@
+"""The train state, objectives, the jitted step, the loop and checkpoints."""

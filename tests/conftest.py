@@ -1,0 +1,26 @@
+"""Every test runs on 8 forced host devices, and keeps libtpu from looking for a cloud."""
+
+import os
+
+import pytest
+
+os.environ.update(
+    JAX_PLATFORMS="cpu",
+    XLA_FLAGS="--xla_force_host_platform_device_count=8",
+    KERAS_BACKEND="jax",
+    TPU_SKIP_MDS_QUERY="true",
+    TPU_LOG_DIR="disabled",
+    TPU_WORKER_HOSTNAMES="localhost",
+    TPU_ACCELERATOR_TYPE="v5litepod-4",
+    ALLOW_MULTIPLE_LIBTPU_LOAD="1",
+    NO_GCE_CHECK="true",
+    HF_HUB_DISABLE_TELEMETRY="1",
+)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    """One cache for the whole test run, so that tests share compiled programs and leave the user's alone."""
+    base = tmp_path_factory.getbasetemp()
+    shared_by_workers = base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
+    os.environ["KITHARA_LITE_CACHE"] = str(shared_by_workers / "cache")
