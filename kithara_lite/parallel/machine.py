@@ -1,0 +1,50 @@
+"""What this machine says about itself, in its files and environment. Nothing here uses JAX or the network."""
+
+import os
+from pathlib import Path
+
+PCI_DEVICES = Path("/sys/bus/pci/devices")
+_GOOGLE = "0x1ae0"
+_TPU_DEVICE_IDS = ("0x0027", "0x005e", "0x0062", "0x0063", "0x006f", "0x0076")  # v2 and v3, v4 ... 7x
+
+
+def attached_tpu_chips() -> int:
+    vendors = [path for path in PCI_DEVICES.glob("*/vendor") if path.read_text().strip() == _GOOGLE]
+    return sum(path.with_name("device").read_text().strip() in _TPU_DEVICE_IDS for path in vendors)
+
+
+def has_nvidia_gpu() -> bool:
+    hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+    return Path("/dev/nvidiactl").exists() and not hidden
+
+
+def may_be_tpu_pod() -> bool:
+    """Whether this machine has TPUs and nothing here says that it is the only host."""
+    if not attached_tpu_chips() or "tpu" not in (os.environ.get("JAX_PLATFORMS") or "tpu"):
+        return False
+    if int(os.environ.get("MEGASCALE_NUM_SLICES") or 1) > 1:
+        return True
+    if os.environ.get("TPU_PROCESS_BOUNDS") == "1,1,1":
+        return False
+    # GKE, Vertex AI, Colab and Kaggle list the hosts. A TPU VM leaves that to its metadata server.
+    hosts = os.environ.get("TPU_PROCESS_ADDRESSES") or os.environ.get("TPU_WORKER_HOSTNAMES")
+    return "," in hosts if hosts else "TPU_SKIP_MDS_QUERY" not in os.environ
+
+
+def slurm_tasks() -> int:
+    """How many copies of this program srun started. A batch script or an interactive shell is one."""
+    if "SLURM_PTY_PORT" in os.environ:
+        return 1
+    return int(os.environ.get("SLURM_STEP_NUM_TASKS") or 1)
+
+
+def slurm_gpu_share() -> list[int]:
+    """This task's part of the GPUs that it sees, or [] for all. JAX by itself would take only one."""
+    tasks_here = slurm_tasks() // int(os.environ.get("SLURM_STEP_NUM_NODES") or 1)
+    visible = len(os.environ.get("CUDA_VISIBLE_DEVICES", "").split(","))
+    already_shared_out = "SLURM_GPUS_PER_TASK" in os.environ or visible < tasks_here
+    if tasks_here <= 1 or already_shared_out:
+        return []
+    share = visible // tasks_here
+    first = int(os.environ["SLURM_LOCALID"]) * share
+    return list(range(first, first + share))

@@ -1,0 +1,172 @@
+"""The TPU chips, and the slices that they are sold in."""
+
+import math
+from dataclasses import dataclass
+
+from kithara_lite.errors import UserError, suggest
+
+_GIB = 2**30
+_FLAT_SHAPES = ("1x1", "2x2", "2x4", "4x4", "4x8", "8x8", "8x16", "16x16")
+_CUBIC_SHAPES = ("2x2x1", "2x2x2", "2x2x4", "2x4x4", "4x4x4", "4x4x8", "4x8x8", "8x8x8", "8x8x16", "8x16x16")
+
+
+@dataclass(frozen=True)
+class Chip:
+    generation: str
+    hbm_bytes: int
+    """What the compiler lets a program use, which is a little less than what is sold."""
+    flops: float
+    """Peak bfloat16 operations a second."""
+    hbm_bandwidth: float
+    """Bytes a second."""
+    clock_hz: float
+    device_kinds: tuple[str, ...]
+    """What JAX calls it."""
+    topologies: tuple[str, ...]
+    """From the smallest slice to the largest."""
+    name_prefix: str
+    counted_per_chip: int
+    """Google's names count cores on some generations, and chips on others."""
+    runtime_version: str
+    machine_family: str
+    gke_accelerator: str
+
+
+CHIPS = {
+    chip.generation: chip
+    for chip in (
+        Chip(
+            generation="v4",
+            hbm_bytes=int(30.75 * _GIB),
+            flops=275e12,
+            hbm_bandwidth=1230e9,
+            clock_hz=1.05e9,
+            device_kinds=("TPU v4",),
+            topologies=_CUBIC_SHAPES,
+            name_prefix="v4",
+            counted_per_chip=2,
+            runtime_version="tpu-ubuntu2204-base",
+            machine_family="ct4p-hightpu",
+            gke_accelerator="tpu-v4-podslice",
+        ),
+        Chip(
+            generation="v5e",
+            hbm_bytes=int(15.75 * _GIB),
+            flops=197e12,
+            hbm_bandwidth=820e9,
+            clock_hz=1.5e9,
+            device_kinds=("TPU v5 lite", "TPU v5e"),
+            topologies=_FLAT_SHAPES,
+            name_prefix="v5litepod",
+            counted_per_chip=1,
+            runtime_version="v2-alpha-tpuv5-lite",
+            machine_family="ct5lp-hightpu",
+            gke_accelerator="tpu-v5-lite-podslice",
+        ),
+        Chip(
+            generation="v5p",
+            hbm_bytes=95 * _GIB,
+            flops=459e12,
+            hbm_bandwidth=2460e9,
+            clock_hz=1.75e9,
+            device_kinds=("TPU v5", "TPU v5p"),
+            topologies=(*_CUBIC_SHAPES, "16x16x16", "16x16x24"),
+            name_prefix="v5p",
+            counted_per_chip=2,
+            runtime_version="v2-alpha-tpuv5",
+            machine_family="ct5p-hightpu",
+            gke_accelerator="tpu-v5p-slice",
+        ),
+        Chip(
+            generation="v6e",
+            hbm_bytes=int(31.25 * _GIB),
+            flops=920e12,
+            hbm_bandwidth=1640e9,
+            clock_hz=1.75e9,
+            device_kinds=("TPU v6 lite", "TPU v6e"),
+            topologies=_FLAT_SHAPES,
+            name_prefix="v6e",
+            counted_per_chip=1,
+            runtime_version="v2-alpha-tpuv6e",
+            machine_family="ct6e-standard",
+            gke_accelerator="tpu-v6e-slice",
+        ),
+    )
+}
+
+
+@dataclass(frozen=True)
+class Slice:
+    chip: Chip
+    topology: str
+
+    @property
+    def generation(self) -> str:
+        return self.chip.generation
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(int(side) for side in self.topology.split("x"))
+
+    @property
+    def chips(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def hosts(self) -> int:
+        """A host has four chips, but flat slices of up to eight are one machine."""
+        return 1 if len(self.shape) == 2 and self.chips <= 8 else self.chips // 4
+
+    @property
+    def chips_per_host(self) -> int:
+        return self.chips // self.hosts
+
+    @property
+    def name(self) -> str:
+        """Google's name, such as `v5litepod-4`."""
+        return f"{self.chip.name_prefix}-{self.chips * self.chip.counted_per_chip}"
+
+    @property
+    def runtime_version(self) -> str:
+        return self.chip.runtime_version
+
+    @property
+    def machine_type(self) -> str:
+        return f"{self.chip.machine_family}-{self.chips_per_host}t"
+
+    def __str__(self) -> str:
+        return f"{self.generation}:{self.topology}"
+
+
+def slices_of(chip: Chip) -> list[Slice]:
+    """From the smallest to the largest."""
+    return [Slice(chip, topology) for topology in chip.topologies]
+
+
+def parse_slice(text: str) -> Slice:
+    """Read `v5e:2x2` (generation:topology) or one of Google's names, such as `v5litepod-4`."""
+    written = text.strip().lower()
+    prefix, _, size = written.partition(":" if ":" in written else "-")
+    by_prefix = CHIPS | {chip.name_prefix: chip for chip in CHIPS.values()}
+    if prefix not in by_prefix:
+        raise UserError(
+            f"{text!r} is not a TPU slice. Write one like v5e:2x2 or v5litepod-4. {suggest(prefix, CHIPS)}"
+        )
+    slices = slices_of(by_prefix[prefix])
+    for candidate in slices:
+        if size in (candidate.topology, candidate.name.partition("-")[2]):
+            return candidate
+    choices = ", ".join(f"{candidate} ({candidate.name})" for candidate in slices)
+    raise UserError(f"There is no TPU slice {text!r}. Choose from: {choices}.")
+
+
+def chip_for_device_kind(device_kind: str) -> Chip | None:
+    """The chip behind a JAX device's `device_kind`, or None if it is not one of these TPUs."""
+    return next((chip for chip in CHIPS.values() if device_kind in chip.device_kinds), None)
+
+
+def create_command(tpu: Slice, name: str = "kithara", zone: str = "ZONE", spot: bool = False) -> list[str]:
+    """The gcloud command that creates a slice. `shlex.join` makes it a line to print."""
+    command = ["gcloud", "compute", "tpus", "tpu-vm", "create", name, f"--zone={zone}"]
+    command += [f"--accelerator-type={tpu.name}", f"--version={tpu.runtime_version}"]
+    return [*command, "--spot"] if spot else command
