@@ -1,0 +1,146 @@
+"""The `kithara-lite` command: choose a command, load its config, run it, and turn errors into a few lines."""
+
+import argparse
+import contextlib
+import errno
+import importlib
+import json
+import math
+import os
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from types import ModuleType
+from typing import Any, NoReturn, TextIO
+
+from kithara_lite import __version__
+from kithara_lite.console import console, printable
+from kithara_lite.errors import UserError, suggest
+from kithara_lite.locations import CACHE_VARIABLE
+
+# Each is a module in this folder with TAKES_CONFIG, add_arguments(parser) and run(args).
+COMMANDS = {
+    "train": "Train, evaluate, save and export. The same command again resumes.",
+    "data": "Show the examples as the model will see them, and which tokens are trained.",
+    "plan": "Estimate memory and choose a TPU slice, without weights or data.",
+    "evaluate": "Measure the loss, and if asked exact matches, on data.eval.",
+    "generate": "Continue a prompt with the run's latest checkpoint.",
+    "export": "Write the latest checkpoint as an adapter, a merged model or a KerasHub preset.",
+    "configs": "List the shipped recipes, or print one to copy.",
+    "launch": "Run a config on many hosts.",
+    "doctor": "Check this machine's installation and devices.",
+}
+_TRACEBACK_VARIABLE = "KITHARA_LITE_TRACEBACK"
+_PATH_MISTAKES = (errno.EACCES, errno.EROFS, errno.EEXIST, errno.ENOENT, errno.ENOTDIR, errno.EISDIR)
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UserError(f"{message}\nSee `{self.prog} --help`.")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run a command line and return its exit status."""
+    try:
+        _dispatch(list(sys.argv[1:] if argv is None else argv))
+        sys.stdout.flush()  # so that a closed pipe or a full disk is met here, not at exit
+    except KeyboardInterrupt:
+        print("\nInterrupted.", file=sys.stderr)
+        return 130
+    except BrokenPipeError:
+        # The reader, such as `head`, has had enough. Python would flush into the same pipe at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except (UserError, OSError) as error:
+        if os.environ.get(_TRACEBACK_VARIABLE):
+            raise
+        message = _explain(error) if isinstance(error, OSError) else str(error)
+        print(f"Error: {printable(message)}", file=sys.stderr)
+        return 1 if isinstance(error, OSError) and error.errno not in _PATH_MISTAKES else 2
+    return 0
+
+
+def _dispatch(argv: list[str]) -> None:
+    name = argv[0] if argv else "--help"
+    if name in ("--help", "-h", "help"):
+        commands = "".join(f"  {command:<10}{summary}\n" for command, summary in COMMANDS.items())
+        print(
+            f"usage: kithara-lite COMMAND [--help] ...\n\n{commands}\n"
+            "To start: kithara-lite train --config quickstart.yaml"
+        )
+    elif name == "--version":
+        print(f"kithara-lite {__version__}")
+    elif name not in COMMANDS:
+        raise UserError(f"There is no command {name}. {suggest(name, COMMANDS)}")
+    else:
+        command = importlib.import_module(f"kithara_lite.cli.{name}")
+        _run(command, _parse(name, command, argv[1:]))
+
+
+def _parse(name: str, command: ModuleType, argv: list[str]) -> argparse.Namespace:
+    parser = _Parser(prog=f"kithara-lite {name}", description=COMMANDS[name], allow_abbrev=False)
+    if command.TAKES_CONFIG:
+        parser.add_argument("--config", required=True, help="a YAML file, or the name of a shipped recipe")
+        parser.epilog = "Override any config key as key=value: optimizer.learning_rate=3e-4 lora=null"
+    parser.add_argument("--json", action="store_true", help="print only JSON, and the rest to standard error")
+    command.add_arguments(parser)
+    args, rest = parser.parse_known_args(argv)
+    for word in rest:
+        if word.startswith("-"):
+            flag = word.partition("=")[0]
+            flags = [one for one in parser._option_string_actions if one.startswith("--")]
+            as_override = f" A config key takes no dashes: {flag.lstrip('-')}=VALUE." * command.TAKES_CONFIG
+            parser.error(f"There is no flag {flag}. {suggest(flag, flags)}{as_override}")
+        if not command.TAKES_CONFIG:
+            parser.error(f"{name} has no use for {word}.")
+    if command.TAKES_CONFIG:
+        from kithara_lite.config.loading import load_config
+
+        args.config_source, args.overrides = args.config, rest
+        args.config = load_config(args.config_source, rest)
+    return args
+
+
+def _run(command: ModuleType, args: argparse.Namespace) -> None:
+    with _stdout_reserved() if args.json else contextlib.nullcontext() as output:
+        result = command.run(args)
+        for item in [result] if isinstance(result, Mapping) else result or ():
+            if output and not console.quiet:
+                print(json.dumps(_strict(item), allow_nan=False), file=output, flush=True)
+
+
+@contextlib.contextmanager
+def _stdout_reserved() -> Iterator[TextIO]:
+    """Yield standard output, while what anything else prints goes to standard error."""
+    output = sys.stdout
+    output.flush()
+    with contextlib.ExitStack() as stack:
+        if output is sys.__stdout__:  # child processes and C libraries write to the descriptor itself
+            output = stack.enter_context(os.fdopen(os.dup(1), "w"))
+            os.dup2(2, 1)
+            stack.callback(os.dup2, output.fileno(), 1)
+        stack.enter_context(contextlib.redirect_stdout(sys.stderr))
+        yield output
+
+
+def _strict(value: Any) -> Any:
+    """JSON has no NaN, infinity, arrays or paths."""
+    if hasattr(value, "tolist"):
+        value = value.tolist()
+    if isinstance(value, Mapping):
+        return {key: _strict(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_strict(item) for item in value]
+    if isinstance(value, float) and not math.isfinite(value):
+        return None
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def _explain(error: OSError) -> str:
+    message = error.strerror or str(error) or type(error).__name__
+    if error.filename is not None:
+        message = f"{error.filename}: {message}"
+    if error.errno in (errno.ENOSPC, errno.EDQUOT):
+        return f"{message}. Free some space, or move output_dir or the cache (${CACHE_VARIABLE}) elsewhere."
+    if error.errno in (errno.EACCES, errno.EROFS):
+        return f"{message}. Change its permissions, or choose another place."
+    return f"{message}\nSet {_TRACEBACK_VARIABLE}=1 to see where this happened."

@@ -1,0 +1,8 @@
+"""`python -m kithara_lite.train ARGS` is `kithara-lite train ARGS`."""
+
+import sys
+
+from kithara_lite.cli.main import main
+
+if __name__ == "__main__":
+    sys.exit(main(["train", *sys.argv[1:]]))
