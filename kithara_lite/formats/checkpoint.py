@@ -1,0 +1,93 @@
+"""A Hugging Face checkpoint's tensors, and how their names map to the decoder's stacked weights."""
+
+import re
+
+import numpy as np
+
+from kithara_lite.errors import UserError
+from kithara_lite.formats.folders import Folder
+from kithara_lite.formats.tensors import INDEX, SINGLE_FILE, StoredTensor, check_tensors, read_header
+from kithara_lite.models.layout import EMBEDDING, HEAD, LAYERS, base_weights
+from kithara_lite.models.spec import ModelSpec
+
+_PICKLES = (".bin", ".pt", ".pth", ".ckpt", ".pkl")
+_STORED_FREQUENCIES = re.compile(r".*\.rotary_emb\.inv_freq")  # old checkpoints saved this constant
+_VISION = re.compile(r"(model\.)?(vision_tower|multi_modal_projector)\..*")
+_TEXT_MODEL = re.compile(r"^language_model\.|(?<=^model\.)language_model\.")
+_COMPARED_ROWS = 1024
+
+
+def tensor_names(name: str, shape: tuple[int, ...]) -> list[str]:
+    """The checkpoint's names for one of our weights: one name, or one for each layer."""
+    if name.startswith(LAYERS):
+        return [f"model.layers.{index}.{name.removeprefix(LAYERS)}" for index in range(shape[0])]
+    return [name if name.startswith(HEAD) else f"model.{name}"]
+
+
+def tensor_shapes(shapes: dict[str, tuple[int, ...]]) -> dict[str, tuple[int, ...]]:
+    """Our weights' shapes as a checkpoint's, in the same order, with each stack taken apart."""
+    return {
+        tensor: shape[1:] if name.startswith(LAYERS) else shape
+        for name, shape in shapes.items()
+        for tensor in tensor_names(name, shape)
+    }
+
+
+def checkpoint_shapes(spec: ModelSpec) -> dict[str, tuple[int, ...]]:
+    return tensor_shapes({name: weight.shape for name, weight in base_weights(spec).items()})
+
+
+def open_checkpoint(folder: Folder, spec: ModelSpec, skip_vision: bool) -> dict[str, StoredTensor]:
+    """The tensors named in `checkpoint_shapes(spec)`, checked against it. Reads headers, not values."""
+    tensors: dict[str, StoredTensor] = {}
+    for file in _weight_files(folder):
+        for name, tensor in read_header(folder.fetch(file)).items():
+            if _STORED_FREQUENCIES.fullmatch(name) or (skip_vision and _VISION.fullmatch(name)):
+                continue
+            name = _TEXT_MODEL.sub("", name) if skip_vision else name
+            if name in tensors:
+                raise UserError(f"{name} is in both {tensors[name].path} and {file}. Save the model again.")
+            tensors[name] = tensor
+    shapes, embedding = checkpoint_shapes(spec), f"model.{EMBEDDING}.weight"
+    head = tensors.pop(f"{HEAD}.weight", None) if spec.tied else None
+    if head is not None:
+        tensors.setdefault(embedding, head)  # a tied table may be saved under either name, or both
+    check_tensors(tensors, shapes, folder.label, "config.json")
+    if head is not None and head is not tensors[embedding]:
+        check_tensors({embedding: head}, {embedding: shapes[embedding]}, folder.label, "config.json")
+        if not _equal(head, tensors[embedding]):
+            raise UserError(
+                f"{folder.label} ties its head to its embedding, but {head.name} differs from {embedding}. "
+                'Set "tie_word_embeddings": false in its config.json to keep both.'
+            )
+    return tensors
+
+
+def lacks_safetensors(folder: Folder, expected: str) -> UserError:
+    if pickles := sorted(name for name in folder.names if name.endswith(_PICKLES) and "args" not in name):
+        return UserError(
+            f"{folder.label} has its weights only as a pickle ({pickles[0]}), which could run code and is "
+            "never read. If you trust it, load it with torch and save it again as safetensors."
+        )
+    return folder.lacks(expected)
+
+
+def _weight_files(folder: Folder) -> list[str]:
+    if SINGLE_FILE in folder.names:  # transformers prefers it to an index too
+        return [SINGLE_FILE]
+    if INDEX not in folder.names:
+        raise lacks_safetensors(folder, f"weights ({SINGLE_FILE} or {INDEX})")
+    files = folder.read_json(INDEX).get("weight_map")
+    if not isinstance(files, dict) or not all(isinstance(file, str) for file in files.values()):
+        raise UserError(f"{folder.label}/{INDEX} has no weight_map from tensors to files. Copy it again.")
+    return sorted(set(files.values()))
+
+
+def _equal(one: StoredTensor, other: StoredTensor) -> bool:
+    for start in range(0, one.shape[0], _COMPARED_ROWS):
+        rows = np.empty((2, min(_COMPARED_ROWS, one.shape[0] - start), one.shape[1]), np.float32)
+        one.read_into(rows[0], (slice(start, start + _COMPARED_ROWS),))
+        other.read_into(rows[1], (slice(start, start + _COMPARED_ROWS),))
+        if not np.array_equal(rows[0], rows[1]):
+            return False
+    return True

@@ -1,0 +1,106 @@
+"""From safetensors straight to each device's shard. No host ever holds a whole model, or a large stack."""
+
+import functools
+import math
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from kithara_lite.formats.checkpoint import tensor_names
+from kithara_lite.formats.peft import read_adapter
+from kithara_lite.formats.source import ModelSource
+from kithara_lite.formats.tensors import StoredTensor
+from kithara_lite.models.layout import LAYERS, base_weights
+from kithara_lite.ops.quantization import Quantized, quantize
+
+# A stack up to this size moves in one piece, which needs no compiled program. Larger ones go by layer.
+WHOLE_STACK_BYTES = 128 * 2**20
+
+
+def load_weights(source: ModelSource, targets: Mapping[str, Any]) -> dict[str, Any]:
+    """The pretrained weights, each with the dtype and sharding of its target.
+
+    A target is a ShapeDtypeStruct, or a Quantized of them, under a name from models/layout.py.
+    """
+    layout = base_weights(source.spec)
+    return {
+        name: _load(name, [source.tensors[one] for one in tensor_names(name, layout[name].shape)], target)
+        for name, target in targets.items()
+    }
+
+
+def load_adapter(
+    name: str, targets: Mapping[str, Any], source: ModelSource | None = None
+) -> dict[str, jax.Array]:
+    """A PEFT adapter's weights, named as in `layout.adapter_weights`.
+
+    PEFT can train a token's embedding and leave its row of an untied head; that row comes from `source`.
+    """
+    arrays = read_adapter(name, {weight: target.shape for weight, target in targets.items()}, source)
+    return {
+        weight: jax.make_array_from_callback(
+            values.shape, targets[weight].sharding, values.astype(targets[weight].dtype).__getitem__
+        )
+        for weight, values in arrays
+    }
+
+
+def _load(name: str, tensors: Sequence[StoredTensor], target: Any) -> Any:
+    if not name.startswith(LAYERS):
+        return _place(tensors, tensors[0].shape, target.dtype, target.sharding)
+    parts, structure = jax.tree.flatten(target)
+    shardings = tuple(part.sharding for part in parts)
+    scheme = target.scheme if isinstance(target, Quantized) else None
+    dtype = np.dtype(np.float32 if scheme else target.dtype)
+    shape = (len(tensors), *tensors[0].shape)
+    if math.prod(shape) * dtype.itemsize <= WHOLE_STACK_BYTES:
+        whole = _place(tensors, shape, dtype, shardings[0])
+        return structure.unflatten(_quantizer(scheme, shardings)(whole)) if scheme else whole
+    stack = tuple(jnp.zeros(part.shape, part.dtype, device=part.sharding) for part in parts)
+    write = _layer_writer(scheme, shardings)
+    for index, tensor in enumerate(tensors):
+        # Waiting keeps the host from reading ahead of the devices and piling layers up.
+        stack = jax.block_until_ready(
+            write(stack, _place([tensor], (1, *shape[1:]), dtype, shardings[0]), index)
+        )
+    return structure.unflatten(stack)
+
+
+def _place(tensors: Sequence[StoredTensor], shape: tuple[int, ...], dtype: Any, sharding: Any) -> jax.Array:
+    """One tensor, or a stack of them, of which this host reads each of its distinct shards once."""
+    holders = defaultdict(list)
+    for device, index in sharding.addressable_devices_indices_map(shape).items():
+        holders[tuple(part.indices(size) for part, size in zip(index, shape, strict=True))].append(device)
+    shards = []
+    for bounds, devices in holders.items():
+        index = tuple(slice(*one) for one in bounds)
+        values = np.empty(sharding.shard_shape(shape), dtype)
+        if len(shape) == len(tensors[0].shape):
+            tensors[0].read_into(values, index)
+        else:
+            for layer, tensor in zip(values, tensors[index[0]], strict=True):
+                tensor.read_into(layer, index[1:])
+        shards += jax.block_until_ready([jax.device_put(values, one, may_alias=False) for one in devices])
+    return jax.make_array_from_single_device_arrays(shape, sharding, shards)
+
+
+def _stored_parts(matrices: jax.Array, scheme: str | None) -> tuple[jax.Array, ...]:
+    return tuple(jax.tree.leaves(quantize(matrices, scheme) if scheme else matrices))
+
+
+@functools.cache
+def _quantizer(scheme: str, shardings: tuple[Any, ...]) -> Any:
+    return jax.jit(lambda matrices: _stored_parts(matrices, scheme), out_shardings=shardings)
+
+
+@functools.cache
+def _layer_writer(scheme: str | None, shardings: tuple[Any, ...]) -> Any:
+    def write(stack: tuple[jax.Array, ...], layer: jax.Array, index: jax.Array) -> tuple[jax.Array, ...]:
+        pairs = zip(stack, _stored_parts(layer, scheme), strict=True)
+        return tuple(jax.lax.dynamic_update_slice_in_dim(whole, part, index, 0) for whole, part in pairs)
+
+    return jax.jit(write, out_shardings=shardings, donate_argnums=0)

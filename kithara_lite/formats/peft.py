@@ -1,0 +1,143 @@
+"""LoRA adapters in PEFT's layout, in and out."""
+
+import json
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from kithara_lite.config.schema import LINEAR_LAYERS
+from kithara_lite.errors import UserError
+from kithara_lite.formats.checkpoint import lacks_safetensors, tensor_names, tensor_shapes
+from kithara_lite.formats.folders import open_folder
+from kithara_lite.formats.source import ModelSource
+from kithara_lite.formats.tensors import StoredTensor, check_tensors, read_header, write_file
+from kithara_lite.models.families import has_vision_tower
+from kithara_lite.models.layout import HEAD, LAYERS, adapter_weights, token_tables
+from kithara_lite.models.settings import Settings
+from kithara_lite.models.spec import LoraSpec
+
+ADAPTER_CONFIG = "adapter_config.json"
+_WEIGHTS = "adapter_model.safetensors"
+_PREFIX = "base_model.model."
+_ROWS = ".token_adapter.trainable_tokens_delta"  # despite the name, the rows themselves
+_FACTOR = re.compile(r"model\.layers\.\d+\.\w+\.(\w+)\.lora_[AB]")
+
+_DEFAULTS = {"r": 8, "lora_alpha": 8, "lora_dropout": 0.0, "bias": "none", "init_lora_weights": True}
+# The other starts, such as PiSSA's and LoftQ's, also change the base weights.
+_PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")
+# The tensors tell which layers are adapted, however the config selects them.
+_HARMLESS = (
+    "target_modules", "exclude_modules", "layers_pattern", "base_model_name_or_path", "revision", "auto_mapping",
+    "peft_version", "inference_mode", "megatron_core", "qalora_group_size", "ensure_weight_tying", "eva_config",
+    "runtime_config",
+)  # fmt: skip
+
+
+def read_adapter_spec(name: str) -> LoraSpec:
+    """The settings of the adapter in a folder, a bucket or the hub. Refuses all but plain LoRA and rsLoRA."""
+    return _open(name)[0]
+
+
+def read_adapter(
+    name: str, shapes: dict[str, tuple[int, ...]], source: ModelSource | None
+) -> Iterator[tuple[str, np.ndarray]]:
+    """The adapter's weights in float32, one stack at a time, checked against our `shapes`."""
+    lora, tensors = _open(name)
+    head_rows, expected = f"{HEAD}.rows", tensor_shapes(shapes)
+    if source is not None and head_rows in shapes and head_rows not in tensors:
+        del expected[head_rows]
+        yield head_rows, source.tensors[f"{HEAD}.weight"].read()[list(lora.token_ids)]
+    check_tensors(tensors, expected, f"The adapter {name}", "the base model's config.json")
+    for weight, shape in shapes.items():
+        names = tensor_names(weight, shape)
+        if names[0] in expected:
+            yield weight, np.stack([tensors[one].read() for one in names]).reshape(shape)
+
+
+def write_adapter(folder: Path, source: ModelSource, lora: LoraSpec, weights: dict[str, np.ndarray]) -> None:
+    """Write `weights`, named and shaped as in `layout.adapter_weights`, in float32."""
+    vision = has_vision_tower(source.config)
+    tensors = {}
+    for name, weight in adapter_weights(source.spec, lora).items():
+        parts = weights[name] if name.startswith(LAYERS) else [weights[name]]
+        for tensor, part in zip(tensor_names(name, weight.shape), parts, strict=True):
+            tensors[_peft_name(tensor, vision)] = part
+    shapes = {name: part.shape for name, part in tensors.items()}
+    write_file(folder / _WEIGHTS, shapes, "float32", iter(tensors.values()))
+
+    # The vision tower has layers of the same names, which PEFT would adapt too.
+    targets = rf".*language_model\..*\.({'|'.join(lora.targets)})" if vision else list(lora.targets)
+    path = source.folder.path
+    config: dict[str, Any] = {
+        "peft_type": "LORA",
+        "task_type": "CAUSAL_LM",
+        "base_model_name_or_path": source.folder.hub_id
+        or (source.name if "://" in source.name else os.path.abspath(path)),
+        "revision": source.revision,
+        "r": lora.rank,
+        "lora_alpha": int(lora.alpha) if lora.alpha == int(lora.alpha) else lora.alpha,
+        "lora_dropout": lora.dropout,
+        "use_rslora": lora.rslora,
+        "target_modules": targets,
+        "bias": "none",
+        "inference_mode": True,
+    }
+    if lora.token_ids:
+        config["trainable_token_indices"] = dict.fromkeys(token_tables(source.spec), lora.token_ids)
+    (folder / ADAPTER_CONFIG).write_text(json.dumps(config, indent=2))
+
+
+def _open(name: str) -> tuple[LoraSpec, dict[str, StoredTensor]]:
+    folder = open_folder(name, ADAPTER_CONFIG)
+    settings = Settings(folder.read_json(ADAPTER_CONFIG), _DEFAULTS, f"{name}/{ADAPTER_CONFIG}: ")
+    settings.choice("peft_type", ["LORA"])
+    settings.choice("bias", ["none"])
+    if settings.get("task_type") not in (None, "CAUSAL_LM"):
+        settings.refuse("task_type", "must be CAUSAL_LM")
+    if settings.get("init_lora_weights") not in _PLAIN_STARTS:
+        settings.refuse("init_lora_weights", "that start changes the base weights. Convert it to plain LoRA")
+    dropout = settings.number("lora_dropout") if settings.get("lora_dropout") else 0.0
+    if dropout >= 1:
+        settings.refuse("lora_dropout", "must be below 1")
+    rank, alpha, rslora = settings.count("r"), settings.number("lora_alpha"), settings.flag("use_rslora")
+    token_ids = _token_ids(settings)
+    for key in settings.unread(_HARMLESS):
+        settings.refuse(
+            key, "only plain LoRA and rsLoRA can be read. Merge it with PEFT, and give that model"
+        )
+
+    if _WEIGHTS not in folder.names:
+        raise lacks_safetensors(folder, _WEIGHTS)
+    tensors = {_our_name(key): tensor for key, tensor in read_header(folder.fetch(_WEIGHTS)).items()}
+    adapted = {match[1] for key in tensors if (match := _FACTOR.fullmatch(key))}
+    targets = tuple(layer for layer in LINEAR_LAYERS if layer in adapted)
+    if not targets:
+        raise UserError(
+            f"The adapter {name} adapts none of the decoder's layers: {', '.join(LINEAR_LAYERS)}."
+        )
+    return LoraSpec(rank, alpha, targets, dropout, rslora, token_ids), tensors
+
+
+def _token_ids(settings: Settings) -> tuple[int, ...]:
+    given = settings.get("trainable_token_indices") or []
+    ids, *others = given.values() if isinstance(given, dict) else [given]
+    valid = isinstance(ids, list) and all(type(one) is int and one >= 0 for one in ids)
+    if not valid or len(set(ids)) != len(ids) or any(other != ids for other in others):
+        settings.refuse("trainable_token_indices", "must be one list of distinct ids, for embedding and head")
+    return tuple(ids)
+
+
+def _peft_name(tensor: str, vision: bool) -> str:
+    tensor = re.sub(r"^model\.", "model.language_model.", tensor) if vision else tensor
+    return _PREFIX + (
+        tensor.removesuffix(".rows") + _ROWS if tensor.endswith(".rows") else f"{tensor}.weight"
+    )
+
+
+def _our_name(key: str) -> str:
+    name = key.removeprefix(_PREFIX).replace("language_model.", "").replace(_ROWS, ".rows")
+    return name.removesuffix(".weight")

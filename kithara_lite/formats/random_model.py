@@ -1,0 +1,106 @@
+"""Hugging Face folders with random weights, for trying a recipe or testing without a download."""
+
+import hashlib
+import json
+import os
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from kithara_lite.errors import UserError
+from kithara_lite.formats.checkpoint import checkpoint_shapes
+from kithara_lite.formats.tensors import write_shards
+from kithara_lite.locations import cache_folder
+from kithara_lite.models.families import spec_from_config
+
+# Ids 0 to 4. The 256 bytes follow them.
+_SPECIAL_TOKENS = ("<pad>", "<eos>", "<bos>", "<|im_start|>", "<|im_end|>")
+_TOKEN_IDS = {"pad_token_id": 0, "eos_token_id": 1, "bos_token_id": 2}
+_CHAT_TEMPLATE = (
+    "{{ bos_token }}{% for message in messages %}"
+    "{{ '<|im_start|>' + message['role'] + '\\n' + message['content'] + '<|im_end|>\\n' }}{% endfor %}"
+    "{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"
+)
+_BUILTIN_TINY = {
+    "model_type": "llama",
+    "architectures": ["LlamaForCausalLM"],
+    "vocab_size": 288,
+    "hidden_size": 64,
+    "intermediate_size": 192,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 8192,
+    "tie_word_embeddings": False,
+}
+
+
+def write_random_model(
+    folder: str | os.PathLike[str],
+    config: dict[str, Any],
+    seed: int = 0,
+    *,
+    dtype: str = "float32",
+    gain: float = 1.0,
+    jitter: float = 0.0,
+) -> Path:
+    """Write a model of any family, with a byte-level tokenizer of 261 tokens and a ChatML template.
+
+    Matrices have deviation `gain / sqrt(inputs)`. Norms and biases stray from neutral by `jitter`.
+    """
+    folder, spec, random = Path(folder), spec_from_config(config), np.random.default_rng(seed)
+    shapes = checkpoint_shapes(spec)
+
+    def draw(name: str) -> np.ndarray:
+        values = random.standard_normal(shapes[name], np.float32)
+        values *= gain * values.shape[1] ** -0.5 if values.ndim == 2 else jitter
+        return values + (1 - spec.norm_offset) if name.endswith("norm.weight") else values
+
+    folder.mkdir(parents=True, exist_ok=True)
+    write_shards(folder, shapes, dtype, map(draw, shapes))
+    (folder / "config.json").write_text(json.dumps(_TOKEN_IDS | config | {"dtype": dtype}, indent=2))
+    _write_tokenizer(folder)
+    return folder
+
+
+def builtin_model(name: str, cache_dir: str | None) -> Path:
+    """The folder of `builtin:tiny`, which is made on first use."""
+    if name != "builtin:tiny":
+        raise UserError(f"There is no model {name}. The only built-in one is builtin:tiny.")
+    version = hashlib.sha256(repr((_BUILTIN_TINY, _CHAT_TEMPLATE)).encode()).hexdigest()[:8]
+    folder = cache_folder(cache_dir) / "models" / f"tiny-{version}"
+    if not folder.is_dir():
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=folder.parent) as partial:
+            written = write_random_model(Path(partial) / "tiny", _BUILTIN_TINY)
+            try:
+                written.rename(folder)
+            except OSError:
+                if not folder.is_dir():  # otherwise another process has just made the same model
+                    raise
+    return folder
+
+
+def _write_tokenizer(folder: Path) -> None:
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
+
+    tokens = [*_SPECIAL_TOKENS, *sorted(pre_tokenizers.ByteLevel.alphabet())]
+    tokenizer = Tokenizer(models.BPE({token: index for index, token in enumerate(tokens)}, merges=[]))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.add_special_tokens(list(_SPECIAL_TOKENS))
+    bos = ("<bos>", _TOKEN_IDS["bos_token_id"])
+    tokenizer.post_processor = processors.TemplateProcessing("<bos> $A", special_tokens=[bos])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    settings = {
+        "tokenizer_class": "PreTrainedTokenizerFast",
+        "pad_token": "<pad>",
+        "eos_token": "<eos>",
+        "bos_token": "<bos>",
+        "unk_token": None,
+        "clean_up_tokenization_spaces": False,
+    }
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings, indent=2))
+    (folder / "chat_template.jinja").write_text(_CHAT_TEMPLATE)

@@ -1,0 +1,142 @@
+"""A pretrained model by name. Nothing is fetched until it is asked for."""
+
+import hashlib
+import os
+from collections.abc import Sequence
+from fnmatch import fnmatchcase
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from kithara_lite.console import say
+from kithara_lite.errors import UserError
+from kithara_lite.formats.checkpoint import open_checkpoint
+from kithara_lite.formats.folders import Folder, open_folder
+from kithara_lite.formats.random_model import builtin_model
+from kithara_lite.formats.tensors import StoredTensor
+from kithara_lite.models.families import has_vision_tower, portable_config, spec_from_config
+from kithara_lite.models.spec import ModelSpec
+
+CONFIG = "config.json"
+GENERATION_CONFIG = "generation_config.json"
+
+_VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+_TOKENIZER_FILES = (
+    *_VOCABULARIES, "merges.txt", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json",
+    "chat_template.jinja", "additional_chat_templates/*.jinja",
+)  # fmt: skip
+
+
+class ModelSource:
+    """A hub id, a folder, a gs:// folder, a KerasHub preset, or `builtin:tiny`.
+
+    source = ModelSource("hf://google/gemma-2-2b")
+    source.spec         # downloads config.json alone
+    source.tokenizer()  # and now the tokenizer's files
+    """
+
+    def __init__(
+        self,
+        name: str | os.PathLike[str],
+        revision: str | None = None,
+        cache_dir: str | None = None,
+        new_tokens: Sequence[str] = (),
+    ) -> None:
+        self.name = os.fspath(name)
+        self.revision = revision
+        self._cache_dir = cache_dir
+        self._new_tokens = list(new_tokens)
+
+    @cached_property
+    def folder(self) -> Folder:
+        """The model's files, in Hugging Face's layout."""
+        name = self.name
+        if name.startswith("builtin:"):
+            name = str(builtin_model(name, self._cache_dir))
+        folder = open_folder(name, CONFIG, self.revision, self._cache_dir)
+        if CONFIG not in folder.names and "adapter_config.json" in folder.names:
+            raise UserError(f"{name} is an adapter. Give it as model.adapter, and its base as model.name.")
+        return folder
+
+    @cached_property
+    def config(self) -> dict[str, Any]:
+        return self.folder.read_json(CONFIG)
+
+    @cached_property
+    def spec(self) -> ModelSpec:
+        config = self.config
+        try:
+            return spec_from_config(config)
+        except UserError as error:
+            raise type(error)(f"{self.name}/{CONFIG}: {error}") from None
+
+    @cached_property
+    def tensors(self) -> dict[str, StoredTensor]:
+        """The checkpoint's tensors by name, downloaded and checked against the config."""
+        spec = self.spec
+        if has_vision_tower(self.config):
+            say(f"{self.name} also reads images. Only its text model is loaded, trained and exported.")
+        return open_checkpoint(self.folder, spec, skip_vision=has_vision_tower(self.config))
+
+    @cached_property
+    def generation_config(self) -> dict[str, Any]:
+        return self.folder.read_json(GENERATION_CONFIG) if GENERATION_CONFIG in self.folder.names else {}
+
+    def has_tokenizer(self) -> bool:
+        return any(name in self.folder.names for name in _VOCABULARIES)
+
+    def tokenizer(self) -> Any:
+        """The model's transformers tokenizer, with the new tokens added."""
+        return self._tokenizer
+
+    def stop_token_ids(self) -> tuple[int, ...]:
+        """The ids that end generation, by the model's generation config and its config."""
+        found: list[int] = []
+        for file, config in (
+            (GENERATION_CONFIG, self.generation_config),
+            (CONFIG, portable_config(self.config)),
+        ):
+            value = config.get("eos_token_id")
+            ids = value if isinstance(value, list) else [] if value is None else [value]
+            if any(type(one) is not int for one in ids):
+                raise UserError(f"{self.name}/{file}: eos_token_id must be a token id or a list of them.")
+            found += ids
+        return tuple(dict.fromkeys(found))
+
+    def fingerprint(self) -> str:
+        """A digest of the architecture and of a row of each tensor, so the same wherever the model lies."""
+        digest = hashlib.sha256(repr(self.spec).encode())
+        for _, tensor in sorted(self.tensors.items()):
+            middle = tensor.shape[0] // 2
+            rows = range(tensor.shape[0]) if len(tensor.shape) == 1 else range(middle, middle + 1)
+            sample = np.empty((len(rows), *tensor.shape[1:]), np.float32)
+            tensor.read_into(sample, (slice(rows.start, rows.stop),))
+            digest.update(sample.tobytes())
+        return digest.hexdigest()[:16]
+
+    @cached_property
+    def _tokenizer(self) -> Any:
+        from kithara_lite.data.tokenizer import load_tokenizer
+
+        tokenizer = load_tokenizer(str(self._tokenizer_folder()))
+        if self._new_tokens:
+            tokenizer.add_tokens(self._new_tokens, special_tokens=True)
+        for token in self._new_tokens:
+            if (
+                token_id := tokenizer.convert_tokens_to_ids(token)
+            ) is None or token_id >= self.spec.vocab_size:
+                raise UserError(
+                    f"model.new_tokens: the {self.spec.vocab_size:,} rows of {self.name}'s embedding have "
+                    f"none to spare for {token!r}. Use a reserved token that the tokenizer has, or plain text."
+                )
+        return tokenizer
+
+    def _tokenizer_folder(self) -> Path:
+        if not self.has_tokenizer():
+            raise self.folder.lacks("tokenizer (tokenizer.json)")
+        for name in sorted(self.folder.names):
+            if any(fnmatchcase(name, pattern) for pattern in _TOKENIZER_FILES):
+                self.folder.fetch(name)
+        return self.folder.path

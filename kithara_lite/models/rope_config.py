@@ -1,0 +1,115 @@
+"""Rotary frequencies from config.json.
+
+transformers 4 spells the settings `rope_theta` and `rope_scaling`; version 5 has `rope_parameters`.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from kithara_lite.errors import UserError
+from kithara_lite.models.settings import Settings
+from kithara_lite.models.spec import Rope
+
+FULL = "full_attention"
+SLIDING = "sliding_attention"
+
+
+def rope_parameters(settings: Settings, local_rope: bool) -> dict[str, dict[str, Any]]:
+    """Either spelling as version 5's, for each type of layer. With `local_rope` the two types differ."""
+    parameters, scaling = settings.mapping("rope_parameters"), settings.mapping("rope_scaling")
+    if not local_rope:
+        shared = _completed(settings, scaling or parameters, "rope_theta")
+        if parameters.get("rope_theta", shared["rope_theta"]) != shared["rope_theta"]:
+            settings.refuse("rope_parameters", "rope_scaling replaces it and has another base. Keep one")
+        return {FULL: shared, SLIDING: shared}
+    by_type = Settings(parameters, {}, "rope_parameters.")
+    full, sliding = by_type.mapping(FULL) | scaling, by_type.mapping(SLIDING)
+    for key in by_type.unread():
+        by_type.refuse(key, f"this family keeps its settings under {FULL} and {SLIDING}")
+    return {
+        FULL: _completed(settings, full, "rope_theta"),
+        SLIDING: _completed(settings, sliding, "rope_local_base_freq"),
+    }
+
+
+def version_4_spelling(parameters: dict[str, dict[str, Any]], local_rope: bool) -> dict[str, Any]:
+    """The keys that transformers 4 reads, and that version 5 reads too."""
+    scaling = dict(parameters[FULL])
+    keys = {"rope_theta": scaling.pop("rope_theta")}
+    keys["rope_scaling"] = None if scaling["rope_type"] == "default" else scaling
+    return keys | ({"rope_local_base_freq": parameters[SLIDING]["rope_theta"]} if local_rope else {})
+
+
+def build_rope(parameters: dict[str, Any], head_size: int, max_positions: int) -> Rope:
+    rope = Settings(parameters, {"truncate": True}, "RoPE's ")
+    scale = _SCALINGS[rope.choice("rope_type", _SCALINGS)]
+    if rope.number("rope_theta") <= 1:
+        rope.refuse("rope_theta", "must be above 1")
+    if rope.number("partial_rotary_factor", 1) != 1:
+        rope.refuse("partial_rotary_factor", "the decoder rotates whole heads")
+    # Rounded to float32 where transformers rounds: at position 8,000 the last bit is half a milliradian.
+    exponents = np.arange(0, head_size, 2, dtype=np.float32) / head_size
+    plain = 1 / np.array([rope.number("rope_theta") ** float(one) for one in exponents], np.float32)
+    frequencies, amplitude = scale(rope, plain, max_positions)
+    for key in rope.unread(harmless=("type", "finetuned")):
+        rope.refuse(key, f"RoPE of type {parameters['rope_type']} would ignore it")
+    return Rope(tuple(frequencies.astype(np.float32).tolist()), amplitude)
+
+
+def _completed(settings: Settings, given: dict[str, Any], base_key: str) -> dict[str, Any]:
+    parameters = {"rope_type": given.get("type", "default"), "rope_theta": settings.get(base_key)} | given
+    if settings.has(base_key) and settings.get(base_key) != parameters["rope_theta"]:
+        raise UserError(
+            f"{base_key} is {settings.get(base_key)}, but rope_parameters says {parameters['rope_theta']}. "
+            "transformers 4 and 5 would build different models. Remove the wrong one."
+        )
+    if settings.get("partial_rotary_factor") is not None:
+        parameters.setdefault("partial_rotary_factor", settings.get("partial_rotary_factor"))
+    if parameters["rope_type"] in ("llama3", "yarn"):
+        parameters.setdefault("original_max_position_embeddings", settings.get("max_position_embeddings"))
+    return parameters
+
+
+def _llama3(rope: Settings, plain: np.ndarray, max_positions: int) -> tuple[np.ndarray, float]:
+    """Slow the channels that turn few times in the original context, keep the fast ones, blend between."""
+    few, many = rope.number("low_freq_factor"), rope.number("high_freq_factor")
+    if many <= few:
+        rope.refuse("high_freq_factor", "must be above low_freq_factor")
+    turns = plain * rope.number("original_max_position_embeddings") / math.tau
+    kept = np.clip((turns - few) / (many - few), 0, 1)
+    return plain * kept + plain / rope.number("factor") * (1 - kept), 1.0
+
+
+def _yarn(rope: Settings, plain: np.ndarray, max_positions: int) -> tuple[np.ndarray, float]:
+    """The same idea with a blend that is linear in the channel's index, and sharper attention."""
+    context = rope.number("original_max_position_embeddings")
+    factor = rope.number("factor", max_positions / context)
+
+    def channel_that_turns(times: float) -> float:
+        return len(plain) * math.log(context / (times * math.tau), rope.number("rope_theta"))
+
+    def gain(weight: float) -> float:
+        return 1 + 0.1 * weight * math.log(max(factor, 1))
+
+    first, last = (
+        channel_that_turns(rope.number("beta_fast", 32)),
+        channel_that_turns(rope.number("beta_slow", 1)),
+    )
+    if rope.flag("truncate"):
+        first, last = math.floor(first), math.ceil(last)
+    first, last = max(first, 0), min(last, 2 * len(plain) - 1)
+    slowed = np.clip((np.arange(len(plain)) - first) / (last - first or 0.001), 0, 1)
+    above, below = rope.get("mscale"), rope.get("mscale_all_dim")
+    usual = gain(rope.number("mscale")) / gain(rope.number("mscale_all_dim")) if above and below else gain(1)
+    return plain * (1 - slowed) + plain / factor * slowed, rope.number("attention_factor", usual)
+
+
+_SCALINGS: dict[str, Callable[[Settings, np.ndarray, int], tuple[np.ndarray, float]]] = {
+    "default": lambda rope, plain, max_positions: (plain, 1.0),
+    "linear": lambda rope, plain, max_positions: (plain / rope.number("factor"), 1.0),
+    "llama3": _llama3,
+    "yarn": _yarn,
+}

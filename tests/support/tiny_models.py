@@ -1,0 +1,64 @@
+"""A tiny model of each family, whose dimensions and constants differ from the defaults and from each other.
+
+Windows are under 12 tokens and weights are large enough to reach the soft caps. The tokenizer has `<pad>`,
+`<eos>`, `<bos>`, `<|im_start|>` and `<|im_end|>` as ids 0 to 4, then the 256 bytes; rows from 261 are spare.
+"""
+
+from kithara_lite.formats.random_model import write_random_model
+
+_SHARED = {
+    "vocab_size": 288,
+    "hidden_size": 48,
+    "intermediate_size": 80,
+    "num_hidden_layers": 3,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 16,
+    "max_position_embeddings": 1024,
+    "rms_norm_eps": 3e-3,
+    "rope_theta": 700.0,
+}
+_LLAMA3_ROPE = {
+    "rope_type": "llama3",
+    "factor": 5.0,
+    "low_freq_factor": 1.5,
+    "high_freq_factor": 6.0,
+    "original_max_position_embeddings": 64,
+}
+_CHANGES = {
+    "llama": {"rope_scaling": _LLAMA3_ROPE, "attention_bias": True, "mlp_bias": True},
+    "mistral": {"sliding_window": 7},
+    "qwen2": {
+        "use_sliding_window": True,
+        "sliding_window": 9,
+        "max_window_layers": 1,
+        "tie_word_embeddings": True,
+    },
+    "qwen3": {
+        "rope_scaling": {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 256},
+        "use_sliding_window": True,
+        "sliding_window": 11,
+        "max_window_layers": 2,
+    },
+    "gemma": {"hidden_act": "gelu"},
+    "gemma2": {
+        "sliding_window": 6,
+        "query_pre_attn_scalar": 10,
+        "attn_logit_softcapping": 2.5,
+        "final_logit_softcapping": 3.5,
+    },
+    "gemma3_text": {
+        "sliding_window": 5,
+        "sliding_window_pattern": 3,
+        "query_pre_attn_scalar": 22,
+        "rope_local_base_freq": 90.0,
+        "rope_scaling": {"rope_type": "linear", "factor": 3.0},
+        "final_logit_softcapping": 4.5,
+    },
+}
+TINY_CONFIGS = {family: {"model_type": family} | _SHARED | changes for family, changes in _CHANGES.items()}
+
+
+def tiny_model(folder, family="llama", seed=0, **config_changes):
+    """Write the family's tiny model to `folder`, and return that as a Path."""
+    return write_random_model(folder, TINY_CONFIGS[family] | config_changes, seed, gain=1.3, jitter=0.2)
