@@ -222,8 +222,8 @@ def _warn_of_backslashes(config: Config) -> None:
     for key, template in (("prompt", config.data.prompt), ("completion", config.data.completion)):
         if template and "\\n" in template and "\n" not in template:
             warn(
-                f"data.{key} holds a backslash and an n, not a line break. For a line break, put the value in "
-                f"double quotes: '{key}: \"a\\nb\"' in a file, 'data.{key}=\"a\\nb\"' in a shell."
+                f"data.{key} holds a backslash and an n, not a line break. For one, put the value in "
+                f"double quotes. In a shell, that is 'data.{key}=\"a\\nb\"'."
             )
 
 

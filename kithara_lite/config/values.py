@@ -1,4 +1,4 @@
-"""Turn what was written into the type that the schema asks for, so `no` and `007` mean what their key needs."""
+"""Give each value the type of its key, so that `no` and `007` mean what that key needs."""
 
 import difflib
 import math
@@ -60,10 +60,9 @@ def _scalar(node: Node, text: str, schema: Schema, key: str) -> Any:
         is_null(node) or (word.lower() in ("none", "null") and not string)
     ):
         return None
-    if keys.option_of(schema, "boolean"):
-        # Where text is allowed too, "on" and "no" may well be that text.
-        if word.lower() in (("true", "false") if string else _BOOLEANS):
-            return _BOOLEANS[word.lower()]
+    switches = ("true", "false") if string else _BOOLEANS  # where text is allowed too, "on" is text
+    if keys.option_of(schema, "boolean") and word.lower() in switches:
+        return _BOOLEANS[word.lower()]
     for kind in ("integer", "number"):
         if (option := keys.option_of(schema, kind)) and (number := _number(word, kind)) is not None:
             if all(holds(number, option[bound]) for bound, holds in _BOUNDS.items() if bound in option):

@@ -142,7 +142,7 @@ class _Parser(yaml.BaseLoader):
         self.count += 1
         if depth > MAX_DEPTH or self.count > MAX_VALUES:
             raise UserError(
-                f"{self._place(mark)}: a config holds at most {MAX_VALUES:,} values, nested {MAX_DEPTH} deep, "
+                f"{self._place(mark)}: the limits are {MAX_VALUES:,} values, nested {MAX_DEPTH} deep, "
                 "counting what its aliases expand to. For many data files, use a glob."
             )
 

@@ -23,6 +23,10 @@ class Sample:
     before: str | None  # None when a resumed run didn't keep it
     after: str
 
+    def labelled(self) -> dict[str, str]:
+        texts = {"Prompt": self.prompt, "Expected": self.expected, "Before": self.before, "After": self.after}
+        return {label: text for label, text in texts.items() if text is not None}
+
 
 @dataclass
 class TrainResult:
@@ -45,6 +49,19 @@ class TrainResult:
     def eval_loss(self) -> float | None:
         """The last evaluation's loss."""
         return self._last("eval_loss")
+
+    def __repr__(self) -> str:
+        names = ("steps", "stop_reason", "loss", "eval_loss", "export_dir")
+        values = {name: getattr(self, name) for name in names if getattr(self, name) is not None}
+        shown = (
+            f"{key}={one:.5g}" if isinstance(one, float) else f"{key}={one!r}" for key, one in values.items()
+        )
+        return f"TrainResult({', '.join(shown)})"
+
+    def _repr_html_(self) -> str:
+        from kithara_lite.reporting.report import notebook_summary  # which imports this module
+
+        return notebook_summary(self)
 
     def _last(self, key: str) -> float | None:
         return next((record[key] for record in reversed(self.history) if key in record), None)

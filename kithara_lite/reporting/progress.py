@@ -145,12 +145,15 @@ def _rewards(record: Record, prefix: str = "") -> list[str]:
 
 def _sample_lines(sample: Sample) -> dict[str, str]:
     """A long prompt keeps its end, where the question is. The report has all of it."""
-    limit = _SAMPLE_CHARACTERS
-    lines = {"Prompt": f"...{sample.prompt[-limit:]}" if len(sample.prompt) > limit else sample.prompt}
-    for label, text in (("Expected", sample.expected), ("Before", sample.before), ("After", sample.after)):
-        if text is not None:
-            lines[label] = f"{text[:limit]}..." if len(text) > limit else text
-    return {label: text.strip().replace("\n", "\\n") or "(nothing)" for label, text in lines.items()}
+    lines = {}
+    for label, text in sample.labelled().items():
+        text = text.strip().replace("\n", "\\n") or "(nothing)"
+        if len(text) > _SAMPLE_CHARACTERS:
+            text = (
+                f"...{text[-_SAMPLE_CHARACTERS:]}" if label == "Prompt" else f"{text[:_SAMPLE_CHARACTERS]}..."
+            )
+        lines[label] = text
+    return lines
 
 
 def _say_table(rows: dict[str, str]) -> None:

@@ -12,6 +12,7 @@ from etils import epath
 from kithara_lite.errors import UserError
 from kithara_lite.reporting.events import Callback, Record, RunInfo
 from kithara_lite.reporting.files import PathLike, is_remote, write_whole
+from kithara_lite.reporting.wording import is_number
 
 _UPLOAD_SECONDS = 60
 
@@ -102,7 +103,16 @@ class TensorBoard(_Sink):
     def on_start(self, run: RunInfo) -> None:
         from tensorboardX import SummaryWriter
 
-        self._writer = SummaryWriter(self._folder, purge_step=run.first_step + 1 if run.first_step else 0)
+        self._resumed_at = run.first_step or None
+        self._writer = SummaryWriter(
+            self._folder,
+            purge_step=run.first_step + 1 if run.first_step else 0,  # hides what a crashed run wrote past it
+            filename_suffix=f".{time.time_ns()}",  # its own names differ only by the second
+        )
+
+    def on_evaluation(self, record: Record) -> None:
+        if record["step"] != self._resumed_at:
+            self._write(record)
 
     def _write(self, record: Record) -> None:
         for name, value in _scalars(record).items():
@@ -169,5 +179,5 @@ def _scalars(record: Record) -> dict[str, float]:
     return {
         f"eval/{key.removeprefix('eval_')}" if key.startswith("eval_") else f"train/{key}": float(value)
         for key, value in record.items()
-        if key != "step" and isinstance(value, int | float) and math.isfinite(value)
+        if key != "step" and is_number(value)
     }

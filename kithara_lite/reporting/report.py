@@ -1,0 +1,89 @@
+"""report.html: the whole run on one page, which loads nothing else and runs no script."""
+
+import contextlib
+import html
+import platform
+from importlib import metadata
+
+from kithara_lite import __version__
+from kithara_lite.console import printable
+from kithara_lite.reporting.charts import all_charts, loss_chart
+from kithara_lite.reporting.events import Callback, RunInfo, Sample, TrainResult
+from kithara_lite.reporting.files import PathLike, write_whole
+from kithara_lite.reporting.wording import headline, outcome
+
+_LIBRARIES = ("jax", "jaxlib", "libtpu", "keras", "optax", "orbax-checkpoint", "transformers", "tokenizers")
+_HEAD = """<!doctype html>
+<html lang="en">
+<meta charset="utf-8">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
+<style>
+:root { color-scheme: light dark; font: 15px/1.5 system-ui, sans-serif }
+body { max-width: 66rem; margin: 2rem auto; padding: 0 1rem }
+h1 { font-size: 1.6rem } h2 { font-size: 1.15rem; margin-top: 2.2rem }
+th { text-align: left; font-weight: normal; opacity: .7; padding-right: 1.5rem; white-space: nowrap }
+th, td { vertical-align: baseline }
+td, pre { white-space: pre-wrap; overflow-wrap: anywhere }
+pre, .sample td { font: 13px/1.5 ui-monospace, monospace }
+pre, .sample, svg { background: #8881; border-radius: 8px }
+pre, .sample { padding: .7rem 1rem; margin: .7rem 0 }
+.sample { max-height: 30rem; overflow: auto }
+.charts { display: grid; grid-template-columns: repeat(auto-fill, minmax(min(24rem, 100%), 1fr)); gap: 1rem }
+.charts svg { width: 100% }
+</style>
+"""
+
+
+class Report(Callback):
+    def __init__(self, path: PathLike, config_yaml: str) -> None:
+        self._path, self._config_yaml = path, config_yaml
+
+    def on_start(self, run: RunInfo) -> None:
+        self._run = run
+
+    def on_end(self, result: TrainResult) -> None:
+        charts = "".join(all_charts(result.history))
+        sections = {
+            "Curves": charts and f'<div class="charts">{charts}</div>',
+            "Held-out answers": "".join(map(_sample, result.samples)),
+            "Set-up": _table(self._run.summary),
+            "Data": _block("\n".join(self._run.data_summary)),
+            "Config": _block(self._config_yaml),
+            "Versions": _table(_versions()),
+        }
+        title = _escape(result.output_dir or "Training run")
+        page = [_HEAD, f"<title>{title}</title>", f"<h1>{headline(result)}</h1>", _table(outcome(result))]
+        page += [f"<h2>{heading}</h2>\n{body}" for heading, body in sections.items() if body]
+        write_whole(self._path, "\n".join(page) + "\n</html>\n")
+
+
+def notebook_summary(result: TrainResult) -> str:
+    # The classes keep Jupyter's MathJax from reading a $ in a path as a formula.
+    body = f"<b>{headline(result)}</b>{_table(outcome(result))}{loss_chart(result.history)}"
+    return f'<div class="tex2jax_ignore mathjax_ignore">{body}</div>'
+
+
+def _escape(text: str) -> str:
+    return html.escape(printable(text))
+
+
+def _block(text: str) -> str:
+    return text and f"<pre>{_escape(text)}</pre>"
+
+
+def _table(rows: dict[str, str]) -> str:
+    cells = "".join(f"<tr><th>{_escape(key)}</th><td>{_escape(text)}</td></tr>" for key, text in rows.items())
+    return cells and f"<table>{cells}</table>"
+
+
+def _sample(sample: Sample) -> str:
+    return f'<div class="sample">{_table(sample.labelled())}</div>'
+
+
+def _versions() -> dict[str, str]:
+    versions = {"kithara-lite": __version__, "Python": platform.python_version()}
+    for library in _LIBRARIES:
+        with contextlib.suppress(metadata.PackageNotFoundError):
+            versions[library] = metadata.version(library)
+    return versions
