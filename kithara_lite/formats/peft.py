@@ -4,12 +4,14 @@ import json
 import os
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from kithara_lite.config.schema import LINEAR_LAYERS
+from kithara_lite.config.schema import LINEAR_LAYERS, Config
+from kithara_lite.console import warn
 from kithara_lite.errors import UserError
 from kithara_lite.formats.checkpoint import lacks_safetensors, tensor_names, tensor_shapes
 from kithara_lite.formats.folders import open_folder
@@ -31,10 +33,26 @@ _DEFAULTS = {"r": 8, "lora_alpha": 8, "lora_dropout": 0.0, "bias": "none", "init
 _PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")
 # The tensors tell which layers are adapted, however the config selects them.
 _HARMLESS = (
-    "target_modules", "exclude_modules", "layers_pattern", "base_model_name_or_path", "revision", "auto_mapping",
-    "peft_version", "inference_mode", "megatron_core", "qalora_group_size", "ensure_weight_tying", "eva_config",
-    "runtime_config",
+    "target_modules", "exclude_modules", "layers_pattern", "base_model_name_or_path", "revision",
+    "auto_mapping", "peft_version", "inference_mode", "megatron_core", "qalora_group_size",
+    "ensure_weight_tying", "eva_config", "runtime_config",
 )  # fmt: skip
+
+
+def lora_from_config(config: Config) -> LoraSpec | None:
+    """The run's LoRA. `model.adapter` decides everything but the dropout, which `lora` may set."""
+    asked = LoraSpec.from_config(config.lora) if config.lora else None
+    if config.model.adapter is None:
+        return asked
+    found = read_adapter_spec(config.model.adapter)
+    if asked is None:
+        return found
+    if (asked.rank, asked.scale, asked.targets) != (found.rank, found.scale, found.targets):
+        warn(
+            f"The adapter's own settings replace those under lora: rank {found.rank}, alpha {found.alpha:g}, "
+            f"rslora {str(found.rslora).lower()}, on {', '.join(found.targets)}."
+        )
+    return replace(found, dropout=asked.dropout or found.dropout)
 
 
 def read_adapter_spec(name: str) -> LoraSpec:

@@ -21,8 +21,9 @@ from kithara_lite.models.spec import ModelSpec
 
 CONFIG = "config.json"
 GENERATION_CONFIG = "generation_config.json"
+SENTENCEPIECE = "tokenizer.model"
 
-_VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+_VOCABULARIES = ("tokenizer.json", SENTENCEPIECE, "vocab.json")
 _TOKENIZER_FILES = (
     *_VOCABULARIES, "merges.txt", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json",
     "chat_template.jinja", "additional_chat_templates/*.jinja",
@@ -129,7 +130,7 @@ class ModelSource:
             ) is None or token_id >= self.spec.vocab_size:
                 raise UserError(
                     f"model.new_tokens: the {self.spec.vocab_size:,} rows of {self.name}'s embedding have "
-                    f"none to spare for {token!r}. Use a reserved token that the tokenizer has, or plain text."
+                    f"none to spare for {token!r}. Use one of its reserved tokens, or plain text."
                 )
         return tokenizer
 

@@ -26,8 +26,9 @@ _BOOKKEEPING = (
     "_*", "*_version", "*_token_id", "*dtype", "*name_or_path", "unsloth*", "transformers.js_config",
     "is_llama_config", "initializer_range", "pretraining_tp", "gradient_checkpointing", "use_cache",
     "cache_implementation", "attn_implementation", "output_attentions", "output_hidden_states", "return_dict",
-    "id2label", "label2id", "is_decoder", "tokenizer_class", "max_sequence_length", "seq_length", "*max_length",
-    "do_sample", "temperature", "top_k", "top_p", "typical_p", "*_penalty", "num_beam*", "num_return_sequences",
+    "id2label", "label2id", "is_decoder", "tokenizer_class", "max_sequence_length", "seq_length",
+    "*max_length", "do_sample", "temperature", "top_k", "top_p", "typical_p", "*_penalty", "num_beam*",
+    "num_return_sequences",
 )  # fmt: skip
 
 

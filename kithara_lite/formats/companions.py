@@ -1,0 +1,75 @@
+"""What a server needs beside the weights: tokenizer, chat template, generation config and a model card."""
+
+import copy
+import json
+import shutil
+from pathlib import Path
+from typing import Any
+
+from kithara_lite.formats.destination import MODEL_CARD
+from kithara_lite.formats.source import GENERATION_CONFIG, SENTENCEPIECE, ModelSource
+from kithara_lite.models.families import portable_config
+from kithara_lite.models.spec import LoraSpec
+
+_LOADERS = {
+    "transformers": "from transformers import AutoModelForCausalLM\n\nmodel = AutoModelForCausalLM",
+    "peft": "from peft import AutoPeftModelForCausalLM\n\nmodel = AutoPeftModelForCausalLM",
+    "keras-hub": "from keras_hub.models import CausalLM\n\nmodel = CausalLM",
+}
+
+
+def write_json(path: Path, content: dict[str, Any]) -> None:
+    path.write_text(json.dumps(content, indent=2) + "\n")
+
+
+def write_tokenizer(folder: Path, source: ModelSource, tokenizer: Any, chat_template: str | None) -> None:
+    if chat_template is not None:
+        tokenizer = copy.copy(tokenizer)
+        tokenizer.chat_template = chat_template
+    tokenizer.save_pretrained(folder)
+    # transformers 5 saves two settings in forms that version 4 fails on. Both versions read the older ones.
+    settings = json.loads((folder / "tokenizer_config.json").read_bytes())
+    if settings.get("tokenizer_class") == "TokenizersBackend":
+        settings["tokenizer_class"] = "PreTrainedTokenizerFast"
+    if isinstance(settings.get("extra_special_tokens"), list):
+        settings["additional_special_tokens"] = settings.pop("extra_special_tokens")
+    write_json(folder / "tokenizer_config.json", settings)
+    # Converters to other formats want the SentencePiece model, which transformers no longer saves.
+    if SENTENCEPIECE in source.folder.names and tokenizer.name_or_path == str(source.folder.path):
+        shutil.copyfile(source.folder.fetch(SENTENCEPIECE), folder / SENTENCEPIECE)
+
+
+def write_generation_config(folder: Path, source: ModelSource, stop_token_ids: tuple[int, ...]) -> None:
+    """The base model's settings, stopping also at the tokens that training ended turns with."""
+    config = portable_config(source.config)
+    settings = {key: config[key] for key in ("bos_token_id", "pad_token_id") if config.get(key) is not None}
+    settings |= source.generation_config
+    settings.pop("_from_model_config", None)  # it lets transformers rebuild the file from config.json
+    if stops := [int(one) for one in dict.fromkeys((*source.stop_token_ids(), *stop_token_ids))]:
+        settings["eos_token_id"] = stops
+    write_json(folder / GENERATION_CONFIG, settings)
+
+
+def write_model_card(folder: Path, source: ModelSource, lora: LoraSpec | None, library: str) -> None:
+    hub_id = source.folder.hub_id
+    base = hub_id or Path(source.name).name  # a shared card shouldn't show a local path
+    method = "All of its weights were trained."
+    if lora:
+        method = (
+            f"{'rsLoRA' if lora.rslora else 'LoRA'} of rank {lora.rank} and alpha {lora.alpha:g} was trained "
+            f"on {', '.join(lora.targets)}{'' if library == 'peft' else ', and is merged into the weights'}."
+        )
+    lines = [
+        "---",
+        *([f"base_model: {hub_id}"] if hub_id else []),
+        f"library_name: {library}",
+        "pipeline_tag: text-generation",
+        "tags: [kithara-lite]",
+        "---",
+        f"# A fine-tune of {base}\n",
+        f"Made with kithara-lite. {method} The base model's licence applies.\n",
+        "```python",
+        f'{_LOADERS[library]}.{"from_preset" if library == "keras-hub" else "from_pretrained"}("path/to/this")',
+        "```\n",
+    ]
+    (folder / MODEL_CARD).write_text("\n".join(lines), encoding="utf-8")

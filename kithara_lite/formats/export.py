@@ -1,0 +1,179 @@
+"""A trained model out: as a PEFT adapter, a Hugging Face model or a KerasHub preset."""
+
+import functools
+import os
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import NamedSharding, PartitionSpec
+
+from kithara_lite.errors import UserError
+from kithara_lite.formats import companions, loading, peft
+from kithara_lite.formats.checkpoint import checkpoint_shapes, tensor_names
+from kithara_lite.formats.destination import MODEL_CARD, Destination
+from kithara_lite.formats.source import CONFIG, ModelSource
+from kithara_lite.formats.tensors import INDEX, write_shards
+from kithara_lite.models.families import portable_config
+from kithara_lite.models.layout import LAYERS, adapter_weights, base_weights
+from kithara_lite.models.spec import LoraSpec
+from kithara_lite.parallel.hosts import failing_together
+
+DTYPES = ("float32", "bfloat16", "float16")
+
+FolderName = str | os.PathLike[str]
+
+
+@dataclass(frozen=True)
+class Export:
+    """Every host calls the same method; host 0 writes, and holds one tensor at a time.
+
+    `trained` is the whole model, or with `lora` the adapter. A merge reads the base weights from `source`
+    again, in float32, so it is exact however the run held them.
+    """
+
+    source: ModelSource
+    trained: dict[str, jax.Array]
+    lora: LoraSpec | None
+    tokenizer: Any
+    chat_template: str | None = None
+    stop_token_ids: tuple[int, ...] = ()
+
+    def write_adapter(self, folder: FolderName) -> None:
+        if (lora := self.lora) is None:
+            raise UserError("A full fine-tune has no adapter. Export the whole model, with --format merged.")
+        weights = self._adapter(lora)
+
+        def write(staging: Path) -> None:
+            peft.write_adapter(staging, self.source, lora, weights)
+            self._write_text_files(staging)
+
+        self._write(folder, "peft", write)
+
+    def write_model(self, folder: FolderName, dtype: str) -> None:
+        def write(staging: Path) -> None:
+            self._write_text_files(staging)
+            config = portable_config(self.source.config) | {"dtype": dtype, "torch_dtype": dtype}
+            companions.write_json(staging / CONFIG, config)
+            write_shards(staging, checkpoint_shapes(self.source.spec), dtype, tensors)
+
+        tensors = self._tensors(dtype)
+        self._write(folder, "transformers", write, tensors)
+
+    def write_keras_hub(self, folder: FolderName, dtype: str) -> None:
+        from kithara_lite.formats.keras_hub import presets
+
+        def write(staging: Path) -> None:
+            self._write_text_files(staging / presets.HUGGING_FACE_FILES)
+            presets.write_preset(staging, self.source.config, dtype, tensors)
+
+        tensors = self._tensors(dtype)
+        self._write(folder, "keras-hub", write, tensors)
+
+    def _write(
+        self,
+        folder: FolderName,
+        library: str,
+        write: Callable[[Path], None],
+        tensors: Iterator[Any] = iter(()),
+    ) -> None:
+        with failing_together():
+            try:
+                if jax.process_index() == 0:
+                    destination = Destination(folder)
+                    if destination.root in (
+                        os.path.realpath(self.source.folder.path),
+                        self.source.name.rstrip("/"),
+                    ):
+                        raise UserError(f"{destination.name} is the base model. Export to another folder.")
+                    with destination.staged() as staging:
+                        write(staging)
+                        companions.write_model_card(staging, self.source, self.lora, library)
+            finally:
+                # Gathering takes all hosts, so each goes through every tensor, even after a failure.
+                if jax.process_count() > 1 and self.lora is None:
+                    for _ in tensors:
+                        pass
+
+    def _write_text_files(self, folder: Path) -> None:
+        companions.write_tokenizer(folder, self.source, self.tokenizer, self.chat_template)
+        companions.write_generation_config(folder, self.source, self.stop_token_ids)
+
+    def _adapter(self, lora: LoraSpec) -> dict[str, np.ndarray]:
+        return {name: _to_host(self.trained[name]) for name in adapter_weights(self.source.spec, lora)}
+
+    def _tensors(self, dtype: str) -> Iterator[np.ndarray]:
+        """The model's tensors, made as they are asked for, in the order of `checkpoint_shapes`."""
+        if dtype not in DTYPES:
+            raise UserError(f"Can't export in {dtype}. Choose from: {', '.join(DTYPES)}.")
+        return self._merged(self.lora, self._adapter(self.lora)) if self.lora else self._gathered()
+
+    def _gathered(self) -> Iterator[np.ndarray]:
+        for name in base_weights(self.source.spec):
+            weight = self.trained[name]
+            if not name.startswith(LAYERS):
+                yield _to_host(weight)
+            elif weight.nbytes <= loading.WHOLE_STACK_BYTES:
+                yield from _to_host(weight)
+            else:
+                yield from (_to_host(weight, layer) for layer in range(len(weight)))
+
+    def _merged(self, lora: LoraSpec, adapter: dict[str, np.ndarray]) -> Iterator[np.ndarray]:
+        for name, weight in base_weights(self.source.spec).items():
+            stem = name.removesuffix(".weight")
+            for layer, tensor in enumerate(tensor_names(name, weight.shape)):
+                values = self.source.tensors[tensor].read()
+                if f"{stem}.lora_A" in adapter:
+                    values += (lora.scale * adapter[f"{stem}.lora_B"][layer]) @ adapter[f"{stem}.lora_A"][
+                        layer
+                    ]
+                if f"{stem}.rows" in adapter:
+                    values[list(lora.token_ids)] = adapter[f"{stem}.rows"]
+                yield values
+
+
+def push_to_hub(folder: FolderName, repo_id: str) -> str:
+    """Upload an export, without any other files in its folder. A new repository is private. Gives its URL."""
+    import huggingface_hub as hub
+
+    destination = Destination(folder)
+    if destination.in_bucket:
+        raise UserError(f"Can't push from {destination.name}. Export to a local folder to push it.")
+    destination.check()
+    if not (names := list(destination.ours())):
+        raise UserError(f"{destination.name} holds no export to push.")
+    try:
+        url = hub.create_repo(repo_id.removeprefix("hf://"), private=True, exist_ok=True)
+        hub.upload_folder(
+            repo_id=url.repo_id,
+            folder_path=destination.root,
+            allow_patterns=[*names, MODEL_CARD],
+            # Weights left by an earlier push, sharded differently, could be loaded in place of these.
+            delete_patterns=["model*.safetensors"] if INDEX in names else None,
+            commit_message="Upload a fine-tune made with kithara-lite",
+        )
+    except Exception as error:  # the client's HTTP library, and so its errors, differ by version
+        raise UserError(
+            f"Can't push to {repo_id}: {str(error).strip()}\nThe export is whole in {destination.name}. "
+            "Check the name, and log in with `hf auth login` and a token that may write."
+        ) from error
+    return str(url)
+
+
+def _to_host(array: jax.Array, layer: int | None = None) -> np.ndarray:
+    """The array, or one layer of it, in float32."""
+    # NumPy gets a short-lived copy, because JAX keeps an array's host values for as long as the array lives.
+    if layer is None and array.is_fully_addressable:
+        copy = jax.device_put(array, may_alias=False)
+    else:
+        copy = _gather(array.sharding, everywhere=not array.is_fully_addressable)(array, layer)
+    return np.asarray(copy, np.float32)
+
+
+@functools.cache
+def _gather(sharding: Any, everywhere: bool) -> Any:
+    placed = NamedSharding(sharding.mesh, PartitionSpec()) if everywhere else None
+    return jax.jit(lambda array, layer: array if layer is None else array[layer], out_shardings=placed)
