@@ -1,0 +1,99 @@
+"""Batches as a pure function of the data, the seed and the step."""
+
+import numpy as np
+
+from kithara_lite.data.datasets import Dataset
+from kithara_lite.data.packing import Packing, empty_batch, fill_row
+from kithara_lite.data.streaming import StreamRows
+from kithara_lite.errors import UserError
+
+
+class Dataloader:
+    """How a data set is batched. `batch_size` is the rows of one update, over all devices."""
+
+    def __init__(
+        self,
+        dataset: Dataset,
+        per_device_batch_size: int = 1,
+        dataset_is_sharded_per_host: bool = False,
+        *,
+        batch_size: int | None = None,
+        shuffle: bool = True,
+        seed: int = 0,
+    ) -> None:
+        if not isinstance(dataset, Dataset):
+            raise UserError(
+                f"Dataloader was given a {type(dataset).__name__}. Wrap the rows in SFTDataset, "
+                "TextCompletionDataset or PreferenceDataset first."
+            )
+        if dataset_is_sharded_per_host:
+            raise UserError(
+                "dataset_is_sharded_per_host=True isn't supported: hosts with shards of their own run out at "
+                "different steps, and can't resume on another number of hosts. Give every host the whole "
+                "data set (streaming=True if it is large), and each takes its own rows."
+            )
+        sizes = {"per_device_batch_size": per_device_batch_size, "batch_size": batch_size}
+        for name, size in sizes.items():
+            if (size is not None or name != "batch_size") and (not isinstance(size, int) or size < 1):
+                raise UserError(f"{name} is {size!r}. It must be a whole number, 1 or more.")
+        self.dataset, self.per_device_batch_size, self.batch_size = dataset, per_device_batch_size, batch_size
+        self.shuffle, self.seed = shuffle, seed
+
+    def plan(self, rows_per_step: int, max_examples: int | None = None) -> "BatchPlan":
+        dataset = self.dataset if max_examples is None else self.dataset.sample(max_examples, self.seed)
+        return BatchPlan(dataset, rows_per_step, self.seed if self.shuffle else None)
+
+
+class BatchPlan:
+    """Which examples are in each row of each step. Every host makes the same plan, and takes its own rows.
+
+    For a stream, `steps_per_epoch` and `sequence_count` are None, and the shares are its first window's.
+    """
+
+    def __init__(self, dataset: Dataset, rows_per_step: int, seed: int | None) -> None:
+        self._dataset, self._rows_per_step, self._seed = dataset, rows_per_step, seed
+        self._lengths = dataset.column("length")  # [examples, sequences of an example]
+        self.row_length = dataset.max_seq_len * dataset.sequences_per_example
+        self._packing = Packing(self._lengths.sum(axis=1), self.row_length, dataset.packed)
+        self._epoch: int | None = None
+        self.row_count = self._packing.row_count
+        positions = self.row_count * self.row_length
+        self.fill = float(self._lengths.sum(dtype=np.int64) / positions)
+        self.trained_share = float(dataset.column("trained").sum(dtype=np.int64) / positions)
+
+        self._steps = -(-self.row_count // rows_per_step)
+        self.steps_per_epoch: int | None = self._steps
+        self.sequence_count: int | None = self._lengths.size
+        self.longest_example = int(self._lengths.max())
+        self._stream = None
+        if dataset.stream:
+            self.steps_per_epoch = self.sequence_count = None
+            self.longest_example = self.row_length
+            bookmarks = dataset.cache / f"{dataset.fingerprint}-{seed}.json"
+            self._stream = StreamRows(dataset.stream, self.row_length, dataset.packed, seed, bookmarks)
+
+    def batch(self, step: int, rows: np.ndarray) -> dict[str, np.ndarray]:
+        """The `rows` [n] of a step, which counts from 0 and on through the epochs. Arrays are [n, row_length].
+
+        tokens, targets  the input, and the token that follows it in the same sequence
+        weights          1.0 where the target is trained
+        positions        from 0 in each sequence
+        segments         1, 2, ... for the sequences of a row, and 0 for padding
+        sequences        pairs only: 2 * pair for chosen, 2 * pair + 1 for rejected, and -1 for padding
+        """
+        if self._stream:
+            return self._stream.batch(step * self._rows_per_step + np.asarray(rows, np.int64))
+        epoch, step = divmod(step, self._steps)
+        if self._seed is not None and epoch != self._epoch:
+            self._packing.deal([self._seed, 0, epoch])
+            self._epoch = epoch
+        dataset, batch = self._dataset, empty_batch(len(rows), self.row_length)
+        if dataset.is_preference:
+            batch["sequences"] = np.full_like(batch["tokens"], -1)
+        for index, row in enumerate(rows):
+            examples = self._packing.row(step * self._rows_per_step + int(row))
+            fill_row(batch, index, dataset.store, dataset.sequences(dataset.examples[examples]).ravel())
+            if dataset.is_preference:
+                numbers = np.repeat(dataset.sequences(examples).ravel(), self._lengths[examples].ravel())
+                batch["sequences"][index, : len(numbers)] = numbers
+        return batch

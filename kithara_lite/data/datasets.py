@@ -1,0 +1,299 @@
+"""The data sets that a Dataloader takes: a source, tokenised once, and a selection of its examples."""
+
+import copy
+import hashlib
+import json
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, ClassVar, Self
+
+import numpy as np
+from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
+
+from kithara_lite.console import console, say
+from kithara_lite.data.chat import find_template
+from kithara_lite.data.encoder import CHAT, KINDS, TEXT, Encoder
+from kithara_lite.data.records import Notes, Record
+from kithara_lite.data.shapes import Shaper, Task
+from kithara_lite.data.sources import Source, SourceOpener
+from kithara_lite.data.store import TokenStore, trained_spans
+from kithara_lite.data.streaming import Stream
+from kithara_lite.data.tokenizer import decode, decode_span, load_tokenizer
+from kithara_lite.errors import UserError
+from kithara_lite.locations import cache_folder
+
+_MAX_MIXED_EXAMPLES = 100_000_000
+
+
+class Dataset:
+    """Tokenised examples. The first six arguments are Kithara's; the rest are the config's `data` keys.
+
+    `source` is a file, a glob, a hub data set, a list of those, a list of rows, or a pandas, `datasets` or
+    Ray data set. `custom_formatting_fn` takes a row and returns a row, or a string of plain text.
+    `column_mapping` then maps our name to your column, as in `{"prompt": "question"}`.
+    """
+
+    _task: ClassVar[Task]
+
+    def __init__(
+        self,
+        source: Any,
+        tokenizer: Any = None,
+        tokenizer_handle: str | None = None,
+        column_mapping: Mapping[str, str] | None = None,
+        max_seq_len: int = 1024,
+        custom_formatting_fn: Callable[[Any], Any] | None = None,
+        *,
+        prompt: str | None = None,
+        completion: str | None = None,
+        chat: bool = False,
+        chat_template: str | None = None,
+        chat_template_args: Mapping[str, Any] | None = None,
+        weights: Sequence[float] | None = None,
+        skip_broken: bool = False,
+        encoding: str | None = None,
+        streaming: bool = False,
+        splits: Sequence[str] = ("train",),
+        cache_dir: str | os.PathLike[str] | None = None,
+    ) -> None:
+        if (tokenizer is None) == (tokenizer_handle is None):
+            raise UserError("Pass either tokenizer or tokenizer_handle, such as the model's hub id.")
+        if not isinstance(max_seq_len, int) or max_seq_len < 2:
+            raise UserError(f"max_seq_len is {max_seq_len!r}. It must be a whole number, 2 or more.")
+        if self._task == "text" and (prompt or chat or chat_template):
+            raise UserError("Plain text has no prompt or chat template. Use SFTDataset for those.")
+        if streaming and self.is_preference:
+            raise UserError("Preference pairs can't be streamed. Set data.streaming=false.")
+        handle = tokenizer_handle or tokenizer
+        self.tokenizer = load_tokenizer(handle) if isinstance(handle, str | os.PathLike) else tokenizer
+        self.max_seq_len, self.packed = max_seq_len, False
+        self.cache = cache_folder(cache_dir and os.fspath(cache_dir)) / "tokens"
+
+        template = find_template(self.tokenizer, chat_template)
+        mapping = tuple(sorted((column_mapping or {}).items()))
+        shaper = Shaper(self._task, prompt, completion, chat, bool(template), mapping)
+        encoder = Encoder(
+            self.tokenizer, shaper, template, chat_template_args or {}, max_seq_len, skip_broken
+        )
+        opener = SourceOpener(shaper.knows_columns, encoding, streaming, splits)
+        sources = opener.open(source)
+        if custom_formatting_fn:
+            sources = [opener.formatted(one, custom_formatting_fn) for one in sources]
+        if weights is not None and (len(weights) != len(sources) or not all(w > 0 for w in weights)):
+            raise UserError(f"data.weights needs a positive number for each of the {len(sources)} sources.")
+
+        self._encoder, self._weights = encoder, weights
+        self._source_names = [one.name for one in sources]
+        self._content = _hash(encoder.digest(), encoding, [[p.digest() for p in s.parts] for s in sources])
+        self._selection_notes: list[str] = []
+        self.stream = Stream(sources, weights, encoder) if streaming else None
+        if self.stream:  # its first window stands in for the whole in summaries
+            self.store = self.stream.tokenise(next(self.stream.windows(0, Notes())))
+        else:
+            self.store = TokenStore.cached(
+                self.cache / self._content, lambda notes: encoder.encode(_read_all(sources, notes), notes)
+            )
+        self._distinct = np.arange(len(self.store.index) // self.sequences_per_example)
+        if not len(self._distinct):
+            reasons = self.store.notes.lines() or ["It has no rows."]
+            raise UserError("\n".join([f"Nothing to train on in {', '.join(self._source_names)}.", *reasons]))
+        self.examples = self._mix(self._distinct)
+
+    @property
+    def is_preference(self) -> bool:
+        return self._task == "preference"
+
+    @property
+    def sequences_per_example(self) -> int:
+        return 2 if self.is_preference else 1
+
+    def __len__(self) -> int:
+        if self.stream:
+            raise TypeError("A streamed data set has no length.")
+        return len(self.examples)
+
+    def __bool__(self) -> bool:
+        return True
+
+    def sequences(self, examples: np.ndarray) -> np.ndarray:
+        """The store's sequences [n, 1], or [n, 2] for pairs, of the store's `examples` [n]."""
+        return examples[:, None] * self.sequences_per_example + np.arange(self.sequences_per_example)
+
+    def column(self, name: str) -> np.ndarray:
+        """A field of the store's index for the selected examples: [examples, 1], or [examples, 2]."""
+        return self.store.index[name][self.sequences(self.examples)]
+
+    def to_packed_dataset(self) -> Self:
+        """The same examples, several to a row. They never see each other."""
+        packed = copy.copy(self)
+        packed.packed = True
+        return packed
+
+    def sample(self, count: int, seed: int = 0) -> Self:
+        """A seeded sample, in file order."""
+        self._refuse_stream("data.max_examples")
+        if count >= len(self.examples):
+            return self
+        chosen = np.random.default_rng([seed, 1]).choice(len(self.examples), count, replace=False)
+        sample = self._select(self._distinct, f"A seeded sample of {count:,} from {len(self):,} examples")
+        sample.examples = self.examples[np.sort(chosen)]
+        return sample
+
+    def split(self, fraction: float, seed: int = 0) -> tuple[Self, Self]:
+        """The rest, and a seeded `fraction` that is held out."""
+        self._refuse_stream("A fraction as data.eval")
+        distinct = np.unique(self.examples)
+        count = max(1, round(fraction * len(distinct)))
+        if count >= len(distinct):
+            raise UserError(f"data.eval: holding out {fraction} of {len(distinct)} examples leaves none.")
+        order = np.random.default_rng([seed, 2]).permutation(distinct)
+        rest = self._select(np.sort(order[count:]), f"Held out for evaluation: {count:,}")
+        rest.examples = rest._mix(rest._distinct)
+        held_out = self._select(np.sort(order[:count]), "Held out of the training data")
+        held_out._weights, held_out.store = None, copy.copy(self.store)
+        held_out.store.notes = Notes()  # the training data's summary has them
+        return rest, held_out
+
+    def _select(self, examples: np.ndarray, note: str) -> Self:
+        selection = copy.copy(self)
+        selection.examples = selection._distinct = examples
+        selection._selection_notes = [*self._selection_notes, note]
+        return selection
+
+    def _refuse_stream(self, what: str) -> None:
+        if self.stream:
+            raise UserError(f"{what} needs all the examples first, so it can't go with data.streaming.")
+
+    def _mix(self, examples: np.ndarray) -> np.ndarray:
+        """Repeat sources until each has its share. Nothing is left out."""
+        if self._weights is None or self.stream:
+            return examples
+        sources = self.store.index["source"][examples * self.sequences_per_example]
+        groups = [examples[sources == number] for number in range(len(self._weights))]
+        scale = max(len(group) / weight for group, weight in zip(groups, self._weights, strict=True))
+        if scale * sum(self._weights) > _MAX_MIXED_EXAMPLES:
+            raise UserError(
+                f"data.weights make an epoch of over {_MAX_MIXED_EXAMPLES:,} examples. Even them out."
+            )
+        mixed = []
+        for name, group, weight in zip(self._source_names, groups, self._weights, strict=True):
+            if not len(group):
+                raise UserError(f"{name} has a weight, but no example to train on. Remove it.")
+            shuffled = np.random.default_rng(0).permutation(group)
+            mixed.append(np.sort(np.resize(shuffled, round(scale * weight))))
+        return np.concatenate(mixed)
+
+    @property
+    def fingerprint(self) -> str:
+        """The same for the same tokens, on every host and wherever the files lie."""
+        selected = hashlib.sha256(self.examples.astype("<i8").tobytes()).hexdigest()
+        return _hash(self._content, selected, self.packed, bool(self.stream), self._weights)
+
+    @property
+    def chat_template(self) -> str | None:
+        """The template that the examples were rendered with, if any was."""
+        return self._encoder.template if (self.store.index["kind"] == CHAT).any() else None
+
+    @property
+    def stop_token_ids(self) -> tuple[int, ...]:
+        """The tokens that end what the model is taught to write."""
+        tags = self._encoder.chat.end_of_turn if self.chat_template else []
+        added = self.tokenizer.get_added_vocab()
+        stops = [added[tag] for tag in tags if tag in added]
+        if not stops or (self.store.index["kind"] != CHAT).any():
+            stops.append(self.tokenizer.eos_token_id)
+        return tuple(dict.fromkeys(stops))
+
+    @property
+    def special_token_ids(self) -> tuple[int, ...]:
+        """The tokenizer's added tokens that occur in the data."""
+        return tuple(sorted(set(self.store.token_ids).intersection(self.tokenizer.added_tokens_decoder)))
+
+    @property
+    def largest_token_id(self) -> int:
+        return self.store.token_ids[-1]
+
+    def prompts(self, limit: int | None = None) -> list[tuple[list[int], str]]:
+        """The ids that come before each example's last trained span, and that span without its stop token.
+
+        A `limit` takes examples evenly from all through the data, which may be sorted.
+        """
+        sequences = np.unique(self.examples) * self.sequences_per_example
+        sequences = sequences[self.store.index["kind"][sequences] != TEXT]
+        if limit is not None and limit < len(sequences):
+            sequences = sequences[np.arange(limit) * len(sequences) // max(1, limit)]
+        stops = [decode(self.tokenizer, [token]) for token in self.stop_token_ids]
+        stops += self._encoder.chat.end_of_turn if self.chat_template else []
+        prompts = []
+        for sequence in sequences:
+            token_ids, trained = self.store[sequence]
+            start, end = trained_spans(trained)[-1]
+            answer = decode_span(self.tokenizer, token_ids, start, end)
+            stop = next((stop for stop in stops if answer.endswith(stop)), "")
+            prompts.append((token_ids[:start].tolist(), answer.removesuffix(stop)))
+        return prompts
+
+    def summary(self) -> list[str]:
+        """What will be trained on, and everything that was dropped, cut or assumed on the way."""
+        lengths = self.column("length")
+        tokens, trained = int(lengths.sum(dtype=np.int64)), int(self.column("trained").sum(dtype=np.int64))
+        kinds = ", ".join(KINDS[kind] for kind in np.flatnonzero(np.bincount(self.column("kind")[:, 0])))
+        lines = [
+            f"{'Streamed. In the first window: ' if self.stream else ''}{len(lengths):,} "
+            f"{'pairs' if self.is_preference else 'examples'} ({kinds}), {tokens:,} tokens, "
+            f"{trained / tokens:.0%} trained; length: median {np.median(lengths):.0f}, longest {lengths.max()}"
+        ]
+        if len(self._source_names) > 1:
+            counts = np.bincount(self.column("source")[:, 0], minlength=len(self._source_names))
+            for name, count in zip(self._source_names, counts, strict=True):
+                lines.append(f"From {name}: {count:,} ({count / len(lengths):.0%})")
+        tags = self._encoder.chat.end_of_turn if self.chat_template else []
+        for tag in tags:
+            if tag not in self.tokenizer.get_added_vocab():
+                lines.append(
+                    f"The template ends turns with {tag}, which isn't one token here, so generation won't "
+                    "stop at it. Add it to model.new_tokens, or set data.chat_template=plain"
+                )
+        return lines + self._selection_notes + self.store.notes.lines()
+
+
+class SFTDataset(Dataset):
+    """Prompts with answers, conversations, or plain text. The shape is recognised from the columns."""
+
+    _task = "sft"
+
+
+class TextCompletionDataset(Dataset):
+    """Plain text, from the column `text`. Every token is trained."""
+
+    _task = "text"
+
+
+class PreferenceDataset(Dataset):
+    """Rows of `prompt`, `chosen` and `rejected`, as strings or messages."""
+
+    _task = "preference"
+
+
+def _hash(*parts: Any) -> str:
+    return hashlib.sha256(json.dumps(parts, default=list).encode()).hexdigest()[:32]
+
+
+def _read_all(sources: list[Source], notes: Notes) -> Iterator[Record]:
+    parts = [(number, part) for number, source in enumerate(sources) for part in source.parts]
+    columns = (
+        TextColumn("Tokenising"),
+        BarColumn(),
+        TextColumn("{task.completed:,} rows"),
+        TimeElapsedColumn(),
+    )
+    live = console.is_terminal or console.is_jupyter
+    with Progress(*columns, console=console, transient=True, disable=not live) as progress:
+        task = progress.add_task("", total=None)
+        records = (record._replace(source=number) for number, part in parts for record in part.read(notes))
+        for count, record in enumerate(records, 1):
+            if count % 500 == 0:
+                progress.update(task, completed=count)
+            if count % 200_000 == 0 and not live:
+                say(f"Tokenised {count:,} rows")
+            yield record

@@ -1,0 +1,45 @@
+"""Build the training and evaluation data sets that a config describes."""
+
+from functools import partial
+from typing import Any
+
+from kithara_lite.config.schema import Config
+from kithara_lite.data.datasets import Dataset, PreferenceDataset, SFTDataset
+from kithara_lite.data.sources import Name
+from kithara_lite.errors import UserError
+
+
+def datasets_from_config(config: Config, tokenizer: Any) -> tuple[Dataset | None, Dataset | None]:
+    data, seed = config.data, config.train.seed
+    build = partial(
+        PreferenceDataset if config.train.objective == "dpo" else SFTDataset,
+        tokenizer=tokenizer,
+        max_seq_len=data.seq_len,
+        prompt=data.prompt,
+        completion=data.completion,
+        chat=data.chat,
+        chat_template=data.chat_template,
+        chat_template_args=data.chat_template_args,
+        skip_broken=data.skip_broken,
+        encoding=data.encoding,
+        cache_dir=config.cache_dir,
+    )
+    train: Dataset | None = None
+    held_out: Dataset | None = None
+    if data.train:
+        train = build(_names(data.train), weights=data.weights, streaming=data.streaming)
+    if isinstance(data.eval, float):
+        if train is None:
+            raise UserError("data.eval is a fraction of data.train, which isn't set. Set it, or name a file.")
+        train, held_out = train.split(data.eval, seed)
+    elif data.eval:
+        held_out = build(_names(data.eval), splits=("validation", "test"))
+    if train and data.max_examples:
+        train = train.sample(data.max_examples, seed)
+    if data.packing:
+        return train and train.to_packed_dataset(), held_out and held_out.to_packed_dataset()
+    return train, held_out
+
+
+def _names(names: str | list[str]) -> list[Name]:
+    return [Name(name) for name in ([names] if isinstance(names, str) else names)]

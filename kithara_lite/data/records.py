@@ -1,0 +1,75 @@
+"""What readers hand on: records, the examples made of them, and notes on what was done to them."""
+
+import re
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+Message = dict[str, Any]
+
+
+class BrokenRecord(Exception):
+    """One record can't be used. Whoever knows its place reports it, or skips it if that was asked for."""
+
+
+class Dropped(Exception):
+    """A sound record holds nothing to learn. It is left out, and counted under this reason."""
+
+
+class Record(NamedTuple):
+    origin: str  # "rows.csv, line", to be followed by the number
+    number: int
+    row: Any  # a mapping of columns, a Text, or the BrokenRecord that reading it gave
+    source: int = 0  # which of the mixed sources it is from
+
+    @property
+    def place(self) -> str:
+        return f"{self.origin} {self.number}"
+
+
+class Text(NamedTuple):
+    """A document, or one passage of a long one."""
+
+    text: str
+    before: str = ""  # the character that comes before this passage
+    ends: bool = True
+
+
+class Completion(NamedTuple):
+    prompt: str
+    completion: str
+
+
+class Conversation(NamedTuple):
+    messages: list[Message]  # an assistant's message with "weight": 0 is context only
+    tools: list[dict[str, Any]] | None = None
+
+
+Example = Text | Completion | Conversation
+
+
+@dataclass
+class Notes:
+    """Everything that was dropped, cut or assumed: how often, and where first."""
+
+    counts: dict[str, int] = field(default_factory=dict)
+    first_places: dict[str, str] = field(default_factory=dict)
+
+    def add(self, text: str, place: str) -> None:
+        self.counts[text] = self.counts.get(text, 0) + 1
+        self.first_places.setdefault(text, place)
+
+    def lines(self) -> list[str]:
+        return [
+            f"{text}: {count:,} ({'first: ' if count > 1 else ''}{self.first_places[text]})"
+            for text, count in self.counts.items()
+        ]
+
+
+def column_key(name: object) -> str:
+    """Column names match whatever their case and spacing."""
+    return re.sub(r"[\s_-]+", "_", str(name).strip()).casefold()
+
+
+def excerpt(value: object, width: int = 60) -> str:
+    text = repr(value)
+    return text if len(text) <= width else text[: width - 3] + "..."

@@ -1,0 +1,222 @@
+"""Turn whatever the user names or passes into sources of records."""
+
+import hashlib
+import json
+import os
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import IO, Any
+
+from kithara_lite.data.csv_reader import KnowsColumns, read_csv
+from kithara_lite.data.files import file_digest, file_suffix, find_files, open_bytes, open_text
+from kithara_lite.data.json_reader import read_json
+from kithara_lite.data.records import BrokenRecord, Notes, Record, Text
+from kithara_lite.errors import UserError, suggest
+
+_JSON, _CSV, _TEXT = (".jsonl", ".json", ".ndjson"), (".csv", ".tsv"), (".txt", ".md")
+_SUFFIXES = (*_JSON, *_CSV, *_TEXT, ".parquet")
+_PASSAGE_CHARACTERS = 250_000
+_HUB_NAME = re.compile(
+    r"(?:hf://(?:datasets/)?)?(?P<path>.+?)(?::(?P<config>[\w.-]+))?(?:@(?P<split>[\w.-]+))?"
+)
+
+
+class Name(str):
+    """The name of a file or a data set. In a list, a bare string might be a text instead."""
+
+
+@dataclass(frozen=True)
+class Part:
+    """One file, or one collection of rows. It can be read any number of times."""
+
+    read: Callable[[Notes], Iterator[Record]]
+    digest: Callable[[], str]
+
+
+@dataclass(frozen=True)
+class Source:
+    """One entry of `data.train`: the unit that is mixed by weight."""
+
+    name: str
+    parts: list[Part]
+
+
+@dataclass(frozen=True)
+class SourceOpener:
+    knows_columns: KnowsColumns
+    encoding: str | None
+    streaming: bool
+    splits: Sequence[str]  # the splits of a hub data set to look for, when its name gives none
+
+    def open(self, source: Any) -> list[Source]:
+        if isinstance(source, str | os.PathLike):
+            return [self._open_named(os.fspath(source))]
+        if isinstance(source, list | tuple) and source and all(map(_is_source, source)):
+            return [opened for item in source for opened in self.open(item)]
+        return [Source("the rows given", [self._rows_part(source, "row")])]
+
+    def _open_named(self, name: str) -> Source:
+        if paths := find_files(name) if not name.startswith("hf://") else []:
+            for path in paths:
+                if file_suffix(path) not in _SUFFIXES:
+                    kinds = ", ".join(_SUFFIXES)
+                    raise UserError(
+                        f"Can't tell the format of {path}. Save it as one of {kinds}, or gzipped."
+                    )
+            digest = partial(file_digest, whole=not self.streaming)
+            return Source(name, [Part(partial(self._read_file, p), partial(digest, p)) for p in paths])
+        match = _HUB_NAME.fullmatch(name)
+        path = os.path.expanduser(match["path"]) if match else ""
+        on_hub = re.fullmatch(r"\w[\w.-]*/[\w.-]+", path) and file_suffix(path) not in _SUFFIXES
+        if not match or not (os.path.isdir(path) or on_hub or name.startswith("hf://")):
+            raise UserError(_not_found(name))
+        rows = self._load_data_set(name, path, match["config"], match["split"])
+        return Source(name, [self._rows_part(rows, f"{name}, row")])
+
+    def _read_file(self, path: str, notes: Notes) -> Iterator[Record]:
+        suffix = file_suffix(path)
+        if suffix == ".parquet":
+            yield from _read_parquet(path)
+            return
+        with open_text(path, self.encoding, notes) as file:
+            if suffix in _JSON:
+                yield from read_json(file, path)
+            elif suffix in _CSV:
+                yield from read_csv(file, path, self.knows_columns, notes)
+            else:
+                yield from _read_passages(file, path)
+
+    def _load_data_set(self, name: str, path: str, config: str | None, split: str | None) -> Any:
+        or_files = f"If files were meant, name them, as in {path.rstrip('/')}/*.jsonl."
+        try:
+            import datasets
+        except ImportError:
+            extra = "pip install 'kithara-lite[datasets]'"
+            raise UserError(f"{name} isn't a file. As a data set it needs: {extra}. {or_files}") from None
+        try:
+            if any(os.path.exists(f"{path}/{marker}") for marker in ("state.json", "dataset_dict.json")):
+                loaded = datasets.load_from_disk(path)
+            else:
+                loaded = datasets.load_dataset(path, config, streaming=self.streaming)
+        except Exception as error:  # the library raises many types for a bad name, file or connection
+            raise UserError(
+                f"{name} is no file, and didn't load as a data set: {error}\n{or_files}"
+            ) from error
+        splits = loaded if isinstance(loaded, Mapping) else {split or self.splits[0]: loaded}
+        for wanted in [split] if split else self.splits:
+            if wanted in splits:
+                return splits[wanted]
+        missing = split or " or ".join(self.splits)
+        raise UserError(
+            f"{path} has no split {missing}. Name one as {path}@SPLIT. {suggest(missing, splits)}"
+        )
+
+    def _rows_part(self, source: Any, origin: str) -> Part:
+        if isinstance(source, Iterator):
+            if self.streaming:
+                raise UserError("A stream is read again on resume, and an iterator can't be. Pass files.")
+            source = list(source)
+
+        def read(notes: Notes) -> Iterator[Record]:
+            for number, row in enumerate(_iterate_rows(source), 1):
+                yield Record(origin, number, {"text": row} if isinstance(row, str) else row)
+
+        return Part(read, lambda: _rows_digest(read(Notes()), whole=not self.streaming))
+
+    def formatted(self, source: Source, function: Callable[[Any], Any]) -> Source:
+        """A function can't be hashed, so such a source is known by the rows that the function returns."""
+
+        def format_part(part: Part) -> Part:
+            def read(notes: Notes) -> Iterator[Record]:
+                for record in part.read(notes):
+                    row = {"text": record.row.text} if isinstance(record.row, Text) else record.row
+                    if not isinstance(row, BrokenRecord):
+                        row = function(row)
+                    yield record._replace(row=Text(row) if isinstance(row, str) else row)
+
+            return Part(read, lambda: _rows_digest(read(Notes()), whole=not self.streaming))
+
+        return Source(source.name, [format_part(part) for part in source.parts])
+
+
+def _is_source(item: Any) -> bool:
+    """Whether an item of a list is a source of its own, and not a row."""
+    if isinstance(item, str) and not isinstance(item, Name):
+        return (
+            file_suffix(item) in _SUFFIXES or bool(re.fullmatch(r"\S*[/*]\S*", item)) or os.path.isdir(item)
+        )
+    return isinstance(item, Name | os.PathLike) or hasattr(item, "columns") or hasattr(item, "column_names")
+
+
+def _not_found(name: str) -> str:
+    if "://" in name:
+        return f"No file matches {name}. Check the name, and end a folder with a glob such as /*.jsonl."
+    folder = os.path.dirname(os.path.expanduser(name)) or "."
+    nearby = sorted(os.listdir(folder)) if os.path.isdir(folder) else []
+    nearby = [file for file in nearby if file_suffix(file) in _SUFFIXES][:20]
+    hint = suggest(os.path.basename(name), nearby) if nearby else "Check the path."
+    return f"No data file matches {name} (looked from {os.getcwd()}). {hint}"
+
+
+def _iterate_rows(source: Any) -> Iterable[Any]:
+    if hasattr(source, "iter_rows") and hasattr(source, "context"):  # Ray
+        source.context.execution_options.preserve_order = True  # every host must see the same order
+        return source.iter_rows()
+    if hasattr(source, "iloc") and hasattr(source, "columns"):  # pandas
+        return source.astype(object).where(source.notna(), None).to_dict("records")
+    if isinstance(source, Mapping):
+        raise UserError(
+            f"The data is a mapping with the keys {', '.join(map(str, source))}. Pass a list of rows, or "
+            'one split of a data set, such as data["train"].'
+        )
+    if not isinstance(source, Iterable):
+        raise UserError(f"Can't read rows from a {type(source).__name__}. Pass a file or a list of dicts.")
+    return source
+
+
+def _rows_digest(records: Iterator[Record], whole: bool) -> str:
+    def plain(value: Any) -> Any:
+        if isinstance(value, Mapping):
+            return dict(value)
+        return value.tolist() if hasattr(value, "tolist") else str(value)
+
+    digest = hashlib.sha256()
+    for count, record in enumerate(records):
+        if count == 1000 and not whole:
+            break
+        try:
+            digest.update(json.dumps(record.row, default=plain, skipkeys=True).encode())
+        except (RecursionError, ValueError):
+            raise UserError(f"{record.place}: it holds itself, or is nested too deep. Flatten it.") from None
+    return digest.hexdigest()
+
+
+def _read_parquet(path: str) -> Iterator[Record]:
+    import pyarrow
+    import pyarrow.parquet
+
+    with open_bytes(path) as file:
+        try:
+            batches = pyarrow.parquet.ParquetFile(file).iter_batches(batch_size=1024)
+            for number, row in enumerate((row for batch in batches for row in batch.to_pylist()), 1):
+                yield Record(f"{path}, row", number, row)
+        except pyarrow.ArrowException as error:
+            raise UserError(f"{path} isn't a whole Parquet file ({error}). Copy it again.") from error
+
+
+def _read_passages(file: IO[str], path: str) -> Iterator[Record]:
+    """A text file is one document. It comes in passages of whole lines, so that any size fits in memory."""
+
+    def read() -> str:
+        return file.read(_PASSAGE_CHARACTERS) + file.readline(_PASSAGE_CHARACTERS)
+
+    line, before, passage = 1, "", read()
+    while passage:
+        following = read()
+        if damage := re.search("[\udc80-\udcff]", passage):
+            line += passage.count("\n", 0, damage.start())
+            raise UserError(f"{path}, line {line}: it isn't UTF-8. Save it as UTF-8, or set data.encoding.")
+        yield Record(f"{path}, line", line, Text(passage, before, ends=not following))
+        line, before, passage = line + passage.count("\n"), passage[-1], following

@@ -1,0 +1,121 @@
+"""Tokenised sequences, in memory or in the memory-mapped cache."""
+
+import dataclasses
+import itertools
+import json
+import os
+import shutil
+import uuid
+from collections.abc import Callable, Iterable
+from pathlib import Path
+
+import numpy as np
+
+from kithara_lite.data.encoder import Sequence
+from kithara_lite.data.records import Notes
+from kithara_lite.errors import UserError
+
+_TRAINED = np.uint32(1 << 31)  # a token's id and whether it is trained share one word
+_INDEX = np.dtype([("length", "<i4"), ("trained", "<i4"), ("source", "<i4"), ("kind", "u1"), ("key", "<u8")])
+
+Encode = Callable[[Notes], Iterable[list[Sequence]]]
+
+
+class TokenStore:
+    """`words` [all tokens] holds the sequences end to end, and `index` [sequences] describes each."""
+
+    def __init__(self, words: np.ndarray, index: np.ndarray, token_ids: list[int], notes: Notes) -> None:
+        self._words, self.index, self.notes = words, index, notes
+        self.token_ids = token_ids  # every id that occurs, in order
+        self._starts = np.concatenate([[0], np.cumsum(index["length"], dtype=np.int64)])
+
+    def __getitem__(self, sequence: int) -> tuple[np.ndarray, np.ndarray]:
+        """A sequence's token ids [length], and whether each is trained [length]."""
+        words = self._words[self._starts[sequence] : self._starts[sequence + 1]]
+        return (words & ~_TRAINED).astype(np.int32), words >= _TRAINED
+
+    @classmethod
+    def in_memory(cls, encode: Encode) -> "TokenStore":
+        notes = Notes()
+        words, index = map(np.concatenate, zip(*map(_to_arrays, encode(notes)), strict=True))
+        return cls(words, index, _distinct_ids(words), notes)
+
+    @classmethod
+    def cached(cls, folder: Path, encode: Encode) -> "TokenStore":
+        """The store in `folder`, which is written first if it is missing or damaged."""
+        if store := cls._read(folder):
+            return store
+        # Jobs that race each write a folder of their own. The first to rename it wins, with the same bytes.
+        draft = folder.with_name(f"{folder.name}.{uuid.uuid4().hex}.partial")
+        try:
+            draft.mkdir(parents=True)
+            _write(draft, encode)
+            if folder.exists() and not cls._read(folder):
+                shutil.rmtree(folder, ignore_errors=True)
+            try:
+                draft.rename(folder)
+            except OSError:
+                if not folder.exists():
+                    raise
+            return cls._open(folder)
+        except OSError as error:
+            raise UserError(
+                f"Can't write the token cache in {folder.parent}: {error}. Set cache_dir to a folder with room."
+            ) from error
+        finally:
+            shutil.rmtree(draft, ignore_errors=True)
+
+    @classmethod
+    def _read(cls, folder: Path) -> "TokenStore | None":
+        try:
+            return cls._open(folder)
+        except (OSError, ValueError, KeyError):
+            return None
+
+    @classmethod
+    def _open(cls, folder: Path) -> "TokenStore":
+        about = json.loads((folder / "about.json").read_text(encoding="utf-8"))
+        index = np.fromfile(folder / "index.bin", _INDEX)
+        size = (folder / "tokens.bin").stat().st_size
+        if len(index) != about["sequences"] or size != 4 * index["length"].sum(dtype=np.int64):
+            raise OSError(f"{folder} is cut short")
+        words = np.memmap(folder / "tokens.bin", "<u4", "r") if size else np.zeros(0, "<u4")
+        return cls(np.asarray(words), index, about["token_ids"], Notes(**about["notes"]))
+
+
+def trained_spans(trained: np.ndarray) -> list[list[int]]:
+    """The start and end of each run of True in `trained` [length]."""
+    return np.flatnonzero(np.diff(trained, prepend=False, append=False)).reshape(-1, 2).tolist()
+
+
+def _distinct_ids(words: np.ndarray) -> list[int]:
+    return np.flatnonzero(np.bincount(words & ~_TRAINED)).tolist()
+
+
+def _to_arrays(sequences: list[Sequence]) -> tuple[np.ndarray, np.ndarray]:
+    words = np.fromiter(itertools.chain.from_iterable(one.token_ids for one in sequences), "<u4")
+    index = np.array([(len(s.token_ids), 0, s.source, s.kind, s.prompt_key) for s in sequences], _INDEX)
+    if sequences:
+        is_trained = [bool(number % 2) for one in sequences for number in range(len(one.runs))]
+        trained = np.repeat(is_trained, [length for one in sequences for length in one.runs])
+        starts = np.cumsum(index["length"]) - index["length"]
+        trained[starts] = False  # nothing comes before a first token to predict it from
+        index["trained"] = np.add.reduceat(trained, starts, dtype=np.int32)
+        words[trained] |= _TRAINED
+    return words, index
+
+
+def _write(folder: Path, encode: Encode) -> None:
+    notes, count = Notes(), 0
+    token_ids: set[int] = set()
+    with open(folder / "tokens.bin", "wb") as tokens_file, open(folder / "index.bin", "wb") as index_file:
+        for words, index in map(_to_arrays, encode(notes)):
+            tokens_file.write(words.tobytes())
+            index_file.write(index.tobytes())
+            token_ids.update(_distinct_ids(words))
+            count += len(index)
+        for file in (tokens_file, index_file):
+            file.flush()
+            os.fsync(file.fileno())
+    about = {"sequences": count, "token_ids": sorted(token_ids), "notes": dataclasses.asdict(notes)}
+    (folder / "about.json").write_text(json.dumps(about), encoding="utf-8")
