@@ -1,5 +1,6 @@
 """What this machine says about itself, in its files and environment. Nothing here uses JAX or the network."""
 
+import importlib.util
 import os
 from pathlib import Path
 
@@ -13,9 +14,27 @@ def attached_tpu_chips() -> int:
     return sum(path.with_name("device").read_text().strip() in _TPU_DEVICE_IDS for path in vendors)
 
 
-def has_nvidia_gpu() -> bool:
+def accelerators() -> str | None:
+    """In words, what this machine has that is faster than its CPU."""
+    if chips := attached_tpu_chips():
+        return f"{chips} TPU chips"
     hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
-    return Path("/dev/nvidiactl").exists() and not hidden
+    return "a GPU" if Path("/dev/nvidia0").exists() and not hidden else None
+
+
+def why_no_accelerator() -> str:
+    """The likeliest reason that JAX failed to start, or fell back to the CPU, and its fix."""
+    chosen = os.environ.get("JAX_PLATFORMS")
+    if chosen and (chosen.startswith("cpu") or not accelerators()):
+        return f"JAX_PLATFORMS is set to {chosen}. Unset it."
+    if not attached_tpu_chips():
+        return "No TPU is attached. For a GPU, check nvidia-smi and run: pip install 'kithara-lite[cuda]'"
+    if importlib.util.find_spec("libtpu") is None and "TPU_LIBRARY_PATH" not in os.environ:
+        return "The TPU library is not installed. Run: pip install 'kithara-lite[tpu]'"
+    return (
+        "One process at a time can use a TPU: look for another with `sudo lsof /dev/accel* /dev/vfio/*`. "
+        "A container needs --privileged, and a pod needs the command on all of its workers at once."
+    )
 
 
 def may_be_tpu_pod() -> bool:

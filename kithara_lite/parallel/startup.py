@@ -1,7 +1,6 @@
 """Joins this process to the others of its run, and checks that it got the machine's accelerators."""
 
 import functools
-import importlib.util
 import os
 from typing import Any
 
@@ -83,26 +82,12 @@ def _check_accelerators() -> None:
     try:
         platform = jax.default_backend()
     except RuntimeError as error:
-        advice = _tpu_advice() if "'tpu'" in str(error) else "Check JAX_PLATFORMS and the driver."
-        raise UserError(f"JAX could not start its devices: {error}\n{advice}") from error
-    if platform != "cpu":
+        raise UserError(
+            f"JAX could not start its devices: {error}\n{machine.why_no_accelerator()}"
+        ) from error
+    if platform != "cpu" or not (unused := machine.accelerators()):
         return
-    cpu_was_asked_for = (jax.config.jax_platforms or "").startswith("cpu")
-    if chips := machine.attached_tpu_chips():
-        problem = f"This machine has {chips} TPU chips, but JAX is running on the CPU."
-        if not cpu_was_asked_for:
-            raise UserError(f"{problem} {_tpu_advice()} To use the CPU on purpose, set JAX_PLATFORMS=cpu.")
-        warn(f"{problem} Unset JAX_PLATFORMS to use them.")
-    elif machine.has_nvidia_gpu() and not cpu_was_asked_for:
-        warn("This machine has a GPU, but JAX is running on the CPU. Run: pip install 'kithara-lite[cuda]'")
-
-
-def _tpu_advice() -> str:
-    if not machine.attached_tpu_chips():
-        return "No TPU is attached to this machine. Unset JAX_PLATFORMS."
-    if importlib.util.find_spec("libtpu") is None and "TPU_LIBRARY_PATH" not in os.environ:
-        return "The TPU library is not installed. Run: pip install 'kithara-lite[tpu]'."
-    return (
-        "One process at a time can use a TPU: find the other with `sudo lsof /dev/accel* /dev/vfio/*`. "
-        "A container needs --privileged, and a pod needs the command on all of its workers."
-    )
+    problem = f"This machine has {unused}, but JAX runs on the CPU. {machine.why_no_accelerator()}"
+    if machine.attached_tpu_chips() and not os.environ.get("JAX_PLATFORMS", "").startswith("cpu"):
+        raise UserError(f"{problem}\nTo use the CPU on purpose, set JAX_PLATFORMS=cpu.")
+    warn(problem)

@@ -39,7 +39,7 @@ class RunFolder:
 
     @contextmanager
     def claim(self) -> Iterator[None]:
-        """Create the folder and keep other runs out of it. Every host enters this, and they leave together."""
+        """Create the folder and keep other runs out of it. All hosts enter this, and leave together."""
         with ExitStack() as held:
             from_first_host(lambda: self._take(held))
             if jax.process_count() > 1:
@@ -69,7 +69,7 @@ class RunFolder:
 
     @contextmanager
     def _lease(self) -> Iterator[None]:
-        """Without locks, a live run keeps rewriting a file. One that stays the same was left by a dead run."""
+        """Without locks, a live run keeps rewriting a file. One that stays the same is a dead run's."""
         lease, released = self.path / ".lease", threading.Event()
         with suppress(FileNotFoundError):
             found = lease.read_text()

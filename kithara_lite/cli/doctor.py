@@ -1,0 +1,89 @@
+"""`kithara-lite doctor`: devices, versions, disk space and hub login, and why a TPU is not being used."""
+
+import argparse
+import importlib.metadata
+import json
+import os
+import platform
+import shutil
+import subprocess
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from kithara_lite.console import format_bytes, say
+from kithara_lite.locations import cache_folder
+from kithara_lite.parallel import machine
+
+TAKES_CONFIG = False
+_PACKAGES = ("kithara-lite", "jax", "jaxlib", "libtpu", "keras", "orbax-checkpoint", "transformers", "gcsfs")
+_LITTLE_SPACE = 20 * 2**30
+_PATIENCE_SECONDS = 90
+_LIST_DEVICES = (
+    "import jax, json; print(json.dumps({'platform': jax.default_backend(), 'count': jax.device_count(), "
+    "'kind': jax.devices()[0].device_kind, 'hosts': jax.process_count()}))"
+)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = "Exits with status 1 if it finds a problem. On a pod, run it on all workers at once."
+
+
+def run(args: argparse.Namespace) -> Iterator[dict[str, Any]]:
+    from huggingface_hub import constants, get_token
+
+    versions = {"python": platform.python_version()} | {name: _version(name) for name in _PACKAGES}
+    say(
+        "Versions: " + ", ".join(f"{name} {version or 'not installed'}" for name, version in versions.items())
+    )
+    devices, problem = _devices()
+    if devices:
+        say(f"Devices: {devices['count']} x {devices['kind']}, hosts: {devices['hosts']}")
+    folders = {"runs": Path.cwd(), "cache": cache_folder(), "models": Path(constants.HF_HUB_CACHE)}
+    free = {purpose: _free_bytes(folder) for purpose, folder in folders.items()}
+    for purpose, folder in folders.items():
+        remark = " That is little: an 8B model alone is 15 GiB." if free[purpose] < _LITTLE_SPACE else ""
+        say(f"Disk for {purpose}: {format_bytes(free[purpose])} free at {folder}.{remark}")
+    has_token = get_token() is not None
+    say("Hub login: " + ("a token is set." if has_token else "none. Gated models need: hf auth login"))
+    say(f"Problem: {problem}" if problem else "No problem found.", style="red" if problem else "green")
+    yield {
+        "versions": versions,
+        "devices": devices,
+        "free_bytes": free,
+        "hub_token": has_token,
+        "problem": problem,
+    }
+    if problem:
+        raise SystemExit(1)
+
+
+def _devices() -> tuple[dict[str, Any] | None, str | None]:
+    """What JAX finds, and what is wrong with that. A child asks, because asking can hang or crash."""
+    try:
+        child = subprocess.run(
+            [sys.executable, "-c", _LIST_DEVICES], capture_output=True, text=True, timeout=_PATIENCE_SECONDS
+        )
+    except subprocess.TimeoutExpired:
+        return None, f"JAX listed no devices in {_PATIENCE_SECONDS} seconds. {machine.why_no_accelerator()}"
+    if child.returncode:
+        last_line = child.stderr.strip().rpartition("\n")[2]
+        return None, f"JAX could not start its devices: {last_line}\n{machine.why_no_accelerator()}"
+    devices = json.loads(child.stdout.splitlines()[-1])
+    if devices["platform"] == "cpu" and (unused := machine.accelerators()):
+        return devices, f"This machine has {unused}, but JAX runs on the CPU. {machine.why_no_accelerator()}"
+    if os.environ.get("KERAS_BACKEND", "jax") != "jax":
+        return devices, f"KERAS_BACKEND is {os.environ['KERAS_BACKEND']}. Unset it, or set it to jax."
+    return devices, None
+
+
+def _version(package: str) -> str | None:
+    try:
+        return importlib.metadata.version(package)
+    except importlib.metadata.PackageNotFoundError:
+        return None
+
+
+def _free_bytes(folder: Path) -> int:
+    return shutil.disk_usage(next(path for path in (folder, *folder.parents) if path.exists())).free

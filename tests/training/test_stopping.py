@@ -1,0 +1,49 @@
+import signal
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from kithara_lite.training.stopping import Decision, StopRequests, process_start
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGUSR1, signal.SIGINT])
+def test_a_signal_asks_to_save_and_stop_and_the_old_handler_comes_back(number):
+    before = signal.getsignal(number)
+    with StopRequests() as stop:
+        assert [stop.poll(False), stop.poll(True)] == [Decision(None, False), Decision(None, True)]
+        signal.raise_signal(number)
+        assert (stop.poll(False), stop.signal_number) == (Decision("signal", True), number)
+    assert signal.getsignal(number) is before
+
+
+def test_a_second_ctrl_c_leaves_at_once():
+    with StopRequests():
+        signal.raise_signal(signal.SIGINT)
+        with pytest.raises(KeyboardInterrupt):
+            signal.raise_signal(signal.SIGINT)
+
+
+def test_requests_work_off_the_main_thread():
+    def train():
+        with StopRequests() as stop:
+            stop.request("callback")
+            return stop.poll(False)
+
+    with ThreadPoolExecutor(1) as pool:
+        assert pool.submit(train).result() == Decision("callback", True)
+
+
+@pytest.mark.parametrize(("dispatch", "save"), [(1, 0), (50, 5), (7, 100)])
+def test_the_time_limit_leaves_room_for_the_dispatch_in_flight_and_a_save(monkeypatch, dispatch, save):
+    now = 1000
+    monkeypatch.setattr(time, "monotonic", lambda: now)
+    stop = StopRequests(10, started=900)
+    while not (decision := stop.poll(False, save)).stop_reason:
+        now += dispatch
+    assert decision == Decision("time_limit", True)
+    assert now + dispatch + save <= 1500 <= now + 2 * (dispatch + save)
+
+
+def test_the_process_started_before_now():
+    assert process_start() < time.monotonic()
