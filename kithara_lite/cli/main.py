@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import errno
 import importlib
+import io
 import json
 import math
 import os
@@ -40,6 +41,8 @@ class _Parser(argparse.ArgumentParser):
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command line and return its exit status."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a log in an ASCII locale must not end a run
     try:
         _dispatch(list(sys.argv[1:] if argv is None else argv))
         sys.stdout.flush()  # so that a closed pipe or a full disk is met here, not at exit

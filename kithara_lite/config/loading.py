@@ -5,7 +5,7 @@ import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path, PurePosixPath
-from typing import Any
+from typing import Any, TypeVar
 
 import yaml
 from pydantic import ValidationError
@@ -14,12 +14,14 @@ from kithara_lite.config import keys, yaml_tree
 from kithara_lite.config.checks import conflicts
 from kithara_lite.config.keys import Schema
 from kithara_lite.config.schema import Config
+from kithara_lite.config.section import Section
 from kithara_lite.config.values import convert, is_null
 from kithara_lite.config.yaml_tree import Node
 from kithara_lite.console import warn
 from kithara_lite.errors import UserError, suggest
 from kithara_lite.locations import recipes_folder
 
+_SectionT = TypeVar("_SectionT", bound=Section)
 _KeyPath = tuple[str, ...]
 _Setting = tuple[_KeyPath, Any, str]  # the key, its converted value, and where it was written
 
@@ -53,6 +55,15 @@ def load_config(
         _warn_of_backslashes(config)
     output_dir = os.path.expanduser(config.output_dir or f"runs/{run_name}")
     return config.model_copy(update={"output_dir": output_dir})
+
+
+def load_section(kind: type[_SectionT], values: Mapping[str, Any], caller: str) -> _SectionT:
+    """One section from the arguments of a Python call, checked as a file's would be."""
+    converted = convert(yaml_tree.from_python(values, caller), keys.root()["$defs"][kind.__name__], "")
+    try:
+        return kind.model_validate(converted)
+    except ValidationError as error:
+        raise _plain_error(error, {}, caller) from None
 
 
 def dump_config(config: Config) -> str:

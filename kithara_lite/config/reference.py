@@ -27,7 +27,7 @@ def current_page() -> str:
         "",
         "## Limits",
         "",
-        f"A config is at most {yaml_tree.MAX_BYTES // 2**20} MiB and {yaml_tree.MAX_VALUES:,} keys and "
+        f"A config is at most {yaml_tree.MAX_BYTES // 1024} KiB and {yaml_tree.MAX_VALUES:,} keys and "
         f"values, nested at most {yaml_tree.MAX_DEPTH} deep. What aliases expand to counts.",
     ]
     return "\n".join(lines) + "\n"

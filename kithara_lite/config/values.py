@@ -40,7 +40,7 @@ def convert(node: Node, schema: Schema, key: str) -> Any:
         for name, item in node.value.items():
             if not (item_schema := known.get(name) or mapping["additionalProperties"]):
                 raise item.refuse(keys.unknown_key(key, name, known))
-            entries[name] = convert(item, item_schema, f"{key}.{name}")
+            entries[name] = convert(item, item_schema, f"{key}.{name}".lstrip("."))
         return entries
     shape = "a list" if isinstance(node.value, list) else "a mapping"
     hint = " Put text that starts with { or [ in quotes." if keys.option_of(schema, "string") else ""

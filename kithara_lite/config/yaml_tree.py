@@ -13,9 +13,9 @@ import yaml
 from kithara_lite.console import warn
 from kithara_lite.errors import UserError
 
-MAX_BYTES = 2**20
+MAX_BYTES = 256 * 1024
 MAX_DEPTH = 20
-MAX_VALUES = 10_000
+MAX_VALUES = 5_000
 
 _CORE_TAGS = {f"tag:yaml.org,2002:{name}" for name in ("str", "int", "float", "bool", "null", "seq", "map")}
 _ODD_SPACE = "[\u00a0\u2000-\u200b\u202f\u2060\u3000\ufeff]"
@@ -29,6 +29,7 @@ _PASTED = {
 _SYNTAX_HINTS = {
     "\t": "there is a tab. YAML takes only spaces for indenting and between a key and its value.",
     **_PASTED,
+    "^```": "there is a Markdown code fence. Delete the lines that start with ```.",
     r'"[^"]*\\[^nt"\\]': "a backslash starts an escape inside double quotes. Use single quotes.",
     r"^ *[\w.]+: +([^\"'\[{].*:( |$)|[*@%`]|\{\w*\})": "this value needs quotes around it.",
     r"^ *[\w.]+( *=|:\S)": "write a key, a colon, a space and then the value.",
@@ -48,9 +49,7 @@ class Node:
 def decode(content: bytes, name: str) -> str:
     """A config file's text, in whichever encoding an editor saved it."""
     if len(content) > MAX_BYTES:
-        raise UserError(
-            f"{name} is over {MAX_BYTES // 2**20} MiB, the limit for a config. Is it a data file?"
-        )
+        raise UserError(f"{name} is over {MAX_BYTES // 1024} KiB, the limit for a config. Is it a data file?")
     try:
         return content.decode(json.detect_encoding(content))
     except UnicodeDecodeError:
@@ -63,7 +62,6 @@ def decode(content: bytes, name: str) -> str:
 
 def from_yaml(text: str, name: str, *, numbered: bool = True) -> Node:
     """Parse one YAML document. `numbered` adds line numbers to the places."""
-    lines = re.split("\r\n|[\r\n\x85\u2028\u2029]", text)
     try:
         return _Parser(text, name, numbered).tree()
     except yaml.reader.ReaderError as error:
@@ -72,15 +70,20 @@ def from_yaml(text: str, name: str, *, numbered: bool = True) -> Node:
             f"{name}, line {line}: there is a control character (U+{error.character:04X}). Delete it."
         ) from None
     except yaml.MarkedYAMLError as error:
-        suspects = [mark.line for mark in (error.problem_mark, error.context_mark) if mark]
-        hints = [(line, hint) for line in suspects if (hint := _hint(lines[line][:500], _SYNTAX_HINTS))]
-        unclosed = "quoted" in str(error.context) or "flow" in str(error.context)
-        line, hint = hints[0] if hints else (
-            suspects[-1 if unclosed else 0],
-            f"this is not valid YAML ({error.problem}). Check the indentation, quotes and brackets.",
-        )  # fmt: skip
+        line, text, problem = _syntax_problem(error, re.split("\r\n|[\r\n\x85\u2028\u2029]", text))
         place = f"{name}, line {line + 1}" if numbered else name
-        raise UserError(f"{place}: {hint}\n    {lines[line][:200]}".rstrip()) from None
+        raise UserError(f"{place}: {problem}\n    {text[:200]}".rstrip()) from None
+
+
+def _syntax_problem(error: yaml.MarkedYAMLError, lines: list[str]) -> tuple[int, str, str]:
+    """The line most likely at fault, its text, and what is wrong with it."""
+    suspects = [mark.line for mark in (error.problem_mark, error.context_mark) if mark]
+    for line in suspects:
+        if hint := _hint(lines[line][:500], _SYNTAX_HINTS):
+            return line, lines[line], hint
+    # An open quote or bracket, or a key without its colon, is noticed only on a later line.
+    line = suspects[-1 if re.search("quoted|flow|simple key", str(error.context)) else 0]
+    return line, lines[line], f"this is not valid YAML ({error.problem}). Check indents, quotes and brackets."
 
 
 def from_python(value: Any, place: str, depth: int = 0) -> Node:
@@ -110,7 +113,7 @@ class _Parser(yaml.BaseLoader):
     def __init__(self, text: str, name: str, numbered: bool) -> None:
         super().__init__(text)
         self.name, self.numbered = name, numbered
-        self.depth = self.count = 0
+        self.depth = self.count = self.characters = 0
 
     def tree(self) -> Node:
         documents = []
@@ -135,18 +138,25 @@ class _Parser(yaml.BaseLoader):
         self.depth -= 1
         return node
 
+    def scan_flow_scalar_non_spaces(self, double: bool, start_mark: Any) -> Any:
+        try:
+            return super().scan_flow_scalar_non_spaces(double, start_mark)
+        except (ValueError, OverflowError):  # PyYAML doesn't check that \U names a character
+            raise yaml.MarkedYAMLError(problem="no such character", problem_mark=start_mark) from None
+
     def _place(self, mark: Any) -> str:
         return f"{self.name}, line {mark.line + 1}" if self.numbered else self.name
 
     def _check_limits(self, depth: int, mark: Any) -> None:
         self.count += 1
-        if depth > MAX_DEPTH or self.count > MAX_VALUES:
+        if depth > MAX_DEPTH or self.count > MAX_VALUES or self.characters > MAX_BYTES:
             raise UserError(
-                f"{self._place(mark)}: the limits are {MAX_VALUES:,} values, nested {MAX_DEPTH} deep, "
-                "counting what its aliases expand to. For many data files, use a glob."
+                f"{self._place(mark)}: the limits are {MAX_VALUES:,} values, {MAX_BYTES // 1024} KiB and "
+                f"{MAX_DEPTH} levels, counting what aliases expand to. For many data files, use a glob."
             )
 
     def _expand(self, node: yaml.Node, depth: int, place: str | None = None) -> Node:
+        self.characters += len(node.value) if isinstance(node, yaml.ScalarNode) else 0
         self._check_limits(depth, node.start_mark)
         place = place or self._place(node.start_mark)
         if node.tag not in _CORE_TAGS:

@@ -54,23 +54,16 @@ class MetricsFile(_Sink):
         self._file: TextIO | None = None
         self._remote_lines: list[str] = []
         self._upload_due = 0.0
-        self._last_evaluated: int | None = None
 
     def on_start(self, run: RunInfo) -> None:
         self.close()
         kept = read_metrics(self._path, run.first_step) if run.first_step else []
-        self._last_evaluated = max((one["step"] for one in kept if "eval_loss" in one), default=None)
         lines = [_json_line(record) for record in kept]
         write_whole(self._path, "".join(lines))
         if is_remote(self._path):
             self._remote_lines = lines
         else:
             self._file = open(self._path, "a", buffering=1, encoding="utf-8")  # noqa: SIM115
-
-    def on_evaluation(self, record: Record) -> None:
-        if record["step"] != self._last_evaluated:  # a resumed run may evaluate its first step again
-            self._write(record)
-        self._last_evaluated = record["step"]
 
     def _write(self, record: Record) -> None:
         if self._file:
@@ -103,16 +96,11 @@ class TensorBoard(_Sink):
     def on_start(self, run: RunInfo) -> None:
         from tensorboardX import SummaryWriter
 
-        self._resumed_at = run.first_step or None
         self._writer = SummaryWriter(
             self._folder,
             purge_step=run.first_step + 1 if run.first_step else 0,  # hides what a crashed run wrote past it
             filename_suffix=f".{time.time_ns()}",  # its own names differ only by the second
         )
-
-    def on_evaluation(self, record: Record) -> None:
-        if record["step"] != self._resumed_at:
-            self._write(record)
 
     def _write(self, record: Record) -> None:
         for name, value in _scalars(record).items():

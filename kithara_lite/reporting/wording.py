@@ -1,20 +1,20 @@
 """Figures in words, the same in the terminal, the notebook and the report."""
 
 import math
-from typing import Any
+from typing import Any, TypeGuard
 
-from kithara_lite.reporting.events import TrainResult
+from kithara_lite.reporting.events import Record, TrainResult
 
 _STOP_REASONS = {
     "finished": "Finished",
-    "early_stopping": "Stopped early, as the held-out loss no longer fell,",
+    "early_stopping": "Stopped early",
     "time_limit": "Stopped for the time limit",
     "signal": "Stopped by a signal",
     "callback": "Stopped by a callback",
 }
 
 
-def is_number(value: Any) -> bool:
+def is_number(value: Any) -> TypeGuard[float]:
     return isinstance(value, int | float) and math.isfinite(value)
 
 
@@ -37,16 +37,12 @@ def headline(result: TrainResult) -> str:
 def outcome(result: TrainResult) -> dict[str, str]:
     """What a run achieved, as labelled lines."""
     updates = [record for record in result.history if "loss" in record]
+    evaluations = [record for record in result.history if "eval_loss" in record]
     lines = {}
-    for label, key in (("Held-out loss", "eval_loss"), ("Training loss", "loss")):
-        losses = [record[key] for record in result.history if is_number(record.get(key))]
-        if key == "eval_loss" and losses and not is_number(result.eval_loss):
-            losses.append(math.nan)
-        if losses:
-            lines[label] = " -> ".join(map(format_loss, losses[:1] + losses[1:][-1:]))
-        if key == "eval_loss" and len(losses) > 1 and losses[0] > 0 and is_number(losses[-1]):
-            lines[label] += f" ({losses[-1] / losses[0] - 1:+.1%})"
+    if evaluations:
+        lines["Held-out loss"] = _change(evaluations, "eval_loss") + _held_out_notes(evaluations)
     if updates:
+        lines["Training loss"] = _change(updates, "loss")
         lines["Trained on"] = f"{updates[-1]['tokens']:,} tokens in {format_duration(updates[-1]['seconds'])}"
         lines["Waiting for data"] = f"{result.data_wait_fraction:.1%} of the time"
     if skipped := sum(bool(record.get("skipped")) for record in updates):
@@ -54,5 +50,19 @@ def outcome(result: TrainResult) -> dict[str, str]:
     if result.export_dir:
         lines["Result"] = str(result.export_dir)
     if result.output_dir:
-        lines["Run folder"] = str(result.output_dir)
+        lines["Report"] = f"{result.output_dir}/report.html"
     return lines
+
+
+def _change(records: list[Record], key: str) -> str:
+    ends = records if len(records) == 1 else [records[0], records[-1]]
+    return " -> ".join(format_loss(record[key]) for record in ends)
+
+
+def _held_out_notes(evaluations: list[Record]) -> str:
+    first, last = evaluations[0]["eval_loss"], evaluations[-1]["eval_loss"]
+    if len(evaluations) == 1 or not (is_number(first) and is_number(last) and first > 0):
+        return ""
+    lowest, step = min((one["eval_loss"], one["step"]) for one in evaluations if is_number(one["eval_loss"]))
+    note = f"; lowest {format_loss(lowest)} at step {step:,}" if lowest < last else ""
+    return f" ({last / first - 1:+.1%}){note}"
