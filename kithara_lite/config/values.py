@@ -93,7 +93,7 @@ def _wrong_value(node: Node, word: str, schema: Schema, key: str) -> UserError:
     if nearest := difflib.get_close_matches(shown.lower(), map(str, _choices(schema)), n=1):
         hint = f" Did you mean {nearest[0]}?"
     elif known := keys.section_keys(schema):
-        hint = f" Set its keys, such as {key}.{next(iter(known))}."
+        hint = f" Under it, write each key with a colon and a space, such as `{next(iter(known))}: VALUE`."
     elif re.fullmatch(r"[\d.]+(,[\d.]+)+(e-?\d+)?", shown):
         hint = " Write numbers with a decimal point and no commas."
     elif keys.option_of(schema, "string") and word:

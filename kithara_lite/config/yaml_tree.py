@@ -168,6 +168,7 @@ class _Parser(yaml.BaseLoader):
         if isinstance(node, yaml.MappingNode):
             return Node(self._entries(node, depth + 1), place)
         if not node.style and (hint := _hint(node.value, _PASTED)):
+            place = self._place(node.start_mark)
             raise UserError(f"{place}: {hint} If that is meant, put the whole value in straight quotes.")
         return Node(node.value, place, quoted=bool(node.style))
 

@@ -1,0 +1,80 @@
+import json
+import struct
+import sys
+
+import pytest
+from tensorboardX.proto.event_pb2 import Event, SessionLog
+
+from kithara_lite.errors import UserError
+from kithara_lite.reporting.sinks import MetricsFile, TensorBoard, WeightsAndBiases, read_metrics
+from tests.support.made_up_run import evaluation, feed, run_info, update
+from tests.support.memory_bucket import memory_bucket
+
+FIRST_TRY = [evaluation(0, 3.0), update(1), update(2), evaluation(2, 2.0), update(3), update(4)]
+RESUMED = [update(3, loss=0.5), evaluation(3, 1.0)]
+
+
+@pytest.fixture(params=["disk", "bucket"])
+def path(request, tmp_path, monkeypatch):
+    return (tmp_path / "new" if request.param == "disk" else memory_bucket(monkeypatch)) / "metrics.jsonl"
+
+
+def write(sink, first_step, records):
+    feed(sink, run_info(first_step), records)
+    sink.close()
+
+
+def test_a_resumed_file_has_no_step_twice_and_a_new_run_starts_empty(path):
+    assert read_metrics(path, 99) == []
+    write(MetricsFile(path), 0, FIRST_TRY)
+    write(MetricsFile(path), 2, RESUMED)
+    assert list(map(json.loads, path.read_text().splitlines())) == FIRST_TRY[:4] + RESUMED
+    write(MetricsFile(path), 0, [update(1)])
+    assert read_metrics(path, 99) == [update(1)]
+
+
+def test_flush_stores_every_record_as_strict_json(path):
+    sink = MetricsFile(path)
+    feed(sink, run_info(), [update(1), update(2, loss=float("nan"), skipped=True)])
+    sink.flush()
+    assert read_metrics(path, 99) == [update(1), update(2, loss=None, skipped=True)]
+    sink.close()
+
+
+def test_a_torn_last_line_is_dropped_but_damage_before_it_is_refused(tmp_path):
+    path, whole = tmp_path / "metrics.jsonl", json.dumps(update(1)) + "\n"
+    for torn in ('{"step": 2, "lo', "\0\0\0"):
+        path.write_text(whole + torn)
+        write(MetricsFile(path), 1, [update(2)])
+        assert read_metrics(path, 99) == [update(1), update(2)]
+    path.write_text("oops\n" + whole)
+    with pytest.raises(UserError, match="line 1"):
+        read_metrics(path, 99)
+
+
+def shown_by_tensorboard(folder):
+    """A session's start hides what was written before it from that step on."""
+    points = []
+    for file in sorted(folder.iterdir()):
+        content = file.read_bytes()
+        while content:
+            (length,) = struct.unpack("<Q", content[:8])
+            event, content = Event.FromString(content[12 : 12 + length]), content[16 + length :]
+            if event.session_log.status == SessionLog.START:
+                points = [point for point in points if point[1] < event.step]
+            points += [(value.tag, event.step, value.simple_value) for value in event.summary.value]
+    return points
+
+
+def test_tensorboard_shows_each_step_once_after_a_resume(tmp_path):
+    write(TensorBoard(tmp_path), 0, FIRST_TRY)
+    write(TensorBoard(tmp_path), 2, [*RESUMED, update(4, loss=None, skipped=True)])
+    points = shown_by_tensorboard(tmp_path)
+    assert [point[1:] for point in points if point[0] == "train/loss"] == [(1, 4), (2, 2), (3, 0.5)]
+    assert [point[1:] for point in points if point[0] == "eval/loss"] == [(0, 3), (2, 2), (3, 1)]
+
+
+def test_weights_and_biases_names_its_extra(monkeypatch, tmp_path):
+    monkeypatch.setitem(sys.modules, "wandb", None)
+    with pytest.raises(UserError, match=r"kithara-lite\[wandb\]"):
+        WeightsAndBiases("project", tmp_path, {})
