@@ -1,0 +1,103 @@
+"""Causal attention over packed rows, on the mesh, with the best kernel that the hardware has."""
+
+import math
+from dataclasses import dataclass, replace
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.sharding import Mesh, PartitionSpec
+
+from kithara_lite.console import warn
+from kithara_lite.ops.blockwise_attention import blockwise_attention
+from kithara_lite.ops.fused_attention import cudnn_attention, splash_attention
+from kithara_lite.parallel.mesh import first_device
+from kithara_lite.parallel.sharding import ROWS
+
+# bfloat16 rounding gives about 0.005; a lost mask, window or cap gives more than 0.2.
+SELF_CHECK_TOLERANCE = 0.03
+
+
+@dataclass(frozen=True)
+class Attention:
+    mesh: Mesh
+    kernel: str  # splash | cudnn | xla
+    cap: float | None = None
+    block: int | None = None
+
+    def __call__(self, q: Array, k: Array, v: Array, segments: Array, window: int | None) -> Array:
+        """q [rows, heads, seq, size], already scaled; k, v [rows, kv_heads, seq, size]; segments [rows, seq].
+
+        A position sees the last `window` positions of its own segment.
+        """
+        tensor = self.mesh.shape["tensor"]
+        copies = tensor // math.gcd(k.shape[1], tensor)  # every device needs whole key heads
+        if copies > 1:
+            k, v = (jnp.repeat(x, copies, axis=1) for x in (k, v))
+        heads = PartitionSpec(ROWS, "tensor")
+        return jax.shard_map(
+            lambda *arrays: self.on_one_device(*arrays, window=window),  # type: ignore[misc]
+            mesh=self.mesh,
+            in_specs=(heads, heads, heads, PartitionSpec(ROWS)),
+            out_specs=heads,
+            check_vma=False,
+        )(q, k, v, segments)
+
+    def on_one_device(self, q: Array, k: Array, v: Array, segments: Array, window: int | None) -> Array:
+        length = q.shape[2]
+        block = self._block_size(q, window)
+        if padding := -length % block:
+            q, k, v = (jnp.pad(x, ((0, 0), (0, 0), (0, padding), (0, 0))) for x in (q, k, v))
+            segments = jnp.pad(segments, ((0, 0), (0, padding)))
+        if self.kernel == "splash":
+            interpret = first_device(self.mesh).platform != "tpu"
+            out = splash_attention(q, k, v, segments, window, self.cap, block, interpret)
+        elif self.kernel == "cudnn":
+            out = cudnn_attention(q, k, v, segments, window)
+        else:
+            out = blockwise_attention(q, k, v, segments, window, self.cap, block)
+        return out[:, :, :length]
+
+    def _block_size(self, q: Array, window: int | None) -> int:
+        length, size = q.shape[2:]
+        device = first_device(self.mesh)
+        if self.kernel == "xla":
+            return min(length, 64 if device.platform == "cpu" else 512)
+        if self.kernel == "cudnn":
+            return 2  # it takes a mask only at even lengths
+        if self.block:
+            return self.block
+        # Large blocks keep the matrix unit busy, but must fit in vector memory, and suit the window.
+        roomy = size * q.dtype.itemsize <= 256 and device.device_kind != "TPU v4"
+        largest = 1024 if roomy and (window or length) >= 2048 else 512
+        return math.gcd(largest, math.ceil(length / 128) * 128)
+
+    def checked(self, head_size: int, dtype: np.dtype) -> "Attention":
+        """This, if it agrees with the XLA path on a small input, gradients too. Else the XLA path."""
+        fallback = replace(self, kernel="xla")
+        if self.kernel == "xla":
+            return self
+        try:
+            results = zip(self._probe(head_size, dtype), fallback._probe(head_size, dtype), strict=True)
+            error = np.max([np.linalg.norm(ours - right) / np.linalg.norm(right) for ours, right in results])
+            problem = None if error <= SELF_CHECK_TOLERANCE else f"it differs from XLA's by {error:.2g}"
+        except Exception as failure:  # kernels refuse hardware, shapes and types with errors of every kind
+            problem = (str(failure) or repr(failure)).splitlines()[0]
+        if problem is None:
+            return self
+        warn(f"{self.kernel} attention failed its start-up check: {problem}. Using the slower XLA path.")
+        return fallback
+
+    def _probe(self, head_size: int, dtype: np.dtype) -> list[np.ndarray]:
+        random = np.random.default_rng(0)
+        q, k, v, d_out = (random.normal(size=(1, heads, 256, head_size)) for heads in (4, 2, 2, 4))
+        q *= (self.cap or 4) / 2 / math.sqrt(head_size)  # scores that reach the cap
+        segments = np.repeat([[1, 2, 3, 0]], [150, 7, 90, 9], axis=1).astype(np.int32)
+
+        @jax.jit
+        def run(q: Array, k: Array, v: Array, d_out: Array) -> tuple[Array, ...]:
+            out, backward = jax.vjp(lambda q, k, v: self.on_one_device(q, k, v, segments, 40), q, k, v)
+            return out, *backward(d_out)
+
+        return [np.asarray(x, np.float32) for x in run(*(x.astype(dtype) for x in (q, k, v, d_out)))]

@@ -1,0 +1,109 @@
+"""Attention in plain XLA, a block at a time, so that memory grows with the length and not its square.
+
+Each block of queries visits only the key blocks that it can see, so short packed examples are cheap.
+"""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.ad_checkpoint import checkpoint_name
+
+MASKED = -1e30  # finite, so that a block with nothing to see makes no NaN
+
+_einsum = partial(jnp.einsum, preferred_element_type=jnp.float32)
+
+
+def earliest_visible(segments: Array, window: int | None) -> Array:
+    """[rows, seq]: the first position that each position sees, in its own example and window."""
+    index = jnp.arange(segments.shape[1])
+    starts = lax.cummax(jnp.where(segments != jnp.roll(segments, 1, axis=1), index, 0), axis=1)
+    return starts if window is None else jnp.maximum(starts, index - window + 1)
+
+
+def blockwise_attention(
+    q: Array, k: Array, v: Array, segments: Array, window: int | None, cap: float | None, block: int
+) -> Array:
+    """q [rows, heads, seq, size], already scaled; k and v [rows, kv_heads, seq, size]. Whole blocks."""
+    rows, heads, length, size = q.shape
+    kv_heads, blocks = k.shape[1], length // block
+    group = heads // kv_heads
+    # Blocks lead, and the query heads that share a key head make one tall matrix.
+    q = q.reshape(rows, kv_heads, group, blocks, block, size).transpose(3, 0, 1, 2, 4, 5)
+    q = q.reshape(blocks, rows, kv_heads, group * block, size)
+    k, v = (jnp.moveaxis(x.reshape(rows, kv_heads, blocks, block, size), 2, 0) for x in (k, v))
+    earliest = earliest_visible(segments, window).reshape(rows, blocks, block).swapaxes(0, 1)
+    out = _attend(q, k, v, jnp.tile(earliest, group), cap)
+    out = out.reshape(blocks, rows, kv_heads, group, block, size).transpose(1, 2, 3, 0, 4, 5)
+    return out.reshape(rows, heads, length, size)
+
+
+def _scores(
+    q: Array, k: Array, earliest: Array, i: Array, j: Array, cap: float | None
+) -> tuple[Array, Array]:
+    """Query block i against key block j: the capped scores, and which of them count."""
+    block = k.shape[2]
+    scores = _einsum("rhqd,rhkd->rhqk", q, k)
+    queries = i * block + jnp.arange(q.shape[2])[:, None] % block
+    keys = j * block + jnp.arange(block)
+    visible = (keys >= earliest[:, None, :, None]) & (keys <= queries)
+    return (scores if cap is None else cap * jnp.tanh(scores / cap)), visible
+
+
+def _forward(q: Array, k: Array, v: Array, earliest: Array, cap: float | None) -> tuple[Array, tuple]:
+    def query_block(inputs: tuple[Array, Array, Array]) -> tuple[Array, Array]:
+        i, q_i, earliest_i = inputs
+
+        def add_keys(j: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+            out, peak, total = carry
+            scores, visible = _scores(q_i, k[j], earliest_i, i, j, cap)
+            scores = jnp.where(visible, scores, MASKED)
+            new_peak = jnp.maximum(peak, scores.max(-1, keepdims=True))
+            shares, decay = jnp.exp(scores - new_peak), jnp.exp(peak - new_peak)
+            out = out * decay + _einsum("rhqk,rhkd->rhqd", shares.astype(v.dtype), v[j])
+            return out, new_peak, total * decay + shares.sum(-1, keepdims=True)
+
+        zeros = jnp.zeros((*q_i.shape[:-1], 1), jnp.float32)
+        start = (jnp.zeros(q_i.shape, jnp.float32), zeros + MASKED, zeros)
+        out, peak, total = lax.fori_loop(earliest_i.min() // k.shape[3], i + 1, add_keys, start)
+        return (out / total).astype(q.dtype), (peak + jnp.log(total))[..., 0]
+
+    out, log_total = checkpoint_name(lax.map(query_block, (jnp.arange(len(q)), q, earliest)), "attention")
+    return out, (q, k, v, earliest, out, log_total)
+
+
+def _backward(cap: float | None, saved: tuple, d_out: Array) -> tuple[Array, Array, Array, None]:
+    q, k, v, earliest, out, log_total = saved
+    mean_effect = (out.astype(jnp.float32) * d_out).sum(-1, keepdims=True)
+
+    def query_block(d_kv: tuple[Array, Array], i: Array) -> tuple[tuple[Array, Array], Array]:
+        q_i, d_out_i = q[i], d_out[i]
+
+        def add_keys(j: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+            d_q, d_k, d_v = carry
+            scores, visible = _scores(q_i, k[j], earliest[i], i, j, cap)
+            shares = jnp.exp(jnp.where(visible, scores, MASKED) - log_total[i][..., None])
+            d_scores = shares * (_einsum("rhqd,rhkd->rhqk", d_out_i, v[j]) - mean_effect[i])
+            d_scores = (d_scores if cap is None else d_scores * (1 - (scores / cap) ** 2)).astype(q.dtype)
+            return (
+                d_q + _einsum("rhqk,rhkd->rhqd", d_scores, k[j]),
+                d_k.at[j].set(d_k[j] + _einsum("rhqk,rhqd->rhkd", d_scores, q_i)),
+                d_v.at[j].set(d_v[j] + _einsum("rhqk,rhqd->rhkd", shares.astype(q.dtype), d_out_i)),
+            )
+
+        start = (jnp.zeros(q_i.shape, jnp.float32), *d_kv)
+        d_q, d_k, d_v = lax.fori_loop(earliest[i].min() // k.shape[3], i + 1, add_keys, start)
+        return (d_k, d_v), d_q.astype(q.dtype)
+
+    zeros = jnp.zeros(k.shape, jnp.float32)
+    (d_k, d_v), d_q = lax.scan(query_block, (zeros, zeros), jnp.arange(len(q)))
+    return d_q, d_k.astype(k.dtype), d_v.astype(v.dtype), None
+
+
+@partial(jax.custom_vjp, nondiff_argnums=(4,))
+def _attend(q: Array, k: Array, v: Array, earliest: Array, cap: float | None) -> Array:
+    return _forward(q, k, v, earliest, cap)[0]
+
+
+_attend.defvjp(_forward, _backward)

@@ -1,0 +1,174 @@
+"""The output head and its loss, in chunks, so that the full logits never exist.
+
+The head stays sharded by vocabulary and the hidden states travel to it. Gradients are made while a chunk's
+logits are at hand, so the head's product is never recomputed.
+"""
+
+import math
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.sharding import Mesh, PartitionSpec
+
+from kithara_lite.parallel.sharding import ROWS, partition
+
+CHUNK_LOGITS = 2**26  # on one device: 256 MiB in float32
+CHUNK_POSITIONS = 8192  # over all the devices that share a head
+SPARSE_CHUNK_POSITIONS = 1024  # small enough that the last, part-filled chunk wastes little
+FLOAT16_BOOST = 1024.0  # lifts small probabilities out of float16's subnormal range
+
+_einsum = partial(jnp.einsum, preferred_element_type=jnp.float32)
+
+
+class _Sweep(NamedTuple):
+    losses: Array  # [rows, seq]
+    d_hidden: Array | None  # of sum(weights * losses)
+    d_table: Array | None
+
+
+def chunk_size(positions: int, vocab_shard: int, sharers: int, sparse: bool) -> int:
+    """How many of a device's positions go in a chunk, when `sharers` devices pool theirs."""
+    pooled = min(CHUNK_LOGITS // vocab_shard, SPARSE_CHUNK_POSITIONS if sparse else CHUNK_POSITIONS)
+    return min(positions, 2 ** int(math.log2(max(pooled // sharers, 8))))
+
+
+@dataclass(frozen=True)
+class Head:
+    """Shapes: hidden [rows, seq, size]; table [vocab, size]; targets and weights [rows, seq]."""
+
+    mesh: Mesh
+    dtype: jnp.dtype
+    cap: float | None
+    trained: bool  # whether the table needs a gradient
+    sparse: bool  # visit only the positions with a weight, at the price of sorting them to the front
+
+    def logits(self, hidden: Array, table: Array) -> Array:
+        logits = _einsum("...d,vd->...v", hidden, table.astype(self.dtype))
+        return logits if self.cap is None else self.cap * jnp.tanh(logits / self.cap)
+
+    def cross_entropy(self, hidden: Array, table: Array, targets: Array, weights: Array) -> Array:
+        """The sum of each position's loss times its weight."""
+        return _cross_entropy(self, hidden, table, targets, weights)
+
+    def log_probs(self, hidden: Array, table: Array, targets: Array, weights: Array) -> Array:
+        """Each target's log-probability, and 0 where the weight is 0. Its gradient costs a second sweep."""
+        return _log_probs(self, hidden, table, targets, weights)
+
+    def _sweep(self, hidden: Array, table: Array, targets: Array, weights: Array, gradients: bool) -> _Sweep:
+        vocab_axes = partition(table.shape, ("vocab", None), self.mesh.shape)[0]
+        rows, vocab = PartitionSpec(ROWS), PartitionSpec(vocab_axes or None)
+        table_gradient = gradients and self.trained
+        return jax.shard_map(
+            partial(self._sweep_on_device, vocab_axes, gradients),
+            mesh=self.mesh,
+            in_specs=(rows, vocab, rows, rows),
+            out_specs=_Sweep(rows, rows if gradients else None, vocab if table_gradient else None),  # type: ignore[arg-type]
+            check_vma=False,
+        )(hidden, table.astype(self.dtype), targets, weights)
+
+    def _sweep_on_device(
+        self,
+        vocab_axes: tuple[str, ...],
+        gradients: bool,
+        hidden: Array,
+        table: Array,
+        targets: Array,
+        weights: Array,
+    ) -> _Sweep:
+        shape, positions = targets.shape, targets.size
+        pool = tuple(axis for axis in vocab_axes if axis in ROWS)
+        size = chunk_size(positions, len(table), math.prod(self.mesh.shape[a] for a in pool), self.sparse)
+        inputs = [x.reshape(positions, *x.shape[2:]) for x in (hidden, targets, weights)]
+        chunks: int | Array = math.ceil(positions / size)
+        if self.sparse:
+            order = jnp.argsort(inputs[2] == 0, stable=True)
+            inputs = [x[order] for x in inputs]
+            chunks = lax.pmax(-(-jnp.count_nonzero(weights) // size), pool)
+        inputs = [jnp.pad(x, [(0, -positions % size)] + [(0, 0)] * (x.ndim - 1)) for x in inputs]
+
+        def add_chunk(index: Array, done: _Sweep) -> _Sweep:
+            mine = [lax.dynamic_slice_in_dim(x, index * size, size) for x in inputs]
+            new = self._chunk(vocab_axes, pool, gradients, table, *mine)
+            put = partial(lax.dynamic_update_slice_in_dim, start_index=index * size, axis=0)
+            return _Sweep(
+                put(done.losses, new.losses),
+                jax.tree.map(put, done.d_hidden, new.d_hidden),
+                jax.tree.map(jnp.add, done.d_table, new.d_table),
+            )
+
+        nothing = _Sweep(
+            jnp.zeros(len(inputs[0]), jnp.float32),
+            jnp.zeros_like(inputs[0]) if gradients else None,
+            jnp.zeros(table.shape, jnp.float32) if gradients and self.trained else None,
+        )
+        done = lax.fori_loop(0, chunks, add_chunk, nothing)
+        places = jnp.argsort(order) if self.sparse else slice(positions)
+        losses, d_hidden = jax.tree.map(lambda x: x[places].reshape(*shape, *x.shape[1:]), done[:2])
+        d_table = lax.psum(done.d_table, tuple(axis for axis in ROWS if axis not in pool))
+        return _Sweep(jnp.where(weights != 0, losses, 0), d_hidden, d_table)
+
+    def _chunk(
+        self, vocab_axes: tuple[str, ...], pool: tuple[str, ...], gradients: bool, table: Array, *mine: Array
+    ) -> _Sweep:
+        hidden, targets, weights = lax.all_gather(mine, pool, tiled=True) if pool else mine
+        my_part = partial(lax.psum_scatter, axis_name=pool, tiled=True) if pool else lambda x: x
+        split = tuple(axis for axis in vocab_axes if axis not in pool)
+        first_id = lax.axis_index(vocab_axes) * len(table) if vocab_axes else 0
+
+        logits = self.logits(hidden, table)
+        is_target = first_id + jnp.arange(len(table)) == targets[:, None]
+        peak = lax.pmax(logits.max(-1), vocab_axes)
+        sums = (jnp.exp(logits - peak[:, None]).sum(-1), jnp.where(is_target, logits, 0).sum(-1))
+        total, target_logit = lax.psum(sums, vocab_axes)
+        log_total = peak + jnp.log(total)
+        losses = lax.dynamic_slice_in_dim(
+            log_total - target_logit, lax.axis_index(pool) * len(mine[0]) if pool else 0, len(mine[0])
+        )
+        if not gradients:
+            return _Sweep(losses, None, None)
+
+        boost = FLOAT16_BOOST if self.dtype == jnp.float16 else 1.0
+        d_logits = (jnp.exp(logits - log_total[:, None]) - is_target) * (boost * weights[:, None])
+        if self.cap is not None:
+            d_logits *= 1 - (logits / self.cap) ** 2
+        d_logits = d_logits.astype(self.dtype)
+        d_hidden = lax.psum(my_part(_einsum("pv,vd->pd", d_logits, table) / boost), split).astype(self.dtype)
+        d_table = _einsum("pv,pd->vd", d_logits, hidden) / boost if self.trained else None
+        return _Sweep(losses, d_hidden, d_table)
+
+
+def _scaled(sweep: _Sweep, factor: Array) -> tuple:
+    """The gradients of both functions below, for hidden, table, targets and weights."""
+    d_hidden, d_table = jax.tree.map(lambda x: (x * factor).astype(x.dtype), sweep[1:])
+    return d_hidden, d_table, None, None
+
+
+@partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _cross_entropy(head: Head, hidden: Array, table: Array, targets: Array, weights: Array) -> Array:
+    return (head._sweep(hidden, table, targets, weights, gradients=False).losses * weights).sum()
+
+
+def _cross_entropy_forward(head: Head, *arrays: Array) -> tuple[Array, _Sweep]:
+    hidden, table, targets, weights = arrays
+    sweep = head._sweep(hidden, table, targets, weights, gradients=True)
+    return (sweep.losses * weights).sum(), sweep
+
+
+@partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _log_probs(head: Head, hidden: Array, table: Array, targets: Array, weights: Array) -> Array:
+    return -head._sweep(hidden, table, targets, weights, gradients=False).losses
+
+
+def _log_probs_backward(head: Head, arrays: tuple, d_log_probs: Array) -> tuple:
+    hidden, table, targets, weights = arrays
+    effects = jnp.where(weights != 0, -d_log_probs, 0)
+    largest = jnp.maximum(jnp.abs(effects).max(), 1e-30)  # the sweep wants weights of about 1
+    return _scaled(head._sweep(hidden, table, targets, effects / largest, gradients=True), largest)
+
+
+_cross_entropy.defvjp(_cross_entropy_forward, lambda _, sweep, d_sum: _scaled(sweep, d_sum))
+_log_probs.defvjp(lambda head, *arrays: (_log_probs(head, *arrays), arrays), _log_probs_backward)

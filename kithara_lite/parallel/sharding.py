@@ -1,0 +1,94 @@
+"""How logical axes map to the mesh."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+ROWS = ("data", "fsdp")
+
+RULES: dict[str | None, tuple[str, ...]] = {
+    "vocab": ("fsdp", "tensor"),
+    "hidden": ("fsdp",),
+    "heads": ("tensor",),
+    "mlp": ("tensor",),
+}
+
+
+def partition(
+    shape: Sequence[int], axes: Sequence[str | None], mesh_shape: Mapping[str, int]
+) -> tuple[tuple[str, ...], ...]:
+    """The mesh axes that split each dimension of a stored weight.
+
+    A mesh axis is used once, and only where it divides. When no rule places `fsdp`, it takes the largest
+    dimension that it can, which is also how weights without logical axes are sharded.
+    """
+    placed: list[tuple[str, ...]] = [() for _ in shape]
+
+    def place(mesh_axis: str, dimension: int) -> None:
+        parts = math.prod(mesh_shape[axis] for axis in (*placed[dimension], mesh_axis))
+        is_free = not any(mesh_axis in taken for taken in placed)
+        if is_free and mesh_shape[mesh_axis] > 1 and shape[dimension] % parts == 0:
+            placed[dimension] += (mesh_axis,)
+
+    for dimension, logical in enumerate(axes):
+        for mesh_axis in RULES.get(logical, ()):
+            place(mesh_axis, dimension)
+    for dimension in sorted(range(len(shape)), key=lambda dimension: -shape[dimension]):
+        if axes[dimension] != "layer":
+            place("fsdp", dimension)
+    return tuple(placed)
+
+
+def weight_sharding(shape: Sequence[int], axes: Sequence[str | None], mesh: Mesh) -> NamedSharding:
+    return NamedSharding(
+        mesh, PartitionSpec(*(names or None for names in partition(shape, axes, mesh.shape)))
+    )
+
+
+def abstract_array(
+    shape: Sequence[int], axes: Sequence[str | None], dtype: Any, mesh: Mesh
+) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(tuple(shape), dtype, sharding=weight_sharding(shape, axes, mesh))
+
+
+def replicated(mesh: Mesh) -> NamedSharding:
+    return NamedSharding(mesh, PartitionSpec())
+
+
+def row_shards(mesh: Mesh) -> int:
+    """How many devices take different rows."""
+    return math.prod(mesh.shape[axis] for axis in ROWS)
+
+
+def by_rows(x: jax.Array, mesh: Mesh) -> jax.Array:
+    """Keep an activation [rows, ...] split by row alone."""
+    return jax.lax.with_sharding_constraint(x, NamedSharding(mesh, PartitionSpec(ROWS)))
+
+
+def gathered(weight: jax.Array, axes: Sequence[str | None], mesh: Mesh) -> jax.Array:
+    """FSDP: collect a weight for use, and scatter its gradient straight back to the shards."""
+    stored = weight_sharding(weight.shape, axes, mesh)
+    split_by_tensor = partition(weight.shape, axes, {**mesh.shape, "fsdp": 1})
+    in_use = NamedSharding(mesh, PartitionSpec(*(names or None for names in split_by_tensor)))
+
+    @jax.custom_vjp
+    def gather(x: jax.Array) -> jax.Array:
+        return jax.lax.with_sharding_constraint(jax.lax.with_sharding_constraint(x, stored), in_use)
+
+    gather.defvjp(lambda x: (gather(x), None), lambda _, g: (jax.lax.with_sharding_constraint(g, stored),))
+    return gather(weight)
+
+
+def shardings_of(tree: Any) -> Any:
+    return jax.tree.map(lambda array: array.sharding, tree)
+
+
+def bytes_per_device(tree: Any) -> int:
+    """Of arrays or abstract arrays."""
+    return sum(
+        math.prod(array.sharding.shard_shape(array.shape)) * array.dtype.itemsize
+        for array in jax.tree.leaves(tree)
+    )
