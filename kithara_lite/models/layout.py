@@ -57,7 +57,11 @@ def base_weights(spec: ModelSpec) -> dict[str, WeightInfo]:
         if _has_bias(spec, name):
             layer[f"{name}.bias"] = WeightInfo(matrix.shape[:1], matrix.axes[:1])
     table = WeightInfo((spec.vocab_size, spec.hidden_size), ("vocab", "hidden"))
-    return {f"{name}.weight": table for name in token_tables(spec)} | _stacked(spec, layer) | {"norm.weight": norm}
+    return (
+        {f"{name}.weight": table for name in token_tables(spec)}
+        | _stacked(spec, layer)
+        | {"norm.weight": norm}
+    )
 
 
 def adapter_weights(spec: ModelSpec, lora: LoraSpec) -> dict[str, WeightInfo]:
@@ -84,4 +88,6 @@ def _has_bias(spec: ModelSpec, projection: str) -> bool:
 
 def _stacked(spec: ModelSpec, layer: dict[str, WeightInfo]) -> dict[str, WeightInfo]:
     depth = len(spec.layers)
-    return {LAYERS + name: WeightInfo((depth, *one.shape), ("layer", *one.axes)) for name, one in layer.items()}
+    return {
+        LAYERS + name: WeightInfo((depth, *one.shape), ("layer", *one.axes)) for name, one in layer.items()
+    }

@@ -1,0 +1,12 @@
+# Continued pretraining of Gemma 2 2B on plain text, on a bundled sample until you set data.train.
+model:
+  name: google/gemma-2-2b
+data:
+  train: bundled:notes.txt
+  seq_len: 4096
+train:
+  epochs: 1
+optimizer:
+  learning_rate: 1e-5
+  weight_decay: 0.1
+  b2: 0.95

@@ -1,0 +1,12 @@
+# A full fine-tune of Gemma 2 2B, on the bundled data until you set data.train.
+model:
+  name: google/gemma-2-2b
+data:
+  train: bundled:quickstart_train.jsonl
+  eval: 0.1
+  seq_len: 2048
+train:
+  epochs: 2
+optimizer:
+  learning_rate: 2e-5
+  weight_decay: 0.01

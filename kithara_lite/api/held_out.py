@@ -1,0 +1,86 @@
+"""Scoring a model on data: the objective that the data calls for, and the held-out loss."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from kithara_lite.api.trainable import Trainable
+from kithara_lite.console import say
+from kithara_lite.data.dataloader import Dataloader
+from kithara_lite.data.datasets import Dataset
+from kithara_lite.errors import UserError
+from kithara_lite.models.network import Network
+from kithara_lite.parallel.sharding import row_shards
+from kithara_lite.training.batch_shape import BatchShape
+from kithara_lite.training.evaluation import Evaluator, WithReference, sequence_log_probs
+from kithara_lite.training.feed import BatchSource
+from kithara_lite.training.objectives import DPO, CustomLoss, Objective
+
+SPARE_ANSWER_TOKENS = 4
+
+
+def choose_objective(dataset: Dataset, beta: float, loss: Callable[..., Any] | None = None) -> Objective:
+    if loss and dataset.is_preference:
+        raise UserError("A custom loss is taken over tokens, and can't be used with preference pairs.")
+    return DPO(beta) if dataset.is_preference else CustomLoss(loss) if loss else Objective()
+
+
+class Rows:
+    """A dataloader's rows, as one model takes them."""
+
+    def __init__(
+        self, model: Trainable, loader: Dataloader, rows: int | None = None, max_examples: int | None = None
+    ) -> None:
+        """`rows` a step; by default, one pass over the devices."""
+        mesh = model._network.mesh
+        rows = rows or loader.per_device_batch_size * row_shards(mesh)
+        self.plan = plan = loader.plan(rows, max_examples)
+        self.network: Network = model._network_for(plan.longest_example, plan.trained_share)
+        # With no adapter to switch off, the reference model is gone after the first update.
+        needs_reference = loader.dataset.is_preference and self.network.without_adapter() is None
+        if needs_reference and plan.steps_per_epoch is None:
+            raise UserError(
+                "DPO without LoRA scores every pair first, so it can't stream. Use LoRA, or don't stream."
+            )
+        extra_fields = ("reference",) if needs_reference else ()
+        self.shape = BatchShape(mesh, rows, loader.per_device_batch_size, plan.row_length, 1, extra_fields)
+        self._model, self._loader, self._max_examples = model, loader, max_examples
+
+    def source(self) -> BatchSource:
+        """Call this while the model still has its first weights."""
+        if not self.shape.extra_fields:
+            return self.plan
+        say("Computing the reference log-probabilities.")
+        one_pass = Rows(self._model, self._loader, max_examples=self._max_examples)
+        log_probs = sequence_log_probs(
+            self.network,
+            self._model.frozen | self._model.trained,
+            one_pass.plan,
+            replace(one_pass.shape, extra_fields=()),
+            one_pass.plan.steps_per_epoch,
+            one_pass.plan.sequence_count,
+        )
+        return WithReference(self.plan, log_probs)
+
+
+def make_evaluator(
+    model: Trainable, loader: Dataloader, objective: Objective, max_examples: int | None = None
+) -> Evaluator:
+    model._accept(loader.dataset, for_training=False)
+    rows = Rows(model, loader, max_examples=max_examples)
+    if rows.plan.steps_per_epoch is None:
+        raise UserError("Held-out data can't be streamed: an evaluation has to reach its end.")
+    return Evaluator(rows.network, objective, rows.source(), rows.shape, rows.plan.steps_per_epoch)
+
+
+def exact_match_share(model: Trainable, dataset: Dataset) -> float:
+    """How many greedy answers equal the expected ones, but for white space at the ends."""
+    if not (pairs := dataset.prompts()):
+        raise UserError("Exact match needs prompts with answers, and data.eval is plain text.")
+    # An answer that runs on past the longest expected one can't match, so it needn't be finished.
+    most_tokens = int(dataset.column("trained").max()) + SPARE_ANSWER_TOKENS
+    answers = model._answer([prompt for prompt, _ in pairs], most_tokens, dataset) or []
+    matches = [
+        answer.strip() == expected.strip() for answer, (_, expected) in zip(answers, pairs, strict=True)
+    ]
+    return sum(matches) / len(matches)

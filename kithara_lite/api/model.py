@@ -1,0 +1,313 @@
+"""A pretrained model on the mesh."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, replace
+from functools import cached_property
+from typing import Any, Literal, Self
+
+import jax
+import numpy as np
+
+from kithara_lite.api.trainable import Trainable, mesh_config
+from kithara_lite.config.loading import load_config
+from kithara_lite.config.schema import Config
+from kithara_lite.console import say, warn
+from kithara_lite.data.datasets import Dataset
+from kithara_lite.data.tokenizer import load_tokenizer
+from kithara_lite.errors import UserError
+from kithara_lite.formats.adapter_choice import lora_from_config
+from kithara_lite.formats.export import Export
+from kithara_lite.formats.loading import load_adapter, load_weights
+from kithara_lite.formats.source import ModelSource
+from kithara_lite.inference.generation import generate_tokens
+from kithara_lite.inference.prompts import TextCodec, answer_limits, padded
+from kithara_lite.inference.sampling import choose_sampling
+from kithara_lite.locations import cache_folder
+from kithara_lite.models import layout
+from kithara_lite.models.adapter import initial_factors, untrained_tokens
+from kithara_lite.models.decoder import Decoder
+from kithara_lite.models.network import Weights
+from kithara_lite.models.precision import OVERFLOW_IN_FLOAT16
+from kithara_lite.parallel.mesh import build_mesh
+from kithara_lite.parallel.sharding import replicated, row_shards, shardings_of
+from kithara_lite.parallel.startup import start_runtime
+from kithara_lite.training.compilation import keep_compiled_programs
+
+# Above this share of trained positions, sorting them to the front saves less than it costs.
+FEW_TRAINED_POSITIONS = 0.85
+
+
+class Model(Trainable):
+    """Made with `from_preset`. `trained` and `frozen` are its weights, by name.
+
+    model = Model.from_preset("hf://google/gemma-2-2b", lora_rank=16)
+    model.generate("Hello", max_length=50)
+    model.save_in_hf_format("out", only_save_adapters=True)
+    """
+
+    _network: Decoder
+
+    def __init__(self, config: Config) -> None:
+        """Reads `config.json` alone. The weights are fetched when they are first needed."""
+        model = config.model
+        start_runtime(config.distributed)
+        keep_compiled_programs(cache_folder(config.cache_dir))
+        self._config = config
+        self._source = ModelSource(model.name, model.revision, config.cache_dir, tuple(model.new_tokens))
+        spec = self._source.spec
+        decoder = Decoder.from_config(model, spec, lora_from_config(config), build_mesh(config.mesh))
+        self._network = replace(decoder, attention=decoder.attention.checked(spec.head_size, decoder.dtype))
+        self._chat_template: str | None = None
+        self._trained_stop_ids: tuple[int, ...] = ()
+        if decoder.precision == "mixed_float16" and spec.family in OVERFLOW_IN_FLOAT16:
+            warn(
+                f"{spec.family} models are known to overflow in float16. If updates keep being skipped, "
+                "set model.precision to float32."
+            )
+
+    @classmethod
+    def from_preset(
+        cls,
+        handle: str | os.PathLike[str],
+        lora_rank: int | None = None,
+        precision: str = "auto",
+        sharding_strategy: str | Mapping[str, int] | None = None,
+        *,
+        lora: Mapping[str, Any] | None = None,
+        **settings: Any,
+    ) -> Self:
+        """Load a model from the hub, a folder or a KerasHub preset.
+
+        `lora_rank` gives Kithara's LoRA: on q and v, with alpha equal to the rank. `lora` takes any keys of
+        the config's `lora` section, and `settings` any of its `model` section, such as `quantize="int8"`.
+        """
+        kithara_lora = {"rank": lora_rank, "alpha": lora_rank, "targets": ["q_proj", "v_proj"]}
+        config = {
+            "model": {"name": os.fspath(handle), "precision": precision, **settings},
+            "lora": lora if lora_rank is None else kithara_lora | dict(lora or {}),
+            "mesh": mesh_config(sharding_strategy).model_dump(),
+        }
+        model = cls(load_config(config))
+        jax.block_until_ready((model.frozen, model.trained))
+        return model
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        return self._source.tokenizer()
+
+    @cached_property
+    def frozen(self) -> Weights:  # type: ignore[override]
+        return load_weights(self._source, self._network.abstract_weights()[1]) if self._network.lora else {}
+
+    @cached_property
+    def trained(self) -> Weights:  # type: ignore[override]
+        abstract, _ = self._network.abstract_weights()
+        if not self._network.lora:
+            return load_weights(self._source, abstract)
+        if self._config.model.adapter:
+            return load_adapter(self._config.model.adapter, abstract, self._source)
+        return initial_factors(abstract, self._config.train.seed)
+
+    def logits(self, token_ids: Any) -> np.ndarray:
+        """[rows, seq] -> [rows, seq, vocab], in float32."""
+        tokens = np.asarray(token_ids)
+        if tokens.ndim != 2:
+            raise UserError(f"logits takes token ids of shape [rows, seq], not {tokens.shape}.")
+        self._check_ids(tokens.min(), tokens.max())
+        filled = np.pad(tokens.astype(np.int32), ((0, -len(tokens) % row_shards(self._network.mesh)), (0, 0)))
+        return np.asarray(_logits(self._network, self.frozen | self.trained, filled))[: len(tokens)]
+
+    def generate(
+        self,
+        inputs: Any,
+        max_length: int | None = None,
+        stop_token_ids: Sequence[int] | Literal["auto"] | None = "auto",
+        strip_prompt: bool = False,
+        tokenizer: Any = None,
+        tokenizer_handle: str | None = None,
+        return_decoded: bool = True,
+        skip_special_tokens: bool = True,
+        *,
+        max_new_tokens: int | None = None,
+        chat: bool = False,
+        temperature: float | None = None,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        seed: int = 0,
+    ) -> list[str] | dict[str, np.ndarray]:
+        """Continue a string, a list of messages or a list of ids, or each of a list of them.
+
+        `max_length` counts the prompt and `max_new_tokens` doesn't. Decoding is greedy unless `temperature`,
+        `top_k` or `top_p` is given. Returns strings, or else `token_ids` and `padding_mask`, [rows, longest].
+        """
+        if tokenizer is not None and tokenizer_handle:
+            raise UserError("Pass tokenizer or tokenizer_handle, not both.")
+        text = self._codec(load_tokenizer(tokenizer_handle) if tokenizer_handle else tokenizer)
+        prompts = text.encode(inputs, chat)
+        self._check_ids(min(map(min, prompts)), max(map(max, prompts)))
+        answers = generate_tokens(
+            self._network,
+            self.frozen | self.trained,
+            prompts,
+            answer_limits(prompts, max_length, max_new_tokens),
+            self._stop_ids() if stop_token_ids is None or isinstance(stop_token_ids, str) else stop_token_ids,
+            choose_sampling(temperature, top_k, top_p),
+            seed,
+        )
+        if return_decoded:
+            return [
+                text.decode(*pair, strip_prompt, skip_special_tokens)
+                for pair in zip(prompts, answers, strict=True)
+            ]
+        return padded(
+            [
+                answer if strip_prompt else prompt + answer
+                for prompt, answer in zip(prompts, answers, strict=True)
+            ]
+        )
+
+    def save_in_hf_format(
+        self,
+        output_dir: str | os.PathLike[str],
+        dtype: str = "auto",
+        only_save_adapters: bool = False,
+        save_adapters_separately: bool = False,
+    ) -> None:
+        """Write the model, with any adapter merged in. `auto` is the type that the model computes in.
+
+        `only_save_adapters` writes a PEFT adapter instead. `save_adapters_separately` writes the base model,
+        and the adapter in `adapter/` inside it.
+        """
+        folder, export = os.fspath(output_dir), self._export()
+        if (only_save_adapters or save_adapters_separately) and not self._network.lora:
+            raise UserError("This model has no adapter to save. Give lora_rank, or save the whole model.")
+        if only_save_adapters:
+            if dtype not in ("auto", "float32"):
+                raise UserError(f"An adapter is saved in float32, not {dtype}. Leave dtype out.")
+            export.write_adapter(folder)
+        elif save_adapters_separately:
+            unchanged = {name: weight * 0 for name, weight in self.trained.items() if ".lora_" in name}
+            lora = self._network.lora and replace(self._network.lora, token_ids=())
+            replace(export, trained=unchanged, lora=lora).write_model(folder, self._export_dtype(dtype))
+            export.write_adapter(f"{folder}/adapter")
+        else:
+            export.write_model(folder, self._export_dtype(dtype))
+
+    def _export(self) -> Export:
+        lora = self._network.lora
+        return Export(self._source, self.trained, lora, self.tokenizer, self._chat_template, self._stop_ids())
+
+    def _export_dtype(self, dtype: str) -> str:
+        return self._network.dtype.name if dtype == "auto" else dtype
+
+    def _stop_ids(self) -> tuple[int, ...]:
+        return tuple(dict.fromkeys(self._source.stop_token_ids() + self._trained_stop_ids))
+
+    def _codec(self, tokenizer: Any = None) -> TextCodec:
+        return TextCodec(
+            lambda: self.tokenizer if tokenizer is None else tokenizer, self._config.data, self._chat_template
+        )
+
+    def _answer(self, prompts: Sequence[list[int]], most_tokens: int, dataset: Dataset) -> list[str]:
+        stops = self._stop_ids() + dataset.stop_token_ids
+        answers = generate_tokens(
+            self._network, self.frozen | self.trained, prompts, [most_tokens] * len(prompts), stops
+        )
+        text = self._codec(dataset.tokenizer)
+        return [
+            text.decode(
+                prompt, [token for token in answer if token not in stops], True, skip_special_tokens=False
+            )
+            for prompt, answer in zip(prompts, answers, strict=True)
+        ]
+
+    def _identity(self) -> dict[str, Any]:
+        lora = asdict(self._network.lora) if self._network.lora else {}
+        lora.pop("token_ids", None)  # they follow from the rest, and finding them needs the weights
+        return {
+            "model": self._source.fingerprint(),
+            "model.quantize": self._network.quantize,
+            "model.new_tokens": self._config.model.new_tokens,
+            **{f"lora.{key}": value for key, value in lora.items()},
+        }
+
+    def _notes(self) -> dict[str, Any]:
+        token_ids = self._network.lora.token_ids if self._network.lora else ()
+        return {
+            "token_ids": token_ids,
+            "chat_template": self._chat_template,
+            "stop_ids": self._trained_stop_ids,
+        }
+
+    def _adopt(self, notes: Mapping[str, Any]) -> None:
+        """Become the model that `_notes` described, ready for that checkpoint's weights."""
+        self._chat_template, self._trained_stop_ids = notes["chat_template"], tuple(notes["stop_ids"])
+        if lora := self._network.lora:
+            self._network = replace(self._network, lora=replace(lora, token_ids=tuple(notes["token_ids"])))
+
+    def _network_for(self, longest_example: int, trained_share: float) -> Decoder:
+        return replace(
+            self._network,
+            longest_example=-(-longest_example // 128)
+            * 128,  # rounded, so that similar data shares a program
+            few_trained_positions=trained_share < FEW_TRAINED_POSITIONS,
+        )
+
+    def _accept(self, dataset: Dataset, for_training: bool) -> None:
+        self._check_ids(0, dataset.largest_token_id)
+        if not for_training:
+            return
+        if self._network.lora:
+            self._train_rows(self._tokens_to_learn(dataset), dataset.tokenizer)
+        self.tokenizer = dataset.tokenizer
+        self._chat_template, self._trained_stop_ids = dataset.chat_template, tuple(dataset.stop_token_ids)
+
+    def _check_ids(self, smallest: int, largest: int) -> None:
+        size = self._network.spec.vocab_size
+        if smallest < 0 or largest >= size:
+            raise UserError(
+                f"Token id {smallest if smallest < 0 else largest} is outside the model's embedding of "
+                f"{size} rows. Use the model's own tokenizer, and a chat template made of its tokens."
+            )
+
+    def _tokens_to_learn(self, dataset: Dataset) -> set[int]:
+        """Tokens that an adapter alone could neither read nor write."""
+        asked, vocabulary = (
+            self._config.lora.train_tokens if self._config.lora else "auto",
+            dataset.tokenizer.get_vocab(),
+        )
+        named = self._config.model.new_tokens + (asked if isinstance(asked, list) else [])
+        if unknown := [token for token in named if token not in vocabulary]:
+            raise UserError(
+                f"lora.train_tokens: {unknown[0]!r} isn't one token of this tokenizer. Spell it as the "
+                "vocabulary does, or add it with model.new_tokens."
+            )
+        ids, special = {vocabulary[token] for token in named}, sorted(dataset.special_token_ids)
+        if asked == "auto" and special:
+            for table in layout.token_tables(self._network.spec):
+                ids |= untrained_tokens(self.frozen[f"{table}.weight"], special)
+        return ids
+
+    def _train_rows(self, ids: set[int], tokenizer: Any) -> None:
+        decoder, lora = self._network, self._network.lora
+        if lora is None or ids <= set(lora.token_ids):
+            return
+        weights, chosen = self.frozen | self.trained, sorted(ids | set(lora.token_ids))
+        say(f"Also training the embedding rows of {', '.join(tokenizer.convert_ids_to_tokens(chosen))}.")
+        self._network = replace(decoder, lora=replace(lora, token_ids=tuple(chosen)))
+        places = shardings_of(self._network.abstract_weights()[0])
+        for table in layout.token_tables(decoder.spec):
+            rows = decoder.table(weights, table)[np.array(chosen)].astype(np.float32)
+            self.trained[f"{table}.rows"] = jax.device_put(rows, places[f"{table}.rows"])
+
+
+KerasHubModel = Model
+
+
+@jax.jit(static_argnums=0)
+def _logits(decoder: Decoder, weights: Weights, tokens: jax.Array) -> jax.Array:
+    positions = np.broadcast_to(np.arange(tokens.shape[1]), tokens.shape)
+    batch: Any = {"tokens": tokens, "positions": positions, "segments": np.ones(tokens.shape, np.int32)}
+    logits = replace(decoder, remat="none").predict(weights, batch).logits()
+    return jax.lax.with_sharding_constraint(logits, replicated(decoder.mesh))

@@ -1,0 +1,252 @@
+"""One training run from start to end: plan it, resume it, loop, and hand over the result."""
+
+import os
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import asdict, dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import jax
+import numpy as np
+
+from kithara_lite.api.held_out import Rows, make_evaluator
+from kithara_lite.api.run_outputs import RunOutputs
+from kithara_lite.api.run_plan import RunPlan, plan_run
+from kithara_lite.api.summary import run_info, warn_of_waste
+from kithara_lite.api.trainable import Trainable
+from kithara_lite.config.schema import TrainConfig
+from kithara_lite.console import say
+from kithara_lite.data.dataloader import Dataloader
+from kithara_lite.errors import UserError
+from kithara_lite.models.network import Batch
+from kithara_lite.planning.dispatch import steps_per_dispatch
+from kithara_lite.planning.fitting import compile_to_fit, explaining_out_of_memory
+from kithara_lite.reporting.events import Callback, Sample, TrainResult
+from kithara_lite.reporting.progress import Progress
+from kithara_lite.reporting.sinks import TensorBoard
+from kithara_lite.training.checkpoints import Checkpointer
+from kithara_lite.training.evaluation import Evaluator
+from kithara_lite.training.feed import Feed
+from kithara_lite.training.history import History, Tally
+from kithara_lite.training.loop import Loop
+from kithara_lite.training.objectives import Objective
+from kithara_lite.training.profiler import Profiler
+from kithara_lite.training.state import TrainState, initial_state
+from kithara_lite.training.step import Metrics, TrainStep
+from kithara_lite.training.stopping import StopRequests
+
+PAUSED = ("signal", "time_limit")  # reasons to stop after which the run isn't over
+
+
+@dataclass
+class Run:
+    model: Trainable
+    optimizer: Any
+    objective: Objective
+    train_loader: Dataloader
+    eval_loader: Dataloader | None
+    settings: TrainConfig
+    log_every: int | None
+    eval_epochs: int | None
+    max_eval_examples: int | None
+    tensorboard_dir: str | os.PathLike[str] | None
+    profiler: Profiler | None
+    checkpointer: Checkpointer | None
+    outputs: RunOutputs | None = None
+    started: float | None = None  # when the time limit began, if before train()
+
+    def __post_init__(self) -> None:
+        self.history = History()
+        self._state: TrainState | None = None
+        self._last_step = 0
+        if self.checkpointer and self.checkpointer.model is None:
+            self.checkpointer.model = self.model
+
+    def train(self, callbacks: Sequence[Callback]) -> TrainResult:
+        with ExitStack() as stack:
+            if self.outputs:
+                stack.enter_context(self.outputs.folder.claim())
+                if finished := self.outputs.finished_result(self._plan.steps):
+                    say(
+                        f"This run finished at step {finished.steps}. Its result is in {finished.export_dir}."
+                    )
+                    say("Nothing was changed. To train on, raise train.steps or train.epochs.")
+                    return finished
+            stack.enter_context(explaining_out_of_memory(lambda: self._step))
+            if self._state is None:
+                self._set_up()
+            elif self.history.tally.step == self._last_step and not self.outputs:
+                self._last_step += self._plan.steps
+            self.history.callbacks = [*self._sinks(), *callbacks]
+            self.history.stop_asked, self.history.skipped_in_a_row = False, 0
+            info = run_info(
+                self._step, self.train_loader, self.eval_loader, self.history.tally.step, self._last_step
+            )
+            for callback in self.history.callbacks:
+                stack.callback(callback.close)
+                callback.on_start(info)
+            return self._finish(self._loop())
+
+    def evaluate(self) -> dict[str, float]:
+        if self._evaluator is None:
+            raise UserError("There is no held-out data. Pass eval_dataloader, or set data.eval.")
+        return self._evaluator(self.model.trained, self.model.frozen)
+
+    @cached_property
+    def _plan(self) -> RunPlan:
+        notes = self.checkpointer and self.checkpointer.latest_notes()
+        stored = notes.get("identity", {}) if notes else {}
+        return plan_run(
+            self.model, self.optimizer, self.train_loader, self.settings, self.eval_epochs, stored
+        )
+
+    @cached_property
+    def _rows(self) -> Rows:
+        self.model._accept(self.train_loader.dataset, for_training=True)
+        return Rows(self.model, self.train_loader, self._plan.rows)
+
+    @cached_property
+    def _step(self) -> TrainStep:
+        config, settings, rows = self._plan.optimizer_config, self.settings, self._rows
+        offload = bool(config and config.offload)
+        at_once = steps_per_dispatch(settings.steps_per_dispatch, rows.network, rows.shape)
+        shape = replace(rows.shape, steps_per_dispatch=at_once)
+        return TrainStep(
+            rows.network,
+            self._plan.optimizer,
+            self.objective,
+            shape,
+            settings.seed,
+            offload,
+            settings.compiler_options,
+        )
+
+    @cached_property
+    def _evaluator(self) -> Evaluator | None:
+        self._rows  # noqa: B018 - the training data may add rows to the model
+        if self.eval_loader is None:
+            return None
+        return make_evaluator(self.model, self.eval_loader, self.objective, self.max_eval_examples)
+
+    def _set_up(self) -> None:
+        self._last_step = self._plan.steps
+        # Both may score a reference with the first weights, so they come before any checkpoint is read.
+        self._source, _ = self._rows.source(), self._evaluator
+        warn_of_waste(self._step)
+        self._step, self._compiled = compile_to_fit(self._step)
+        restored = self.checkpointer and self.checkpointer.restore_state(self._step.abstract_state)
+        if not restored:
+            self._state = initial_state(self._step.optimizer, self.model.trained, self._step.abstract_state)
+        else:
+            state, notes = restored
+            tally = Tally(**notes["tally"])
+            if tally.step > self._last_step:
+                raise UserError(
+                    f"The checkpoint is at step {tally.step}, past this run's {self._last_step} steps. Raise "
+                    "train.steps or train.epochs, or choose another output_dir."
+                )
+            longer = (
+                f", which was {notes['last_step']} steps long"
+                if notes["last_step"] != self._last_step
+                else ""
+            )
+            say(f"Resuming from step {tally.step} of {self._last_step}{longer}.")
+            self._state = state
+            self.history = History(tally, self.outputs.history(tally.step) if self.outputs else [])
+        self.model.trained = self._state.weights
+
+    def _sinks(self) -> list[Callback]:
+        sinks = self.outputs.begin(self._plan, self._step.network.precision) if self.outputs else []
+        if jax.process_index() == 0:
+            sinks.append(Progress(self.log_every))
+            sinks += [TensorBoard(self.tensorboard_dir)] if self.tensorboard_dir else []
+        return sinks
+
+    def _loop(self) -> TrainResult:
+        tally, checkpointer, settings = self.history.tally, self.checkpointer, self.settings
+        if tally.step == 0 and self._evaluator:
+            self.history.add_evaluation(self.evaluate())
+            tally.answers_before = self._answer_samples()
+        feed, began = Feed(self._source, self._step.shape), tally.seconds
+        with StopRequests(settings.time_limit_minutes, self.started) as stop:
+            self.started = None
+            loop = Loop(
+                dispatch=self._dispatch,
+                evaluate=self.evaluate if self._evaluator else None,
+                save=self._save,
+                feed=feed,
+                history=self.history,
+                stop=stop,
+                checkpointer=checkpointer,
+                profiler=self.profiler,
+                last_step=self._last_step,
+                eval_every=self._plan.eval_every,
+                early_stopping=settings.early_stopping,
+                max_skipped=settings.max_skipped_updates,
+            )
+            reason = loop.run()
+        waited = feed.seconds_waited / (tally.seconds - began) if tally.seconds > began else 0.0
+        return TrainResult(tally.step, reason, list(self.history.records), data_wait_fraction=waited)
+
+    def _dispatch(self, batches: Batch, steps: int) -> Metrics:
+        assert self._state is not None
+        state = replace(self._state, weights=self.model.trained)
+        self._state, metrics = self._compiled(state, self.model.frozen, batches, np.int32(steps))
+        self.model.trained = self._state.weights  # the old ones were donated
+        return metrics
+
+    def _save(self) -> None:
+        if self.outputs:
+            self.outputs.flush()  # the log must never be behind the checkpoint
+        if self.checkpointer:
+            notes = {
+                "identity": self._plan.identity,
+                "tally": asdict(self.history.tally),
+                "last_step": self._last_step,
+                "model": self.model._notes(),
+            }
+            self.checkpointer.save_state(
+                self.history.tally.step, self._state, notes, self.history.current_eval_loss()
+            )
+
+    def _finish(self, result: TrainResult) -> TrainResult:
+        is_over = result.stop_reason not in PAUSED
+        if is_over and self.checkpointer and self.checkpointer.keep_best:
+            best = self.checkpointer.restore_weights(self._step.abstract_state.weights, best=True)
+            assert best is not None
+            step, self.model.trained, _ = best
+            say(f"Keeping the weights of step {step}, which had the lowest held-out loss.")
+        if self.outputs:
+            result.output_dir = os.fspath(self.outputs.path)
+            result.export_dir = self.outputs.export(self.model) if is_over else None
+        if is_over and (answers := self._answer_samples()):
+            before = self.history.tally.answers_before or []
+            result.samples = [
+                Sample(
+                    self.model.tokenizer.decode(prompt),
+                    expected,
+                    dict(enumerate(before)).get(index),
+                    answers[index],
+                )
+                for index, (prompt, expected) in enumerate(self._samples)
+            ]
+        for callback in self.history.callbacks:
+            callback.on_end(result)
+        if self.outputs and is_over and result.stop_reason != "callback":
+            self.outputs.mark_finished(result, self._last_step)
+        return result
+
+    @cached_property
+    def _samples(self) -> list[tuple[list[int], str]]:
+        count = self.outputs.config.report.samples if self.outputs else 0
+        return self.eval_loader.dataset.prompts(count) if self.eval_loader and count else []
+
+    def _answer_samples(self) -> list[str] | None:
+        if not (self._samples and self.outputs and self.eval_loader):
+            return None
+        prompts, most_tokens = (
+            [prompt for prompt, _ in self._samples],
+            self.outputs.config.report.sample_tokens,
+        )
+        return self.model._answer(prompts, most_tokens, self.eval_loader.dataset)

@@ -1,0 +1,107 @@
+"""What a run from a config leaves in its folder."""
+
+import json
+import os
+from typing import Any
+
+import jax
+
+from kithara_lite.api.model import Model
+from kithara_lite.api.run_plan import RunPlan
+from kithara_lite.config.loading import dump_config
+from kithara_lite.config.schema import Config
+from kithara_lite.errors import UserError
+from kithara_lite.parallel.hosts import from_first_host
+from kithara_lite.reporting.events import Callback, Record, TrainResult
+from kithara_lite.reporting.report import Report
+from kithara_lite.reporting.sinks import MetricsFile, WeightsAndBiases, read_metrics
+from kithara_lite.training.checkpoints import Checkpointer
+from kithara_lite.training.run_folder import RunFolder
+
+
+class RunOutputs:
+    def __init__(self, config: Config) -> None:
+        assert config.output_dir is not None
+        self.config = config
+        self.folder = RunFolder(config.output_dir)
+        self.path = self.folder.path
+        self.export_dir = self.path / ("adapter" if config.lora or config.model.adapter else "model")
+        self._finished = self.path / "checkpoints" / "finished.json"
+        self._metrics: MetricsFile | None = None
+
+    def checkpointer(self) -> Checkpointer:
+        settings = self.config.checkpoint
+        return Checkpointer(
+            self.path / "checkpoints",
+            save_interval_steps=settings.every_steps,
+            max_to_keep=settings.keep,
+            save_interval_minutes=settings.every_minutes,
+            keep_best=settings.keep_best,
+        )
+
+    def history(self, up_to_step: int) -> list[Record]:
+        return read_metrics(self.path / "metrics.jsonl", up_to_step) if up_to_step else []
+
+    def begin(self, plan: RunPlan, precision: str) -> list[Callback]:
+        """Write the config, and return the callbacks that fill the folder. Host 0 alone has any."""
+        config = self.config
+        settled = {
+            "model": config.model.model_copy(update={"precision": precision}),
+            "train": config.train.model_copy(update={"batch_size": plan.rows}),
+            "optimizer": plan.optimizer_config,
+        }
+        resolved = config.model_copy(update=settled)
+        text = dump_config(resolved)
+        from_first_host(lambda: self._write_config(text))
+        if jax.process_index() > 0:
+            return []
+        self._metrics = MetricsFile(self.path / "metrics.jsonl")
+        callbacks = [self._metrics, Report(self.path / "report.html", text)]
+        if project := self.config.report.wandb_project:
+            callbacks.append(WeightsAndBiases(project, self.path, resolved.model_dump()))
+        return callbacks
+
+    def flush(self) -> None:
+        if self._metrics:
+            self._metrics.flush()
+
+    def export(self, model: Model) -> str:
+        with_lora = self.export_dir.name == "adapter"
+        model.save_in_hf_format(self.export_dir, "auto" if with_lora else self.config.output_dtype, with_lora)
+        return os.fspath(self.export_dir)
+
+    def mark_finished(self, result: TrainResult, last_step: int) -> None:
+        """Written last, so that a run killed during its export does that again."""
+        note = json.dumps({"last_step": last_step, "steps": result.steps, "stop_reason": result.stop_reason})
+        from_first_host(lambda: self._finished.write_text(note))
+
+    def finished_result(self, last_step: int) -> TrainResult | None:
+        note = from_first_host(self._read_finished)
+        if not note or note["last_step"] != last_step:
+            return None
+        folders: dict[str, Any] = {
+            "output_dir": os.fspath(self.path),
+            "export_dir": os.fspath(self.export_dir),
+        }
+        return TrainResult(note["steps"], note["stop_reason"], self.history(note["steps"]), **folders)
+
+    def _read_finished(self) -> dict[str, Any] | None:
+        try:
+            return json.loads(self._finished.read_text()) if self.export_dir.exists() else None
+        except (FileNotFoundError, json.JSONDecodeError):
+            return None
+
+    def _write_config(self, text: str) -> None:
+        target = self.path / "config.yaml"
+        if target.exists() and not target.read_bytes().startswith(_HEADER.encode()):
+            raise UserError(
+                f"{target} wasn't written by a run, and the run would replace it. Rename it, or choose "
+                "another output_dir."
+            )
+        self._finished.unlink(missing_ok=True)
+        beside = self.path / ".config.yaml.partial"
+        beside.write_text(_HEADER + text)
+        beside.replace(target)
+
+
+_HEADER = "# The resolved config of this run. `kithara-lite train --config` with it repeats the run.\n"

@@ -1,0 +1,75 @@
+"""The start-up summary."""
+
+import jax
+
+from kithara_lite.console import format_bytes, warn
+from kithara_lite.data.dataloader import Dataloader
+from kithara_lite.models.network import Weights
+from kithara_lite.ops.quantization import Quantized
+from kithara_lite.parallel.mesh import first_device
+from kithara_lite.parallel.sharding import bytes_per_device
+from kithara_lite.planning.hardware import chip_for_device_kind
+from kithara_lite.reporting.events import RunInfo
+from kithara_lite.training.step import TrainStep
+
+LARGE_ARRAY_BYTES = 64 * 2**20
+
+
+def run_info(
+    step: TrainStep, train: Dataloader, held_out: Dataloader | None, first_step: int, last_step: int
+) -> RunInfo:
+    mesh = step.network.mesh
+    chip = chip_for_device_kind(first_device(mesh).device_kind)
+    data = [*train.dataset.summary(), *(held_out.dataset.summary() if held_out else ())]
+    peak_flops = chip.flops * mesh.size if chip else None
+    return RunInfo(
+        first_step, last_step, _summary(step, last_step), data, step.network.flops_per_token(), peak_flops
+    )
+
+
+def _summary(step: TrainStep, last_step: int) -> dict[str, str]:
+    mesh, shape = step.network.mesh, step.shape
+    trained, frozen = step.network.abstract_weights()
+    parts = {"frozen": frozen, "trained": trained, "optimizer": step.abstract_state.optimizer}
+    hosts = f" on {jax.process_count()} hosts" if jax.process_count() > 1 else ""
+    return {
+        "Devices": f"{mesh.size} x {first_device(mesh).device_kind}{hosts}",
+        "Mesh": ", ".join(f"{axis} {size}" for axis, size in mesh.shape.items()),
+        **step.network.describe(),
+        "Parameters": f"{_count(trained):,} trained, {_count(frozen):,} frozen",
+        "Bytes a device": ", ".join(
+            f"{format_bytes(bytes_per_device(tree))} {name}" for name, tree in parts.items()
+        ),
+        "Batch": f"{shape.rows} x {shape.row_length} tokens, in {shape.passes} pass(es)",
+        "Steps": f"{last_step:,}, up to {shape.steps_per_dispatch} a dispatch",
+    }
+
+
+def warn_of_waste(step: TrainStep) -> None:
+    mesh, shape = step.network.mesh, step.shape
+    trained, frozen = step.network.abstract_weights()
+    whole = {
+        name: bytes_per_device(weight)
+        for name, weight in (trained | frozen).items()
+        if all(part.sharding.is_fully_replicated for part in jax.tree.leaves(weight))
+    }
+    if mesh.size > 1 and (large := [name for name, size in whole.items() if size >= LARGE_ARRAY_BYTES]):
+        largest = max(large, key=whole.__getitem__)
+        warn(
+            f"{len(large)} large array(s) are left unsharded on every device; the largest is {largest} "
+            f"({format_bytes(whole[largest])}). To save memory, use a mesh.fsdp that divides its shape."
+        )
+    if empty := shape.passes * shape.rows_per_pass - shape.rows:
+        warn(
+            f"A batch of {shape.rows} rows leaves {empty} empty on the devices in each update. The result "
+            f"is the same; a batch size that is a multiple of {shape.rows_per_pass} wastes no time."
+        )
+
+
+def _count(weights: Weights) -> int:
+    return sum(
+        weight.values.size * (2 if weight.scheme == "nf4" else 1)
+        if isinstance(weight, Quantized)
+        else weight.size
+        for weight in weights.values()
+    )

@@ -1,0 +1,56 @@
+"""What the trainer needs of a model, whether it is the fast decoder or a user's own."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from kithara_lite.config.arguments import load_section
+from kithara_lite.config.schema import MeshConfig
+from kithara_lite.data.datasets import Dataset
+from kithara_lite.errors import UserError, suggest
+from kithara_lite.models.network import Network, Weights
+
+_STRATEGIES = {
+    "fsdp": MeshConfig(),
+    "data": MeshConfig(data=-1, fsdp=1),
+    "tensor": MeshConfig(fsdp=1, tensor=-1),
+}
+
+
+class Trainable(ABC):
+    trained: Weights
+    frozen: Weights
+    tokenizer: Any
+    _network: Network
+
+    @abstractmethod
+    def _identity(self) -> dict[str, Any]:
+        """What must not change when a run resumes, by the names that a user knows."""
+
+    @abstractmethod
+    def _accept(self, dataset: Dataset, for_training: bool) -> None:
+        """Refuse data that the model can't take, and adopt what an export needs from it."""
+
+    def _network_for(self, longest_example: int, trained_share: float) -> Network:
+        """The network, set up for rows like these."""
+        return self._network
+
+    def _notes(self) -> dict[str, Any]:
+        """What a checkpoint must hold, beside weights, for the model to be used without the data."""
+        return {}
+
+    def _answer(self, prompts: Sequence[list[int]], most_tokens: int, dataset: Dataset) -> list[str] | None:
+        """Greedy answers to the data set's prompts, or None if the model can't generate."""
+        return None
+
+
+def mesh_config(sharding_strategy: str | Mapping[str, int] | None) -> MeshConfig:
+    if isinstance(sharding_strategy, Mapping):
+        return load_section(MeshConfig, sharding_strategy, "sharding_strategy")
+    name = sharding_strategy or "fsdp"
+    if not isinstance(name, str) or name not in _STRATEGIES:
+        raise UserError(
+            f"sharding_strategy is {name!r}. Weights are sharded by their logical axes, so give a name or "
+            f"the mesh's sizes, such as {{'fsdp': -1, 'tensor': 2}}. {suggest(str(name), _STRATEGIES)}"
+        )
+    return _STRATEGIES[name]

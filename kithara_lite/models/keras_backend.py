@@ -1,0 +1,17 @@
+"""Keras, known to be on its JAX backend."""
+
+import os
+import sys
+
+from kithara_lite.errors import UserError
+
+_backend = sys.modules["keras"].config.backend() if "keras" in sys.modules else os.environ["KERAS_BACKEND"]
+if _backend != "jax":
+    raise UserError(
+        f"Keras is set to its {_backend} backend, and kithara_lite needs JAX. Set KERAS_BACKEND=jax, or "
+        "unset it and import kithara_lite before keras. In a notebook, restart the kernel first."
+    )
+
+import keras  # noqa: E402
+
+__all__ = ["keras"]

@@ -1,0 +1,44 @@
+"""Which type a run computes in."""
+
+import time
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+# Their activations pass 65,504, the largest float16.
+OVERFLOW_IN_FLOAT16 = ("gemma", "gemma2", "gemma3_text", "qwen2")
+
+
+def compute_dtype(precision: str) -> np.dtype:
+    return jnp.dtype(precision.removeprefix("mixed_"))
+
+
+def resolve_precision(precision: str, device: Any, hidden_size: int) -> str:
+    if precision != "auto":
+        return precision
+    if device.platform == "cpu":
+        return "mixed_bfloat16" if _cpu_is_faster_in_bfloat16(hidden_size) else "float32"
+    # NVIDIA's GPUs have bfloat16 from compute capability 8. AMD's report a name here instead.
+    major = str(getattr(device, "compute_capability", "")).partition(".")[0]
+    return "mixed_float16" if major.isdigit() and int(major) < 8 else "mixed_bfloat16"
+
+
+def _cpu_is_faster_in_bfloat16(size: int) -> bool:
+    """Only a clear win counts, so that noise can't flip the choice between runs or hosts."""
+    cpuinfo = Path("/proc/cpuinfo")
+    has_instructions = cpuinfo.exists() and "bf16" in cpuinfo.read_text()
+    if not has_instructions or size < 512 or jax.process_count() > 1:
+        return False
+
+    def seconds(dtype: Any) -> float:
+        matrix, times = jnp.ones((1024, 1024), dtype), []
+        for _ in range(5):
+            start = time.perf_counter()
+            (matrix @ matrix).block_until_ready()
+            times.append(time.perf_counter() - start)
+        return min(times)
+
+    return 1.5 * seconds(jnp.bfloat16) < seconds(jnp.float32)

@@ -1,0 +1,67 @@
+"""Batches on their way to the devices, made ahead of time by a background thread."""
+
+import time
+from collections import deque
+from collections.abc import Generator, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple, Protocol
+
+import jax
+import numpy as np
+
+from kithara_lite.models.network import Batch
+from kithara_lite.training.batch_shape import BatchShape
+
+DISPATCHES_AHEAD = 2
+
+
+class BatchSource(Protocol):
+    def batch(self, step: int, rows: np.ndarray) -> dict[str, np.ndarray]: ...
+
+
+class Span(NamedTuple):
+    """The updates of one dispatch, counted from 0."""
+
+    start: int
+    stop: int
+
+
+class Feed:
+    def __init__(self, source: BatchSource, shape: BatchShape) -> None:
+        self.source, self.shape = source, shape
+        self.seconds_waited = 0.0
+        self._abstract = shape.abstract()
+        tokens = self._abstract["tokens"]
+        is_mine = np.zeros((shape.passes, shape.rows_per_pass), bool)
+        for index in tokens.sharding.addressable_devices_indices_map(tokens.shape).values():
+            is_mine[:, index[2]] = True
+        self._my_rows = np.flatnonzero(is_mine.ravel()[: shape.rows])
+
+    def load(self, span: Span) -> Batch:
+        """Each host reads its own rows alone. All others stay zero: no segment and no weight."""
+        arrays = {name: np.zeros(field.shape, field.dtype) for name, field in self._abstract.items()}
+        for offset, step in enumerate(range(*span) if len(self._my_rows) else ()):
+            rows = self.source.batch(step, self._my_rows)
+            for name, array in arrays.items():
+                array[offset].reshape(-1, self.shape.row_length)[self._my_rows] = rows[name]
+        return {
+            name: jax.make_array_from_callback(array.shape, self._abstract[name].sharding, array.__getitem__)
+            for name, array in arrays.items()
+        }
+
+    def prefetched(self, spans: Iterable[Span]) -> Generator[tuple[Span, Batch], None, None]:
+        with ThreadPoolExecutor(1, "feed") as thread:
+            queue: deque = deque()
+            for span in spans:
+                queue.append((span, thread.submit(self.load, span)))
+                if len(queue) > DISPATCHES_AHEAD:
+                    yield self._next(queue)
+            while queue:
+                yield self._next(queue)
+
+    def _next(self, queue: deque) -> tuple[Span, Batch]:
+        span, future = queue.popleft()
+        start = time.perf_counter()
+        batch = future.result()
+        self.seconds_waited += time.perf_counter() - start
+        return span, batch

@@ -1,0 +1,86 @@
+"""Turns the device's stacked metrics into records, and tells the callbacks."""
+
+import math
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import jax
+
+from kithara_lite.reporting.events import Callback, Record
+from kithara_lite.training.feed import Span
+from kithara_lite.training.step import Metrics
+
+
+@dataclass
+class Tally:
+    """What the host knows of a run so far. It is saved with each checkpoint."""
+
+    step: int = 0
+    tokens: int = 0
+    seconds: float = 0.0
+    evaluated_step: int | None = None
+    best_eval_loss: float | None = None
+    evaluations_since_best: int = 0
+    answers_before: list[str] | None = None
+
+
+@dataclass
+class History:
+    tally: Tally = field(default_factory=Tally)
+    records: list[Record] = field(default_factory=list)
+    callbacks: Sequence[Callback] = ()
+    stop_asked: bool = False
+    skipped_in_a_row: int = 0
+    _clock_zero: float = 0.0
+
+    def start_clock(self) -> None:
+        self._clock_zero = time.perf_counter() - self.tally.seconds
+
+    def mark_time(self) -> None:
+        self.tally.seconds = time.perf_counter() - self._clock_zero
+
+    def add_steps(self, span: Span, stacked: Metrics) -> None:
+        """Waits for that dispatch. Its updates share its time equally."""
+        metrics, began = jax.device_get(stacked), self.tally.seconds
+        self.mark_time()
+        for offset, step in enumerate(range(span.start + 1, span.stop + 1)):
+            values = {
+                name: None if stack is None else stack[offset].item() for name, stack in metrics.items()
+            }
+            self.skipped_in_a_row = values.pop("skipped_in_a_row")
+            self.tally.step, self.tally.tokens = step, self.tally.tokens + values.pop("tokens")
+            seconds = began + (self.tally.seconds - began) * (offset + 1) / (span.stop - span.start)
+            record = {
+                "step": step,
+                "loss": None,
+                **_finite(values),
+                "tokens": self.tally.tokens,
+                "seconds": seconds,
+            }
+            self._publish("on_step", record | ({"skipped": True} if self.skipped_in_a_row else {}))
+
+    def add_evaluation(self, means: dict[str, float]) -> None:
+        tally = self.tally
+        tally.evaluated_step = tally.step
+        tally.evaluations_since_best += 1
+        if means["loss"] < (math.inf if tally.best_eval_loss is None else tally.best_eval_loss):
+            tally.best_eval_loss, tally.evaluations_since_best = means["loss"], 0
+        values = {f"eval_{name}": value for name, value in means.items() if name != "tokens"}
+        self._publish("on_evaluation", {"step": tally.step, **_finite(values)})
+
+    def current_eval_loss(self) -> float | None:
+        """The held-out loss, if it was taken at this very step."""
+        return self.records[-1].get("eval_loss") if self.records else None
+
+    def _publish(self, event: str, record: Record) -> None:
+        self.records.append(record)
+        for callback in self.callbacks:
+            self.stop_asked |= getattr(callback, event)(record) is True
+
+
+def _finite(values: Record) -> Record:
+    """JSON has no NaN."""
+    return {
+        name: value if value is not None and math.isfinite(value) else None for name, value in values.items()
+    }

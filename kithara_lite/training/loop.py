@@ -1,0 +1,130 @@
+"""The host's side of training: keep the device fed, and pause it only to evaluate, save or stop."""
+
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import closing
+from dataclasses import dataclass
+
+from kithara_lite.errors import UserError
+from kithara_lite.models.network import Batch
+from kithara_lite.training.checkpoints import Checkpointer
+from kithara_lite.training.feed import Feed, Span
+from kithara_lite.training.history import History
+from kithara_lite.training.profiler import Profiler
+from kithara_lite.training.step import Metrics
+from kithara_lite.training.stopping import Decision, StopRequests
+
+
+@dataclass(frozen=True)
+class Loop:
+    dispatch: Callable[[Batch, int], Metrics]  # starts some updates, and returns at once
+    evaluate: Callable[[], dict[str, float]] | None
+    save: Callable[[], None]
+    feed: Feed
+    history: History
+    stop: StopRequests
+    checkpointer: Checkpointer | None
+    profiler: Profiler | None
+    last_step: int
+    eval_every: int | None
+    early_stopping: int | None
+    max_skipped: int
+
+    def run(self) -> str:
+        """Train to `last_step` or until told to stop, save, and say why it ended."""
+        self.history.start_clock()
+        try:
+            reason = "early_stopping" if self._out_of_patience() else self._train(self.history.tally.step)
+        finally:
+            if self.profiler:
+                self.profiler._stop()
+        self.save()
+        if self.checkpointer:
+            self.checkpointer.wait()
+        if reason == "diverged":
+            raise UserError(
+                f"The {self.history.skipped_in_a_row} updates up to step {self.history.tally.step} were "
+                "skipped, as their loss or gradient was not finite. The weights are still the last good "
+                "ones. Lower optimizer.learning_rate, or set model.precision to mixed_bfloat16 or float32."
+            )
+        return reason
+
+    def _train(self, first_step: int) -> str:
+        in_flight: deque[tuple[Span, Metrics]] = deque()
+        self._profile(0)
+        with closing(self.feed.prefetched(self._spans(first_step))) as dispatches:
+            try:
+                for span, batches in dispatches:
+                    in_flight.append((span, self.dispatch(batches, span.stop - span.start)))
+                    # A dispatch is read only once the next is queued, so the device never idles.
+                    self._record(in_flight, leave=1)
+                    decision = self._poll()
+                    if decision.save or self._pauses_at(span.stop, first_step) or self._is_diverged():
+                        self._record(in_flight, leave=0)
+                        self._profile(span.stop - first_step)
+                        if reason := self._pause(decision):
+                            return reason
+            finally:
+                self._record(in_flight, leave=0)  # after an error too, so that the log matches the weights
+        return "finished"
+
+    def _record(self, in_flight: deque[tuple[Span, Metrics]], leave: int) -> None:
+        while len(in_flight) > leave:
+            self.history.add_steps(*in_flight.popleft())
+
+    def _poll(self) -> Decision:
+        if self.history.stop_asked:
+            self.stop.request("callback")
+        if self.checkpointer is None:
+            return self.stop.poll(False)
+        return self.stop.poll(self.checkpointer.time_is_up(), self.checkpointer.longest_save_seconds)
+
+    def _pause(self, decision: Decision) -> str | None:
+        """With the device idle: evaluate and save as needed. Returns the reason to stop, if there is one."""
+        step = self.history.tally.step
+        if self._is_diverged():
+            return "diverged"
+        reason = "finished" if step == self.last_step else decision.stop_reason
+        if self.evaluate and (reason in ("finished", "callback") or _divides(self.eval_every, step)):
+            self.history.add_evaluation(self.evaluate())
+            reason = reason or ("early_stopping" if self._out_of_patience() else self._poll().stop_reason)
+        if not reason and (decision.save or self._saves_at(step) or self._is_best_to_keep()):
+            self.save()
+        self.history.mark_time()
+        return reason
+
+    def _spans(self, first_step: int) -> Iterator[Span]:
+        start = first_step
+        for stop in range(first_step + 1, self.last_step + 1):
+            if stop - start == self.feed.shape.steps_per_dispatch or self._pauses_at(stop, first_step):
+                yield Span(start, stop)
+                start = stop
+
+    def _pauses_at(self, step: int, first_step: int) -> bool:
+        at_profile_edge = self.profiler is not None and step - first_step in self.profiler.window
+        is_periodic = _divides(self.eval_every, step) or self._saves_at(step)
+        return step == self.last_step or is_periodic or at_profile_edge
+
+    def _profile(self, steps_made: int) -> None:
+        if self.profiler:
+            self.profiler._reach(steps_made)
+
+    def _is_diverged(self) -> bool:
+        return self.history.skipped_in_a_row >= self.max_skipped
+
+    def _saves_at(self, step: int) -> bool:
+        return self.checkpointer is not None and _divides(self.checkpointer.save_interval_steps, step)
+
+    def _is_best_to_keep(self) -> bool:
+        tally, keeps_best = self.history.tally, self.checkpointer is not None and self.checkpointer.keep_best
+        return keeps_best and tally.evaluated_step == tally.step and tally.evaluations_since_best == 0
+
+    def _out_of_patience(self) -> bool:
+        return (
+            self.early_stopping is not None
+            and self.history.tally.evaluations_since_best >= self.early_stopping
+        )
+
+
+def _divides(period: int | None, step: int) -> bool:
+    return period is not None and step % period == 0

@@ -1,0 +1,139 @@
+"""The jitted program: several updates a dispatch, each over its micro-batches."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array
+
+from kithara_lite.models.network import Batch, Network, Weights
+from kithara_lite.parallel.mesh import first_device
+from kithara_lite.parallel.sharding import replicated, shardings_of
+from kithara_lite.training.batch_shape import BatchShape
+from kithara_lite.training.compilation import default_compiler_options
+from kithara_lite.training.objectives import Forward, Objective, Sums
+from kithara_lite.training.optimizers import last_learning_rate
+from kithara_lite.training.state import TrainState, abstract_state
+
+Metrics = dict[str, Array]
+
+
+@dataclass(frozen=True)
+class TrainStep:
+    """`train` runs what `lower()` gives, and `plan --compile` hands the same thing to the TPU compiler."""
+
+    network: Network
+    optimizer: optax.GradientTransformation
+    objective: Objective
+    shape: BatchShape
+    seed: int = 0
+    offload_optimizer: bool = False
+    compiler_options: Mapping[str, Any] = field(default_factory=dict)
+
+    def update(self, state: TrainState, frozen: Weights, batch: Batch) -> tuple[TrainState, Metrics]:
+        """One update, from a batch [passes, rows, seq]."""
+        scales_loss = self.network.precision == "mixed_float16"
+        scale = state.loss_scale.value if scales_loss else 1.0
+        count = jnp.maximum(self.objective.count(batch), 1)
+        gradients, sums = self._gradients(state, frozen, batch, scale / count)
+        if scales_loss:
+            gradients = optax.tree.scale(1 / scale, gradients)
+        grad_norm = optax.tree.norm(gradients)
+        finite = jnp.isfinite(grad_norm) & jnp.isfinite(sums["loss"])
+
+        before = (
+            jax.device_put(state.optimizer, jax.memory.Space.Device)
+            if self.offload_optimizer
+            else state.optimizer
+        )
+        changes, after = self.optimizer.update(gradients, before, state.weights)
+        updated = (optax.apply_updates(state.weights, changes), after)
+        weights, optimizer = optax.tree.where(finite, updated, (state.weights, before))
+        if self.offload_optimizer:
+            optimizer = jax.device_put(optimizer, shardings_of(self.abstract_state.optimizer))
+        new_state = TrainState(
+            step=state.step + 1,
+            weights=weights,
+            optimizer=optimizer,
+            loss_scale=state.loss_scale.after(finite) if scales_loss else state.loss_scale,
+            skipped_in_a_row=jnp.where(finite, 0, state.skipped_in_a_row + 1),
+        )
+        metrics = {name: total / count for name, total in sums.items()} | {
+            "grad_norm": grad_norm,
+            "learning_rate": last_learning_rate(after),
+            "tokens": jnp.count_nonzero(batch["segments"]),
+            "skipped_in_a_row": new_state.skipped_in_a_row,
+        }
+        return new_state, metrics | ({"loss_scale": scale} if scales_loss else {})  # type: ignore[return-value]
+
+    def _gradients(
+        self, state: TrainState, frozen: Weights, batch: Batch, factor: Array
+    ) -> tuple[Weights, Sums]:
+        """Of `factor` times the summed loss, added up in float32 over the passes."""
+        passes, rows = batch["tokens"].shape[:2]
+        step_key = jax.random.fold_in(jax.random.key(self.seed), state.step)
+        keys = jax.vmap(jax.random.fold_in, (None, 0))(step_key, jnp.arange(passes * rows)).reshape(
+            passes, rows
+        )
+
+        def loss(weights: Weights, micro_batch: Batch, keys: Array) -> tuple[Array, Sums]:
+            sums = self.objective.sums(Forward(self.network, weights, frozen, keys), micro_batch)
+            return sums["loss"] * factor, sums
+
+        @jax.jit  # traced once, for its shapes and for the loop
+        def one_pass(index: Array | int) -> tuple[Weights, Sums]:
+            gradients, sums = jax.grad(loss, has_aux=True)(state.weights, _take(batch, index), keys[index])
+            return jax.lax.with_sharding_constraint(
+                gradients, shardings_of(self.abstract_state.weights)
+            ), sums
+
+        if passes == 1:
+            return one_pass(0)
+        zeros = optax.tree.zeros_like(one_pass.eval_shape(jnp.int32(0)))
+        return jax.lax.fori_loop(
+            0, passes, lambda i, total: optax.tree.add(total, one_pass(jnp.int32(i))), zeros
+        )
+
+    def dispatch(
+        self, state: TrainState, frozen: Weights, batches: Batch, steps: Array
+    ) -> tuple[TrainState, Metrics]:
+        """The first `steps` updates of batches [steps_per_dispatch, ...], and their stacked metrics.
+
+        `steps` is a value and not a shape, so stopping short for an evaluation compiles nothing new.
+        """
+        most = self.shape.steps_per_dispatch
+        if most == 1:
+            state, metrics = self.update(state, frozen, _take(batches, 0))
+            return state, jax.tree.map(lambda value: value[None], metrics)
+        update = jax.jit(self.update)
+
+        def advance(index: Array, carry: tuple[TrainState, Metrics]) -> tuple[TrainState, Metrics]:
+            state, metrics = update(carry[0], frozen, _take(batches, index))
+            return state, jax.tree.map(lambda stack, value: stack.at[index].set(value), carry[1], metrics)
+
+        _, one = jax.eval_shape(update, state, frozen, _take(batches, 0))
+        blank = jax.tree.map(lambda value: jnp.zeros(most, value.dtype), one)
+        return jax.lax.fori_loop(0, steps, advance, (state, blank))
+
+    @cached_property
+    def abstract_state(self) -> TrainState:
+        trained, _ = self.network.abstract_weights()
+        return abstract_state(self.optimizer, trained, self.network.mesh, self.offload_optimizer)
+
+    def lower(self) -> jax.stages.Lowered:
+        mesh = self.network.mesh
+        steps = jax.ShapeDtypeStruct((), jnp.int32, sharding=replicated(mesh))
+        return jax.jit(
+            self.dispatch,
+            out_shardings=(shardings_of(self.abstract_state), replicated(mesh)),
+            donate_argnums=0,
+            compiler_options=default_compiler_options(first_device(mesh)) | dict(self.compiler_options),
+        ).lower(self.abstract_state, self.network.abstract_weights()[1], self.shape.abstract(), steps)
+
+
+def _take(batch: Batch, index: Array | int) -> Batch:
+    return {name: array[index] for name, array in batch.items()}
