@@ -38,12 +38,15 @@ def _table(title: str, section: dict[str, Schema], description: str | None = Non
     lines += ["| Key | Default | Takes | Meaning |", "|---|---|---|---|"]
     for name, schema in section.items():
         if not keys.section_keys(schema):
-            default = (
-                f"`{json.dumps(schema['default'])}`".replace('"', "") if "default" in schema else "required"
-            )
             meaning = " ".join(schema["description"].split()).replace("|", "\\|")
-            lines.append(f"| `{name}` | {default} | {keys.describe(schema)} | {meaning} |")
+            lines.append(f"| `{name}` | {_default(schema)} | {keys.describe(schema)} | {meaning} |")
     return lines
+
+
+def _default(schema: Schema) -> str:
+    if "default" in schema:
+        return f"`{json.dumps(schema['default'])}`".replace('"', "")
+    return {"object": "`{}`", "array": "`[]`"}.get(schema["type"], "required")  # factories leave no default
 
 
 if __name__ == "__main__":

@@ -167,6 +167,7 @@ class _Parser(yaml.BaseLoader):
             return Node([self._expand(item, depth + 1) for item in node.value], place)
         if isinstance(node, yaml.MappingNode):
             return Node(self._entries(node, depth + 1), place)
+        assert isinstance(node, yaml.ScalarNode)
         if not node.style and (hint := _hint(node.value, _PASTED)):
             place = self._place(node.start_mark)
             raise UserError(f"{place}: {hint} If that is meant, put the whole value in straight quotes.")

@@ -10,7 +10,7 @@ from kithara_lite.reporting.wording import is_number
 _Points = list[tuple[int, float]]  # step, value
 
 _WIDTH, _HEIGHT = 480, 260
-_LEFT, _RIGHT, _TOP, _BOTTOM = 58, 456, 36, 222
+_LEFT, _RIGHT, _TOP, _BOTTOM = 68, 448, 36, 222
 _MAX_POINTS = 400
 _MAX_DOTS = 30
 _COLOURS = {"training": "#3b82f6", "held-out": "#e8710a"}  # both read on white and on black

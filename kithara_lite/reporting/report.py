@@ -28,7 +28,6 @@ td, pre { white-space: pre-wrap; overflow-wrap: anywhere }
 pre, .sample td { font: 13px/1.5 ui-monospace, monospace }
 pre, .sample, svg { background: #8881; border-radius: 8px }
 pre, .sample { padding: .7rem 1rem; margin: .7rem 0 }
-.sample { max-height: 30rem; overflow: auto }
 .charts { display: grid; grid-template-columns: repeat(auto-fill, minmax(min(24rem, 100%), 1fr)); gap: 1rem }
 .charts svg { width: 100% }
 </style>
@@ -53,7 +52,8 @@ class Report(Callback):
             "Versions": _table(_versions()),
         }
         title = _escape(result.output_dir or "Training run")
-        page = [_HEAD, f"<title>{title}</title>", f"<h1>{headline(result)}</h1>", _table(outcome(result))]
+        summary = {label: text for label, text in outcome(result).items() if label != "Report"}
+        page = [_HEAD, f"<title>{title}</title>", f"<h1>{headline(result)}</h1>", _table(summary)]
         page += [f"<h2>{heading}</h2>\n{body}" for heading, body in sections.items() if body]
         write_whole(self._path, "\n".join(page) + "\n</html>\n")
 

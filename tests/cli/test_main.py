@@ -129,6 +129,13 @@ def test_a_bad_config_is_refused_before_anything_heavy_is_imported():
     assert not {line.split()[-1] for line in imports} & {"jax", "keras", "transformers", "numpy"}
 
 
+def test_no_command_imports_anything_heavy_before_it_runs():
+    modules = ", ".join(f"kithara_lite.cli.{name}" for name in COMMANDS)
+    script = f"import sys, {modules}; print(*sys.modules)"
+    process = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
+    assert not set(process.stdout.split()) & {"jax", "keras", "transformers"}
+
+
 def test_json_keeps_child_processes_out_of_standard_output():
     script = (
         "import os, sys; from kithara_lite.cli import configs, main;"

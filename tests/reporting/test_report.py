@@ -47,7 +47,7 @@ def test_users_text_stays_text_and_nothing_is_loaded(tmp_path):
     samples = [Sample(MARKUP, MARKUP, MARKUP, MARKUP + "\ud800\u202e")]
     result = TrainResult(1, "finished", [update(1)], samples, output_dir=MARKUP)
     page = Page(write_report(tmp_path / "r.html", RunInfo(0, 1, {MARKUP: MARKUP}, [MARKUP]), result, MARKUP))
-    assert page.text.count(MARKUP) == 10
+    assert page.text.count(MARKUP) == 9
     assert "\\ud800\\u202e" in page.text and "kithara-lite" in page.text
     for names in (page.names, Page(result._repr_html_()).names):
         assert "svg" in names and not names & {"script", "img", "link", "src", "href"}
