@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 os.environ.setdefault("KERAS_BACKEND", "jax")
 
 if TYPE_CHECKING:
+    from kithara_lite.api.custom_model import CustomModel
     from kithara_lite.api.model import KerasHubModel, Model
     from kithara_lite.api.trainer import Trainer
     from kithara_lite.data.dataloader import Dataloader
@@ -27,6 +28,7 @@ __version__ = "0.1.0"
 __all__ = [
     "Callback",
     "Checkpointer",
+    "CustomModel",
     "Dataloader",
     "KerasHubModel",
     "Model",
@@ -42,6 +44,7 @@ __all__ = [
 _HOMES = {
     "Callback": "reporting.events",
     "Checkpointer": "training.checkpoints",
+    "CustomModel": "api.custom_model",
     "Dataloader": "data.dataloader",
     "KerasHubModel": "api.model",
     "Model": "api.model",
@@ -54,8 +57,17 @@ _HOMES = {
     "train_on_ray": "launch.ray_cluster",
 }
 
+# Kithara's names that have no counterpart here, and what to write instead.
+_LEFT_OUT = {
+    "MaxTextModel": "Model.from_preset, whose decoder scans its layers and packs too",
+    "PredefinedShardingStrategy": 'sharding_strategy="fsdp", which is the default, or "tensor"',
+    "ShardingStrategy": 'the sizes of the mesh, as in sharding_strategy={"fsdp": -1, "tensor": 2}',
+}
+
 
 def __getattr__(name: str) -> Any:
+    if name in _LEFT_OUT:  # `from ... import` would drop the text of an AttributeError
+        raise ImportError(f"kithara_lite has no {name}. Use {_LEFT_OUT[name]}.")
     if name not in _HOMES:
         raise AttributeError(f"kithara_lite has no {name!r}. It has: {', '.join(__all__)}.")
     return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)

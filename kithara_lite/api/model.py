@@ -27,6 +27,7 @@ from kithara_lite.locations import cache_folder
 from kithara_lite.models import layout
 from kithara_lite.models.adapter import initial_factors, untrained_tokens
 from kithara_lite.models.decoder import Decoder
+from kithara_lite.models.families import UnknownFamily
 from kithara_lite.models.network import Weights
 from kithara_lite.models.precision import OVERFLOW_IN_FLOAT16
 from kithara_lite.parallel.mesh import build_mesh
@@ -69,7 +70,7 @@ class Model(Trainable):
     @classmethod
     def from_preset(
         cls,
-        handle: str | os.PathLike[str],
+        handle: str | os.PathLike[str] | None = None,
         lora_rank: int | None = None,
         precision: str = "auto",
         sharding_strategy: str | Mapping[str, int] | None = None,
@@ -82,13 +83,22 @@ class Model(Trainable):
         `lora_rank` gives Kithara's LoRA: on q and v, with alpha equal to the rank. `lora` takes any keys of
         the config's `lora` section, and `settings` any of its `model` section, such as `quantize="int8"`.
         """
+        handle = handle or settings.pop("model_handle", None) or settings.pop("preset_handle", None)
+        if not handle:
+            raise UserError("from_preset needs a handle, such as hf://google/gemma-2-2b or a folder.")
         kithara_lora = {"rank": lora_rank, "alpha": lora_rank, "targets": ["q_proj", "v_proj"]}
         config = {
             "model": {"name": os.fspath(handle), "precision": precision, **settings},
             "lora": lora if lora_rank is None else kithara_lora | dict(lora or {}),
             "mesh": mesh_config(sharding_strategy).model_dump(),
         }
-        model = cls(load_config(config))
+        try:
+            model = cls(load_config(config))
+        except UnknownFamily as error:
+            raise UnknownFamily(
+                f"{error}\nKerasHub's other causal models train as a CustomModel, without the fast paths: "
+                f"Trainer(keras_hub.models.CausalLM.from_preset({os.fspath(handle)!r}), ...)."
+            ) from None
         jax.block_until_ready((model.frozen, model.trained))
         return model
 
@@ -143,6 +153,8 @@ class Model(Trainable):
         """
         if tokenizer is not None and tokenizer_handle:
             raise UserError("Pass tokenizer or tokenizer_handle, not both.")
+        if isinstance(stop_token_ids, int | str) and stop_token_ids != "auto":
+            raise UserError(f'stop_token_ids is {stop_token_ids!r}. Give a list of token ids, or "auto".')
         text = self._codec(load_tokenizer(tokenizer_handle) if tokenizer_handle else tokenizer)
         prompts = text.encode(inputs, chat)
         self._check_ids(min(map(min, prompts)), max(map(max, prompts)))
@@ -180,6 +192,10 @@ class Model(Trainable):
         and the adapter in `adapter/` inside it.
         """
         folder, export = os.fspath(output_dir), self._export()
+        if folder.startswith("hf://"):
+            raise UserError(
+                f"Saving never uploads. Save to a folder, then run: hf upload {folder[5:]} FOLDER"
+            )
         if (only_save_adapters or save_adapters_separately) and not self._network.lora:
             raise UserError("This model has no adapter to save. Give lora_rank, or save the whole model.")
         if only_save_adapters:

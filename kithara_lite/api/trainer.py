@@ -1,9 +1,13 @@
 """The Trainer: a model, an optimizer and data in; a trained model out."""
 
 import os
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
+import jax
+
+from kithara_lite.api.custom_model import CustomModel
 from kithara_lite.api.from_config import NOT_TRAINER_SETTINGS, trainer_arguments
 from kithara_lite.api.held_out import choose_objective
 from kithara_lite.api.run import Run
@@ -15,6 +19,7 @@ from kithara_lite.config.schema import Config, TrainConfig
 from kithara_lite.data.dataloader import Dataloader
 from kithara_lite.errors import UserError
 from kithara_lite.reporting.events import Callback, TrainResult
+from kithara_lite.reporting.sinks import WeightsAndBiases
 from kithara_lite.training.checkpoints import Checkpointer
 from kithara_lite.training.profiler import Profiler
 
@@ -47,8 +52,15 @@ class Trainer:
         *,
         loss: Callable[..., Any] | None = None,
         callbacks: Sequence[Callback] = (),
+        wandb_project: str | None = None,
         **settings: Any,
     ) -> None:
+        if hasattr(self, "loss_fn") or hasattr(self, "compute_loss"):  # how Kithara takes a custom loss
+            raise UserError("A subclass's loss_fn or compute_loss is never called. Pass loss= instead.")
+        eval_steps_interval, max_eval_samples = (
+            None if count == sys.maxsize else count  # Kithara's way to say no limit
+            for count in (eval_steps_interval, max_eval_samples)
+        )
         if misplaced := sorted(settings.keys() & NOT_TRAINER_SETTINGS):
             raise UserError(
                 f"Trainer takes no {misplaced[0]}. Batch sizes belong to the Dataloader, the objective "
@@ -82,16 +94,20 @@ class Trainer:
                 "One dataloader has preference pairs and the other doesn't. Give both the same kind."
             )
         if not isinstance(model, Trainable):
-            raise UserError(
-                f"model is a {type(model).__name__}. Use Model.from_preset(...), or wrap a Keras model or a "
-                "Flax NNX module in CustomModel(...)."
-            )
+            unwrapped, model = model, CustomModel(model)
+            if checkpointer and checkpointer.model is unwrapped:
+                checkpointer.model = model
         lengths = {"steps": steps, "epochs": epochs, "eval_every": eval_steps_interval}
         options = load_section(TrainConfig, settings | lengths, "Trainer")
         if options.beta != TrainConfig().beta and not train_dataloader.dataset.is_preference:
             raise UserError("beta belongs to DPO. Train on a PreferenceDataset, or leave it out.")
         self.model = model
         self.callbacks = list(callbacks)
+        if strangers := [one for one in self.callbacks if not isinstance(one, Callback)]:
+            raise UserError(f"callbacks has {strangers[0]!r}. Pass instances of kithara_lite.Callback.")
+        if wandb_project and jax.process_index() == 0:
+            folder = checkpointer.checkpoint_dir if checkpointer else "wandb"
+            self.callbacks.append(WeightsAndBiases(wandb_project, folder, options.model_dump()))
         self._run = Run(
             model,
             optimizer,

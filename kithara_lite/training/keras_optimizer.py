@@ -1,73 +1,123 @@
-"""A Keras optimizer behind optax's interface, so that its state is made sharded like any other."""
+"""A Keras optimizer behind optax's interface, so that its state is made sharded like any other.
 
+Each weight gets a copy of the optimizer, built while tracing. A stacked weight's copy is mapped over the
+layers, so that what Keras does by variable (clipnorm, Adafactor, Lamb, Muon) is done by layer.
+"""
+
+from collections.abc import Callable
+from functools import cache, partial
+from re import Pattern
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import optax
+from jax import Array
 
+from kithara_lite.console import warn
 from kithara_lite.errors import UserError
 from kithara_lite.models.keras_backend import keras
+from kithara_lite.models.layout import EMBEDDING, LAYERS
 from kithara_lite.models.network import Weights
+
+_REFUSED = {
+    "inner_optimizer": "pass that one, as the trainer scales the loss itself in float16",
+    "_optimizer_map": "use optax.partition to give weights their own optimizers",
+    "gradient_accumulation_steps": "give the Dataloader a batch_size, which accumulates by token",
+    "loss_scale_factor": "the trainer scales the loss itself in float16",
+    "use_ema": "the average would never reach the model",
+    "_exclude_from_weight_decay": "name the weights with var_names, as the optimizer never sees var_list",
+}
 
 
 def as_optax(optimizer: Any) -> optax.GradientTransformation:
+    """The optimizer that is passed in is only read."""
     if isinstance(optimizer, optax.GradientTransformation):
         return optimizer
+    _check(optimizer)
+    kind = type(optimizer).__name__  # in the slots' names, so that another kind's checkpoint is refused
+    clip = optax.clip_by_global_norm(optimizer.global_clipnorm) if optimizer.global_clipnorm else None
+
+    def init(weights: Weights) -> dict[str, Any]:
+        state: dict[str, Any] = {"count": jnp.int32(0), "learning_rate": jnp.float32(0)}
+        for name, weight in weights.items():
+            for index, slot in enumerate(_by_layer(name, partial(_first_slots, optimizer, name))(weight)):
+                state.setdefault(f"{kind}_{index:02}", {})[name] = slot
+        _warn_if_unmatched(_decay_exclusions(optimizer), tuple(weights))
+        return state
+
+    def update(gradients: Any, state: Any, weights: Any = None) -> tuple[Weights, dict[str, Any]]:
+        with keras.StatelessScope([(optimizer.iterations, state["count"])], initialize_variables=False):
+            rate = keras.ops.convert_to_tensor(optimizer.learning_rate, "float32")
+        if clip:
+            gradients, _ = clip.update(gradients, optax.EmptyState())
+        changes, after = {}, {"count": state["count"] + 1, "learning_rate": rate}
+        for name, weight in weights.items():
+            keys = [key for key in sorted(state) if key.startswith(kind) and name in state[key]]
+            step = _by_layer(name, partial(_step, optimizer, name, state["count"], rate))
+            updated, slots = step(weight, gradients[name], [state[key][name] for key in keys])
+            # Floats within a factor of two subtract exactly, so adding this back gives Keras's own result.
+            changes[name] = updated - weight
+            for key, slot in zip(keys, slots, strict=True):
+                after.setdefault(key, {})[name] = slot
+        return changes, after
+
+    return optax.GradientTransformation(init, update)  # type: ignore[arg-type]
+
+
+def _check(optimizer: Any) -> None:
     if not isinstance(optimizer, keras.optimizers.Optimizer):
         raise UserError(
             f"optimizer is a {type(optimizer).__name__}. Pass one from optax or Keras, such as "
             "optax.adamw(2e-4) or keras.optimizers.AdamW(2e-4)."
         )
-    for setting, reason in {
-        "gradient_accumulation_steps": "give the Dataloader a batch_size, which accumulates by token",
-        "loss_scale_factor": "the trainer scales the loss itself in float16",
-        "use_ema": "the average would never reach the model",
-    }.items():
+    for setting, reason in _REFUSED.items():
         if getattr(optimizer, setting, None):
-            raise UserError(f"The Keras optimizer's {setting} can't be used here: {reason}.")
-    if isinstance(optimizer, keras.optimizers.LossScaleOptimizer):
-        raise UserError("Pass the inner optimizer: the trainer scales the loss itself in float16.")
-
-    def init(weights: Weights) -> dict[str, Any]:
-        built, slots = _build(optimizer, weights)
-        state: dict[str, Any] = {"learning_rate": jnp.zeros((), jnp.float32)}
-        for (group, name), variable in zip(slots, built.variables, strict=True):
-            state.setdefault(group, {})[name] = variable.value
-        return state
-
-    def update(gradients: Any, state: Any, weights: Any = None) -> tuple[Weights, dict[str, Any]]:
-        built, slots = _build(optimizer, weights)
-        names, before = sorted(weights), [state[group][name] for group, name in slots]
-        with keras.StatelessScope(
-            list(zip(built.variables, before, strict=True)), initialize_variables=False
-        ):
-            new_state: dict[str, Any] = {"learning_rate": jnp.asarray(built.learning_rate, jnp.float32)}
-        updated, after = built.stateless_apply(
-            before, [gradients[n] for n in names], [weights[n] for n in names]
-        )
-        for (group, name), value in zip(slots, after, strict=True):
-            new_state.setdefault(group, {})[name] = value
-        return {name: value - weights[name] for name, value in zip(names, updated, strict=True)}, new_state
-
-    return optax.GradientTransformation(init, update)  # type: ignore[arg-type]
+            raise UserError(f"The Keras optimizer's {setting.lstrip('_')} can't be used here: {reason}.")
+    if int(optimizer.iterations.value):
+        raise UserError("The Keras optimizer has made updates, and its state would be lost. Pass a new one.")
 
 
-def _build(optimizer: Any, weights: Weights) -> tuple[Any, list[tuple[str, str]]]:
-    """A copy of the optimizer, built while tracing, and for each of its variables a kind and an owner."""
-    built = type(optimizer).from_config(optimizer.get_config())
-    for exclusion in (
-        "_exclude_from_weight_decay_pattern",
-        "_exclude_from_weight_decay",
-        "_exclude_from_weight_decay_cache",
-    ):
-        if hasattr(optimizer, exclusion):  # not part of its config
-            setattr(built, exclusion, getattr(optimizer, exclusion))
-    names = sorted(weights)
-    built.build([keras.Variable("zeros", weights[name].shape, "float32", name=name) for name in names])
-    slots = []
-    for index, variable in enumerate(built.variables):
-        owner = max((name for name in names if variable.name.startswith(name)), key=len, default=None)
-        slots.append(
-            (variable.name.removeprefix(owner), owner) if owner else ("shared", f"{index}_{variable.name}")
-        )
-    return built, slots
+def _decay_exclusions(optimizer: Any) -> Pattern[str] | None:
+    return getattr(optimizer, "_exclude_from_weight_decay_pattern", None)  # its config leaves them out
+
+
+@cache  # the state is traced more than once
+def _warn_if_unmatched(exclusions: Pattern[str] | None, names: tuple[str, ...]) -> None:
+    if exclusions and not any(exclusions.search(name.rpartition("/")[2]) for name in names):
+        warn(f"exclude_from_weight_decay matches no trained weight. One is named {min(names)}.")
+
+
+def _by_layer(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+    return jax.vmap(function) if name.startswith(LAYERS) else function
+
+
+def _first_slots(optimizer: Any, name: str, weight: Array) -> list[Array]:
+    _, _, slots = _build(optimizer, name, weight, rate=jnp.float32(0))
+    return [slot.value for slot in slots]
+
+
+def _step(
+    optimizer: Any, name: str, count: Array, rate: Array, weight: Array, gradient: Array, before: list[Array]
+) -> tuple[Array, list[Array]]:
+    copy, variable, slots = _build(optimizer, name, weight, rate)
+    values = [(copy.iterations, count), *zip(slots, before, strict=True)]
+    with keras.StatelessScope(values, initialize_variables=False):
+        copy.apply([gradient], [variable])
+        return variable.value, [slot.value for slot in slots]
+
+
+def _build(optimizer: Any, name: str, weight: Array, rate: Array) -> tuple[Any, Any, list[Any]]:
+    """A copy of the optimizer for this weight alone, the weight as a Keras variable, and its slots."""
+    unscheduled = object.__new__(type(optimizer))  # a user's own schedule may have no get_config
+    vars(unscheduled).update(vars(optimizer), _learning_rate=None)
+    settings = unscheduled.get_config() | {"learning_rate": lambda: rate, "global_clipnorm": None}
+    copy = type(optimizer).from_config(settings)
+    copy._exclude_from_weight_decay_pattern = _decay_exclusions(optimizer)
+    # Exclusions go by a variable's name, and Muon knows an embedding by that word in its path.
+    folder, _, last = name.rpartition("/")
+    with keras.name_scope(folder.replace("/", ".") or name.replace(EMBEDDING, "embedding")):
+        variable = keras.Variable(weight, name=last)
+    shared = len(copy.variables)
+    copy.build([variable])
+    return copy, variable, copy.variables[shared:]
