@@ -7,7 +7,6 @@ and ends with the end-of-turn token that follows its own mark.
 """
 
 import json
-import os
 import re
 from collections.abc import Callable, Iterator, Mapping
 from datetime import datetime
@@ -19,8 +18,14 @@ from kithara_lite.data.records import BrokenRecord, Conversation, Dropped, Messa
 from kithara_lite.data.tokenizer import opening_ids
 from kithara_lite.errors import UserError
 
-# Templates that print today's date get this one, so that hosts and resumed runs see the same tokens.
-TEMPLATE_DATE = datetime(2024, 7, 26)
+# Templates that print today's date get 26 July 2024, so that hosts and resumed runs see the same tokens.
+# transformers lets no function into a template, so a macro hides the one that tells the time.
+_DATE = {f"%{code}": datetime(2024, 7, 26).strftime(f"%{code}") for code in "aAbBdHIjmMpSyY"} | {"%-d": "26"}
+_FIXED_CLOCK = (
+    "{% macro strftime_now(pattern) %}{{ pattern"
+    + "".join(f" | replace({code!r}, {text!r})" for code, text in _DATE.items())
+    + " }}{% endmacro %}\n"
+)
 _SHIPPED = Path(__file__).parent / "templates"
 _CHOICES = (
     "  plain    User: and Assistant: in ordinary words; best for a base model; has tool calls\n"
@@ -57,8 +62,8 @@ class ChatTemplate:
     def __init__(self, tokenizer: Any, text: str | None, variables: Mapping[str, Any] | None = None) -> None:
         if not text:
             raise UserError(f"This tokenizer has no chat template. Set data.chat_template to:\n{_CHOICES}")
-        self._tokenizer, self._text = tokenizer, text
-        self._variables = {"strftime_now": TEMPLATE_DATE.strftime, **(variables or {})}
+        self._tokenizer, self._variables = tokenizer, variables or {}
+        self._text = _FIXED_CLOCK + text if "strftime_now" in text else text
 
     def render(self, messages: list[Message], tools: Any = None, ask: bool = False) -> str:
         """With `ask`, the text ends in the generation prompt."""
@@ -88,10 +93,24 @@ class ChatTemplate:
         eos = self._tokenizer.eos_token
         tag = f"{_TAG}|{re.escape(eos)}" if eos else _TAG
         # Some templates close the answer and then the turn: <|END_RESPONSE|><|END_OF_TURN_TOKEN|>.
-        twice = re.match(rf"\s*(?:{tag})({tag})", os.path.commonprefix([last, earlier]))
-        if twice and re.search("end|eo[st]", twice[1], re.IGNORECASE):
+        twice = re.match(rf"\s*(?:{tag})({tag})", last)
+        if twice and earlier.startswith(twice[0]) and re.search("end|eo[st]", twice[1], re.IGNORECASE):
             return [twice[1]]
         return list(dict.fromkeys(found[0] for tail in (last, earlier) if (found := re.search(tag, tail))))
+
+    @cached_property
+    def end_of_call(self) -> list[str]:
+        """The tag that closes a turn in which a tool is called, if the template has such turns."""
+        call = {"id": "call00001", "type": "function", "function": {"name": "f", "arguments": {}}}
+        probe: list[Message] = [
+            {"role": "user", "content": "Hi"},
+            {"role": "assistant", "content": "", "tool_calls": [call]},
+        ]
+        try:
+            text, [(_, end)] = self.spans(Conversation(probe), note=lambda remark: None)
+        except BrokenRecord:
+            return []
+        return re.findall(rf"(?:{_TAG})$", text[:end])
 
     def spans(self, conversation: Conversation, note: Callable[[str], None]) -> tuple[str, list[Span]]:
         """The rendered text, and the ranges of characters in it that are trained."""
@@ -173,7 +192,7 @@ def _marked(messages: list[Message]) -> list[Message]:
     """A copy with a mark after each message's last visible character, and after each called tool's name."""
     copies = []
     for index, message in enumerate(messages):
-        copy, content = dict(message), message["content"] or ""
+        copy, content = dict(message), message["content"]
         # An empty message stays empty where templates test for that.
         if (body := content.rstrip()) or message["role"] in ("user", "tool"):
             copy["content"] = f"{body}qzMark{index}czq{content[len(body) :]}"
@@ -218,7 +237,7 @@ def _follow(text: str, position: int, expected: str) -> int:
 def _check_nothing_is_lost(messages: list[Message], text: str, marks: Marks, remarks: list[str]) -> None:
     for index, message in enumerate(messages):
         kinds = [kind for _, kind in marks.get(index, [])]
-        content = (message["content"] or "").strip()
+        content = message["content"].strip()
         if kinds.count("t") < len(message.get("tool_calls", ())):
             raise BrokenRecord(f"the chat template leaves out the call in message {index + 1}")
         if content and "c" not in kinds:
@@ -262,7 +281,7 @@ def _with_short_ids(messages: list[Message]) -> list[Message]:
 
 
 def _with_text_arguments(message: Message) -> Message:
-    """DeepSeek's templates take calls just as OpenAI writes them: arguments as text, and null content."""
+    """DeepSeek's templates take the arguments as JSON text."""
     if "tool_calls" not in message:
         return message
     calls = [
@@ -271,4 +290,4 @@ def _with_text_arguments(message: Message) -> Message:
         )
         for call in message["tool_calls"]
     ]
-    return {**message, "content": message["content"] or None, "tool_calls": calls}
+    return {**message, "tool_calls": calls}

@@ -73,7 +73,7 @@ class BatchPlan:
             self._stream = StreamRows(dataset.stream, self.row_length, dataset.packed, seed, bookmarks)
 
     def batch(self, step: int, rows: np.ndarray) -> dict[str, np.ndarray]:
-        """The `rows` [n] of a step, which counts from 0 and on through the epochs. Arrays are [n, row_length].
+        """Arrays [n, row_length] for `rows` [n] of a step. Steps count from 0, on through the epochs.
 
         tokens, targets  the input, and the token that follows it in the same sequence
         weights          1.0 where the target is trained

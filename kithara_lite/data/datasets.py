@@ -67,7 +67,7 @@ class Dataset:
         handle = tokenizer_handle or tokenizer
         self.tokenizer = load_tokenizer(handle) if isinstance(handle, str | os.PathLike) else tokenizer
         self.max_seq_len, self.packed = max_seq_len, False
-        self.cache = cache_folder(cache_dir and os.fspath(cache_dir)) / "tokens"
+        self.cache = cache_folder(os.fspath(cache_dir) if cache_dir else None) / "tokens"
 
         template = find_template(self.tokenizer, chat_template)
         mapping = tuple(sorted((column_mapping or {}).items()))
@@ -93,11 +93,13 @@ class Dataset:
             self.store = TokenStore.cached(
                 self.cache / self._content, lambda notes: encoder.encode(_read_all(sources, notes), notes)
             )
-        self._distinct = np.arange(len(self.store.index) // self.sequences_per_example)
-        if not len(self._distinct):
+        examples = np.arange(len(self.store.index) // self.sequences_per_example)
+        if not len(examples):
             reasons = self.store.notes.lines() or ["It has no rows."]
             raise UserError("\n".join([f"Nothing to train on in {', '.join(self._source_names)}.", *reasons]))
-        self.examples = self._mix(self._distinct)
+        self.examples = self._mix(examples)
+        if (chat_template or chat_template_args) and not self.chat_template:
+            self._selection_notes.append("The chat template isn't used, as no row is chat. See data.chat")
 
     @property
     def is_preference(self) -> bool:
@@ -135,9 +137,8 @@ class Dataset:
         if count >= len(self.examples):
             return self
         chosen = np.random.default_rng([seed, 1]).choice(len(self.examples), count, replace=False)
-        sample = self._select(self._distinct, f"A seeded sample of {count:,} from {len(self):,} examples")
-        sample.examples = self.examples[np.sort(chosen)]
-        return sample
+        note = f"A seeded sample of {count:,} from {len(self):,} examples"
+        return self._select(self.examples[np.sort(chosen)], note)
 
     def split(self, fraction: float, seed: int = 0) -> tuple[Self, Self]:
         """The rest, and a seeded `fraction` that is held out."""
@@ -148,15 +149,22 @@ class Dataset:
             raise UserError(f"data.eval: holding out {fraction} of {len(distinct)} examples leaves none.")
         order = np.random.default_rng([seed, 2]).permutation(distinct)
         rest = self._select(np.sort(order[count:]), f"Held out for evaluation: {count:,}")
-        rest.examples = rest._mix(rest._distinct)
+        rest.examples = rest._mix(rest.examples)
         held_out = self._select(np.sort(order[:count]), "Held out of the training data")
         held_out._weights, held_out.store = None, copy.copy(self.store)
         held_out.store.notes = Notes()  # the training data's summary has them
         return rest, held_out
 
+    def compared_with(self, train: "Dataset") -> Self:
+        """The same data set, whose summary says how much of it is also in `train`."""
+        shared = np.isin(self.column("key")[:, 0], train.column("key")[:, 0]).sum()
+        where = "the stream's first window" if train.stream else "the training data"
+        note = f"Also in {where}, by prompt and apart from case and spacing: {shared:,} of {len(self):,}"
+        return self._select(self.examples, note)
+
     def _select(self, examples: np.ndarray, note: str) -> Self:
         selection = copy.copy(self)
-        selection.examples = selection._distinct = examples
+        selection.examples = examples
         selection._selection_notes = [*self._selection_notes, note]
         return selection
 
@@ -197,9 +205,11 @@ class Dataset:
     @property
     def stop_token_ids(self) -> tuple[int, ...]:
         """The tokens that end what the model is taught to write."""
-        tags = self._encoder.chat.end_of_turn if self.chat_template else []
-        added = self.tokenizer.get_added_vocab()
-        stops = [added[tag] for tag in tags if tag in added]
+        added, stops = self.tokenizer.get_added_vocab(), []
+        if self.chat_template:
+            chat = self._encoder.chat
+            stops = [added[tag] for tag in chat.end_of_turn if tag in added]
+            stops += [added[tag] for tag in chat.end_of_call if added.get(tag) in self.store.token_ids]
         if not stops or (self.store.index["kind"] != CHAT).any():
             stops.append(self.tokenizer.eos_token_id)
         return tuple(dict.fromkeys(stops))
@@ -241,12 +251,14 @@ class Dataset:
         lines = [
             f"{'Streamed. In the first window: ' if self.stream else ''}{len(lengths):,} "
             f"{'pairs' if self.is_preference else 'examples'} ({kinds}), {tokens:,} tokens, "
-            f"{trained / tokens:.0%} trained; length: median {np.median(lengths):.0f}, longest {lengths.max()}"
+            f"{trained / tokens:.0%} trained; median length {np.median(lengths):.0f}, longest {lengths.max()}"
         ]
         if len(self._source_names) > 1:
             counts = np.bincount(self.column("source")[:, 0], minlength=len(self._source_names))
             for name, count in zip(self._source_names, counts, strict=True):
                 lines.append(f"From {name}: {count:,} ({count / len(lengths):.0%})")
+        if self._weights and (repeats := len(self.examples) - len(np.unique(self.examples))):
+            lines.append(f"Repeats that make up the shares in data.weights: {repeats:,}")
         tags = self._encoder.chat.end_of_turn if self.chat_template else []
         for tag in tags:
             if tag not in self.tokenizer.get_added_vocab():

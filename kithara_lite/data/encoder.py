@@ -15,7 +15,7 @@ from kithara_lite.data.tokenizer import PieceTokenizer
 from kithara_lite.errors import UserError
 
 # Raise this whenever the same input would give other tokens, so that old caches aren't used.
-_VERSION = 1
+_VERSION = 3
 _BATCH_RECORDS, _BATCH_CHARACTERS = 2000, 2_000_000
 
 
@@ -110,6 +110,8 @@ class Encoder:
         elif isinstance(example, Completion):
             if not example.completion.strip():
                 raise Dropped("an answer is empty")
+            if not example.prompt.strip():
+                note("Rows whose prompt is empty")
             draft = _Draft([example.prompt, example.completion], COMPLETION, True)
         else:
             text, spans = self.chat.spans(example, note)
@@ -151,7 +153,7 @@ class Encoder:
         if draft.needs_eos:
             pieces[1].append(self._eos_id)
         prompt = draft.pieces[1] if draft.kind == TEXT else "".join(draft.pieces[: len(pieces) // 2 * 2 - 1])
-        key = _key("".join(prompt.casefold().split()))
+        key = _key(" ".join(prompt.casefold().split()))
         return Sequence(list(itertools.chain(*pieces)), list(map(len, pieces)), source, key, draft.kind)
 
     def _cut(self, sequence: Sequence) -> Sequence:

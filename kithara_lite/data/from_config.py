@@ -36,6 +36,8 @@ def datasets_from_config(config: Config, tokenizer: Any) -> tuple[Dataset | None
         held_out = build(_names(data.eval), splits=("validation", "test"))
     if train and data.max_examples:
         train = train.sample(data.max_examples, seed)
+    if train and held_out:
+        held_out = held_out.compared_with(train)
     if data.packing:
         return train and train.to_packed_dataset(), held_out and held_out.to_packed_dataset()
     return train, held_out

@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 Message = dict[str, Any]
@@ -65,6 +66,7 @@ class Notes:
         ]
 
 
+@lru_cache(maxsize=1024)
 def column_key(name: object) -> str:
     """Column names match whatever their case and spacing."""
     return re.sub(r"[\s_-]+", "_", str(name).strip()).casefold()

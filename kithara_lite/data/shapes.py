@@ -92,7 +92,7 @@ class Shaper:
         cells = {part: row[column] for part, column in layout.columns.items()}
         for part, template in (("prompt", self.prompt), ("completion", self.completion)):
             if template is not None:
-                cells[part] = _fill(template, cells)
+                cells[part] = _fill(template, cells, layout.columns)
         if layout.shape == "text":
             return [Text(as_text(cells.get("completion", cells.get("text")), "the text"))], layout.unused
         if self.task == "preference":
@@ -222,10 +222,11 @@ def _nothing_fits(task: Task, names: list[str]) -> str:
         return f'{problem}. Name the one with the text: column_mapping={{"text": "{(names or ["..."])[0]}"}}'
     if {"chosen", "rejected"} <= set(map(column_key, names)):
         return f"{problem} for sft. For preference pairs, set train.objective=dpo"
-    useful = [name for name in names if not _METADATA.fullmatch(column_key(name))]
-    useful = useful if len(useful) > 1 else names
+    useful = [name for name in names if not re.fullmatch(r"(.*_)?id|unnamed.*", column_key(name))]
     if len(useful) < 2:
-        return f"{problem}. A row needs a prompt and a completion, or messages, or text"
+        return (
+            f"{problem}. A row needs a prompt and a completion, or messages, or text; null counts as missing"
+        )
     first, last = useful[0], useful[-1]
     return (
         f"{problem}. Say what to train on, for example:\n"
@@ -251,16 +252,17 @@ def _fields(template: str | None) -> list[str]:
     return [field for field in _FIELD.findall(template or "") if field]
 
 
-def _fill(template: str, cells: dict[str, Any]) -> str:
+def _fill(template: str, cells: dict[str, Any], columns: dict[str, Any]) -> str:
     def replace(match: re.Match[str]) -> str:
         if not match[1]:
             return match[0][0]
         value = cells[match[0]]
-        # {answers.text[0]} reaches into a cell. A cell of plain text was found by its whole name.
-        for step in [] if isinstance(value, str) else re.findall(r"[.\[]([^.\[\]]+)", match[1]):
+        # {answers.text[0]} reaches into a cell, unless a column has that very name.
+        whole = column_key(match[1]) == column_key(columns[match[0]])
+        for step in [] if whole else re.findall(r"[.\[]([^.\[\]]+)", match[1]):
             try:
-                value = value[step if isinstance(value, Mapping) else int(step)]
-            except (LookupError, TypeError, ValueError):
+                value = value[step] if isinstance(value, Mapping) else as_list(value, step)[int(step)]
+            except (LookupError, ValueError, BrokenRecord):
                 raise BrokenRecord(f"{match[0]} finds nothing in {excerpt(cells[match[0]])}") from None
         value = value.tolist() if hasattr(value, "tolist") else value
         if isinstance(value, dict | list):

@@ -1,5 +1,6 @@
 """Turn whatever the user names or passes into sources of records."""
 
+import copy
 import hashlib
 import json
 import os
@@ -133,7 +134,7 @@ class SourceOpener:
                 for record in part.read(notes):
                     row = {"text": record.row.text} if isinstance(record.row, Text) else record.row
                     if not isinstance(row, BrokenRecord):
-                        row = function(row)
+                        row = function(copy.deepcopy(row))  # it may change the row, which is read twice
                     yield record._replace(row=Text(row) if isinstance(row, str) else row)
 
             return Part(read, lambda: _rows_digest(read(Notes()), whole=not self.streaming))
@@ -163,9 +164,11 @@ def _not_found(name: str) -> str:
 def _iterate_rows(source: Any) -> Iterable[Any]:
     if hasattr(source, "iter_rows") and hasattr(source, "context"):  # Ray
         source.context.execution_options.preserve_order = True  # every host must see the same order
-        return source.iter_rows()
+        return map(_without_nulls, source.iter_rows())
     if hasattr(source, "iloc") and hasattr(source, "columns"):  # pandas
         return source.astype(object).where(source.notna(), None).to_dict("records")
+    if hasattr(source, "features") and hasattr(source, "column_names"):  # `datasets`
+        return map(_without_nulls, source)
     if isinstance(source, Mapping):
         raise UserError(
             f"The data is a mapping with the keys {', '.join(map(str, source))}. Pass a list of rows, or "
@@ -174,6 +177,13 @@ def _iterate_rows(source: Any) -> Iterable[Any]:
     if not isinstance(source, Iterable):
         raise UserError(f"Can't read rows from a {type(source).__name__}. Pass a file or a list of dicts.")
     return source
+
+
+def _without_nulls(value: Any) -> Any:
+    """Arrow gives each object the keys of all the others as nulls, which a tool call would be trained on."""
+    if isinstance(value, Mapping):
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+    return [_without_nulls(item) for item in value] if isinstance(value, list) else value
 
 
 def _rows_digest(records: Iterator[Record], whole: bool) -> str:
@@ -201,7 +211,7 @@ def _read_parquet(path: str) -> Iterator[Record]:
         try:
             batches = pyarrow.parquet.ParquetFile(file).iter_batches(batch_size=1024)
             for number, row in enumerate((row for batch in batches for row in batch.to_pylist()), 1):
-                yield Record(f"{path}, row", number, row)
+                yield Record(f"{path}, row", number, _without_nulls(row))
         except pyarrow.ArrowException as error:
             raise UserError(f"{path} isn't a whole Parquet file ({error}). Copy it again.") from error
 

@@ -60,7 +60,8 @@ class TokenStore:
             return cls._open(folder)
         except OSError as error:
             raise UserError(
-                f"Can't write the token cache in {folder.parent}: {error}. Set cache_dir to a folder with room."
+                f"Can't write the token cache in {folder.parent}: {error}. "
+                "Set cache_dir to a folder that you can write, with room."
             ) from error
         finally:
             shutil.rmtree(draft, ignore_errors=True)

@@ -12,13 +12,13 @@ import numpy as np
 from kithara_lite.console import warn
 from kithara_lite.data.encoder import Encoder
 from kithara_lite.data.packing import Packing, empty_batch, fill_row
-from kithara_lite.data.records import Notes, Record, Text
+from kithara_lite.data.records import Notes, Record
 from kithara_lite.data.sources import Part, Source
 from kithara_lite.data.store import TokenStore
 from kithara_lite.errors import UserError
 
 WINDOW_RECORDS = 20_000
-_CHARACTERS_A_RECORD = 2000  # a passage of a text file counts as several records
+_CHARACTERS_A_RECORD = 2000  # a long text counts as several records, to bound a window's memory
 _OPEN_FILES = 16
 
 
@@ -74,7 +74,8 @@ def _in_windows(records: Iterator[Record]) -> Iterator[list[Record]]:
     window, size = [], 0
     for record in records:
         window.append(record)
-        size += 1 + (len(record.row.text) // _CHARACTERS_A_RECORD if isinstance(record.row, Text) else 0)
+        cells = record.row.values() if isinstance(record.row, dict) else [getattr(record.row, "text", "")]
+        size += 1 + sum(len(cell) for cell in cells if isinstance(cell, str)) // _CHARACTERS_A_RECORD
         if size >= WINDOW_RECORDS:
             yield window
             window, size = [], 0

@@ -1,0 +1,65 @@
+"""`kithara-lite data`: show what will be learned, before any chip is paid for."""
+
+import argparse
+from collections.abc import Iterator
+from typing import Any
+
+from kithara_lite.console import say, warn
+from kithara_lite.errors import UserError
+
+TAKES_CONFIG = True
+_EXAMPLES_SHOWN = 3
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--limit",
+        type=int,
+        metavar="N",
+        help=f"examples to show (default: {_EXAMPLES_SHOWN}; with --json, all)",
+    )
+
+
+def run(args: argparse.Namespace) -> Iterator[dict[str, Any]] | None:
+    config = args.config
+    if args.limit is not None and args.limit < 0:
+        raise UserError(f"--limit is {args.limit}. It must be 0 or more.")
+    if not config.data.train and not config.data.eval:
+        raise UserError("There is no data to show. Set data.train, as in data.train=rows.jsonl.")
+
+    from kithara_lite.data import inspection
+    from kithara_lite.data.dataloader import Dataloader
+    from kithara_lite.data.from_config import datasets_from_config
+    from kithara_lite.formats.source import ModelSource
+
+    model = ModelSource(config.model.name, config.model.revision, config.cache_dir, config.model.new_tokens)
+    train, held_out = datasets_from_config(config, model.tokenizer())
+    shown = train or held_out
+    assert shown is not None
+    if not args.json:
+        inspection.show_examples(shown, _EXAMPLES_SHOWN if args.limit is None else args.limit)
+
+    rows = config.train.batch_size or config.train.per_device_batch_size
+    for title, dataset in (("Training data", train), ("Evaluation data", held_out)):
+        if dataset is None:
+            continue
+        plan = Dataloader(dataset).plan(rows)
+        lines = [
+            *dataset.summary(),
+            f"{'Packed' if dataset.packed else 'Not packed'}: {plan.row_count:,} rows of "
+            f"{plan.row_length:,} positions, {plan.fill:.1%} filled",
+        ]
+        if dataset is train and plan.steps_per_epoch:
+            assumed = "" if config.train.batch_size else " (one device is assumed; train.batch_size fixes it)"
+            lines.append(f"Steps an epoch: {plan.steps_per_epoch:,}, at a batch size of {rows}{assumed}")
+        say(title, style="bold")
+        for line in [*lines, "Lengths in tokens:", *inspection.length_histogram(dataset)]:
+            say(f"  {line}")
+        if dataset.largest_token_id >= model.spec.vocab_size:
+            token = dataset.tokenizer.convert_ids_to_tokens(dataset.largest_token_id)
+            warn(
+                f"The data has the token {token} (id {dataset.largest_token_id:,}), past the "
+                f"{model.spec.vocab_size:,} rows of the model's embedding, so training will refuse it. Use "
+                "the model's own tokenizer, or data.chat_template=plain."
+            )
+    return inspection.describe_examples(shown, args.limit) if args.json else None

@@ -1,0 +1,71 @@
+"""Show a data set's examples and lengths as the model will see them."""
+
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from rich.text import Text
+
+from kithara_lite.console import console, printable, say
+from kithara_lite.data.datasets import Dataset
+from kithara_lite.data.store import trained_spans
+from kithara_lite.data.tokenizer import decode, decode_span
+
+_BARS, _BAR_WIDTH = 8, 40
+_LONGEST_RUN_SHOWN = 1200
+
+
+def _sequences(dataset: Dataset, limit: int | None) -> list[int]:
+    return dataset.sequences(np.unique(dataset.examples)[:limit]).ravel().tolist()
+
+
+def describe_examples(dataset: Dataset, limit: int | None) -> Iterator[dict[str, Any]]:
+    """Each example once, in file order. A preference pair gives two, told apart by `side`."""
+    tokenizer = dataset.tokenizer
+    for sequence in _sequences(dataset, limit):
+        token_ids, trained = dataset.store[sequence]
+        yield {
+            "token_ids": token_ids.tolist(),
+            "text": decode(tokenizer, token_ids.tolist()),
+            "trained": [decode_span(tokenizer, token_ids, *span) for span in trained_spans(trained)],
+            **({"side": ("chosen", "rejected")[sequence % 2]} if dataset.is_preference else {}),
+        }
+
+
+def show_examples(dataset: Dataset, limit: int) -> None:
+    coloured = console.color_system is not None and not console.no_color
+    opening, closing = ("", "") if coloured else ("[[", "]]")
+    for sequence in _sequences(dataset, limit):
+        token_ids, trained = dataset.store[sequence]
+        number, side = divmod(sequence, dataset.sequences_per_example)
+        name = f"Pair {number + 1}, {('chosen', 'rejected')[side]}" if dataset.is_preference else None
+        how = "highlighted" if coloured else "in [[ ]]"
+        say(
+            f"{name or f'Example {number + 1}'}: {len(trained)} tokens, {trained.sum()} trained ({how})",
+            "bold",
+        )
+        text = Text()
+        edges = [0, *itertools.chain(*trained_spans(trained)), len(token_ids)]
+        for run, (start, end) in enumerate(itertools.pairwise(edges)):
+            piece = printable(_shortened(decode_span(dataset.tokenizer, token_ids, start, end)))
+            text.append(opening + piece + closing if run % 2 else piece, "black on green" if run % 2 else "")
+        console.print(text, end="\n\n")
+
+
+def _shortened(text: str) -> str:
+    half, hidden = _LONGEST_RUN_SHOWN // 2, len(text) - _LONGEST_RUN_SHOWN
+    return f"{text[:half]} ...{hidden:,} characters not shown... {text[-half:]}" if hidden > 100 else text
+
+
+def length_histogram(dataset: Dataset) -> list[str]:
+    lengths = dataset.column("length").ravel()
+    shortest, longest = int(lengths.min()), int(lengths.max())
+    width = (longest - shortest) // _BARS + 1
+    counts = np.bincount((lengths - shortest) // width).tolist()
+    lines = []
+    for number, count in enumerate(counts):
+        low = shortest + number * width
+        bar = "#" * -(-count * _BAR_WIDTH // max(counts))
+        lines.append(f"{low:>7} to {min(low + width - 1, longest):<6} {bar:<{_BAR_WIDTH}} {count:,}")
+    return lines
