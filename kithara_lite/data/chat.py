@@ -14,6 +14,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from kithara_lite.data.messages import REASONING_KEYS
 from kithara_lite.data.records import BrokenRecord, Conversation, Dropped, Message
 from kithara_lite.data.tokenizer import opening_ids
 from kithara_lite.errors import UserError
@@ -245,7 +246,7 @@ def _check_nothing_is_lost(messages: list[Message], text: str, marks: Marks, rem
                 raise BrokenRecord(f"the chat template leaves out message {index + 1} ({message['role']})")
             remarks.append("Rows where the chat template leaves out the text beside a tool call")
         inline = content.rpartition("</think>")[0].replace("<think>", "")
-        reasoning = message.get("reasoning_content") or message.get("thinking") or inline
+        reasoning = next((message[key] for key in REASONING_KEYS if message.get(key)), inline)
         if message["role"] == "assistant" and reasoning.strip() not in text:
             remarks.append("Rows where the chat template drops reasoning text, which is then not trained")
 

@@ -4,21 +4,19 @@ import copy
 import hashlib
 import json
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, Self
 
 import numpy as np
-from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
-from kithara_lite.console import console, say
 from kithara_lite.data.chat import find_template
 from kithara_lite.data.encoder import CHAT, KINDS, TEXT, Encoder
-from kithara_lite.data.records import Notes, Record
+from kithara_lite.data.records import Notes
 from kithara_lite.data.shapes import Shaper, Task
-from kithara_lite.data.sources import Source, SourceOpener
+from kithara_lite.data.sources import SourceOpener, read_all
 from kithara_lite.data.store import TokenStore, trained_spans
 from kithara_lite.data.streaming import Stream
-from kithara_lite.data.tokenizer import decode, decode_span, load_tokenizer
+from kithara_lite.data.tokenizer import choose_tokenizer, decode, decode_span
 from kithara_lite.errors import UserError
 from kithara_lite.locations import cache_folder
 
@@ -56,16 +54,13 @@ class Dataset:
         splits: Sequence[str] = ("train",),
         cache_dir: str | os.PathLike[str] | None = None,
     ) -> None:
-        if (tokenizer is None) == (tokenizer_handle is None):
-            raise UserError("Pass either tokenizer or tokenizer_handle, such as the model's hub id.")
         if not isinstance(max_seq_len, int) or max_seq_len < 2:
             raise UserError(f"max_seq_len is {max_seq_len!r}. It must be a whole number, 2 or more.")
         if self._task == "text" and (prompt or chat or chat_template):
             raise UserError("Plain text has no prompt or chat template. Use SFTDataset for those.")
         if streaming and self.is_preference:
             raise UserError("Preference pairs can't be streamed. Set data.streaming=false.")
-        handle = tokenizer_handle or tokenizer
-        self.tokenizer = load_tokenizer(handle) if isinstance(handle, str | os.PathLike) else tokenizer
+        self.tokenizer = choose_tokenizer(tokenizer, tokenizer_handle)
         self.max_seq_len, self.packed = max_seq_len, False
         self.cache = cache_folder(os.fspath(cache_dir) if cache_dir else None) / "tokens"
 
@@ -91,7 +86,7 @@ class Dataset:
             self.store = self.stream.tokenise(next(self.stream.windows(0, Notes())))
         else:
             self.store = TokenStore.cached(
-                self.cache / self._content, lambda notes: encoder.encode(_read_all(sources, notes), notes)
+                self.cache / self._content, lambda notes: encoder.encode(read_all(sources, notes), notes)
             )
         examples = np.arange(len(self.store.index) // self.sequences_per_example)
         if not len(examples):
@@ -289,23 +284,3 @@ class PreferenceDataset(Dataset):
 
 def _hash(*parts: Any) -> str:
     return hashlib.sha256(json.dumps(parts, default=list).encode()).hexdigest()[:32]
-
-
-def _read_all(sources: list[Source], notes: Notes) -> Iterator[Record]:
-    parts = [(number, part) for number, source in enumerate(sources) for part in source.parts]
-    columns = (
-        TextColumn("Tokenising"),
-        BarColumn(),
-        TextColumn("{task.completed:,} rows"),
-        TimeElapsedColumn(),
-    )
-    live = console.is_terminal or console.is_jupyter
-    with Progress(*columns, console=console, transient=True, disable=not live) as progress:
-        task = progress.add_task("", total=None)
-        records = (record._replace(source=number) for number, part in parts for record in part.read(notes))
-        for count, record in enumerate(records, 1):
-            if count % 500 == 0:
-                progress.update(task, completed=count)
-            if count % 200_000 == 0 and not live:
-                say(f"Tokenised {count:,} rows")
-            yield record

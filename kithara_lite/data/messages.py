@@ -8,6 +8,7 @@ from kithara_lite.data.json_reader import TypedFloat, parse_json
 from kithara_lite.data.records import BrokenRecord, Message, excerpt
 
 MAX_MESSAGES = 2000
+REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 _ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
     **dict.fromkeys(("user", "human"), "user"),
@@ -88,12 +89,13 @@ def _read_message(turn: Any, what: str) -> Message:
         if role != "assistant":
             raise BrokenRecord(f"{what} calls a tool, which only the assistant can")
         message["tool_calls"] = [_read_call(call, f"{what}'s tool call") for call in calls]
-    for key in ("name", "tool_call_id", "reasoning_content", "thinking"):
+    for key in ("name", "tool_call_id", *REASONING_KEYS):
         if key in turn:
             message[key] = as_text(turn[key], f"{what}'s {key}")
-    if turn.get("weight", 1) not in (0, 1):
-        raise BrokenRecord(f"{what} has the weight {excerpt(turn['weight'])}; use 1, or 0 for context")
-    return {**message, "weight": 0} if turn.get("weight") == 0 else message
+    weight = next((turn[key] for key in ("weight", "train", "loss") if key in turn), 1)
+    if weight not in (0, 1):
+        raise BrokenRecord(f"{what} has the weight {excerpt(weight)}; use 1, or 0 for context")
+    return message if weight else {**message, "weight": 0}
 
 
 def _content(content: Any, what: str) -> str:

@@ -161,8 +161,11 @@ def _history(value: Any) -> list[Message]:
 
 def _conversation(cells: dict[str, Any], messages: list[Message]) -> Conversation:
     system = as_text(cells.get("system", ""), "the system prompt")
-    if system.strip() and not (messages and messages[0]["role"] == "system"):
+    own = messages[0]["content"] if messages and messages[0]["role"] == "system" else None
+    if system.strip() and own is None:
         messages = _turns(system, "system") + messages
+    elif system.strip() and own != system:
+        raise BrokenRecord("its system column and its system turn differ. Keep one")
     return Conversation(messages, read_tools(cells.get("tools", []), "tools"))
 
 

@@ -10,6 +10,9 @@ from dataclasses import dataclass
 from functools import partial
 from typing import IO, Any
 
+from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
+
+from kithara_lite.console import console, say
 from kithara_lite.data.csv_reader import KnowsColumns, read_csv
 from kithara_lite.data.files import file_digest, file_suffix, find_files, open_bytes, open_text
 from kithara_lite.data.json_reader import read_json
@@ -140,6 +143,27 @@ class SourceOpener:
             return Part(read, lambda: _rows_digest(read(Notes()), whole=not self.streaming))
 
         return Source(source.name, [format_part(part) for part in source.parts])
+
+
+def read_all(sources: list[Source], notes: Notes) -> Iterator[Record]:
+    """Every record in order, with a progress bar."""
+    parts = [(number, part) for number, source in enumerate(sources) for part in source.parts]
+    columns = (
+        TextColumn("Tokenising"),
+        BarColumn(),
+        TextColumn("{task.completed:,} rows"),
+        TimeElapsedColumn(),
+    )
+    live = console.is_terminal or console.is_jupyter
+    with Progress(*columns, console=console, transient=True, disable=not live) as progress:
+        task = progress.add_task("", total=None)
+        records = (record._replace(source=number) for number, part in parts for record in part.read(notes))
+        for count, record in enumerate(records, 1):
+            if count % 500 == 0:
+                progress.update(task, completed=count)
+            if count % 200_000 == 0 and not live:
+                say(f"Tokenised {count:,} rows")
+            yield record
 
 
 def _is_source(item: Any) -> bool:

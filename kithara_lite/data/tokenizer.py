@@ -23,6 +23,20 @@ def load_tokenizer(name: str | os.PathLike[str]) -> Any:
         ) from error
 
 
+def choose_tokenizer(tokenizer: Any, handle: str | None) -> Any:
+    """Kithara's pair of arguments, of which one is given."""
+    if (tokenizer is None) == (handle is None):
+        raise UserError("Pass either tokenizer or tokenizer_handle, such as the model's hub id.")
+    if tokenizer is None or isinstance(tokenizer, str | os.PathLike):
+        tokenizer = load_tokenizer(handle or tokenizer)
+    if not hasattr(tokenizer, "backend_tokenizer"):
+        raise UserError(
+            f"The tokenizer is a {type(tokenizer).__name__}. Pass a transformers tokenizer that has a "
+            "tokenizer.json, such as model.tokenizer, or its hub id as tokenizer_handle."
+        )
+    return tokenizer
+
+
 def opening_ids(tokenizer: Any) -> list[int]:
     """What the tokenizer itself puts before a text: its BOS, or nothing."""
     bare = tokenizer.encode("a", add_special_tokens=False)
@@ -50,11 +64,6 @@ class PieceTokenizer:
     """
 
     def __init__(self, tokenizer: Any) -> None:
-        if not hasattr(tokenizer, "backend_tokenizer"):
-            raise UserError(
-                f"The tokenizer is a {type(tokenizer).__name__}. Pass a transformers tokenizer that has a "
-                "tokenizer.json, or its hub id as tokenizer_handle."
-            )
         self.opening = opening_ids(tokenizer)  # these calls also clear any padding and truncation
         self._backend = tokenizer.backend_tokenizer
         self._special_by_ending: dict[str, list[str]] = {}

@@ -176,9 +176,10 @@ def test_calls_are_refused_under_a_template_without_them(template):
         dataset(template, [OPENAI])
 
 
-def test_a_turn_of_weight_zero_is_context():
+@pytest.mark.parametrize("flag", [{"weight": 0}, {"train": False}, {"loss": False}])
+def test_a_turn_of_weight_zero_is_context(flag):
     row = chat("Q", "A", "R", "B", "unanswered")
-    row["messages"][1]["weight"] = 0
+    row["messages"][1] |= flag
     assert trained(dataset(CHATML, [row])) == [["B<|im_end|>"]]
 
 

@@ -104,6 +104,7 @@ def test_columns_that_are_not_used_are_named():
         ({"messages": [{"role": "narrator", "content": "A"}]}, {}, "role 'narrator'"),
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, {}, "only text"),
         ({"messages": [USER] * 2001}, {}, "limit is 2,000"),
+        ({**chat("Q", "A", system="S"), "system": "T"}, {}, "Keep one"),
         ([1, 2], {}, "should be an object"),
     ],
 )
@@ -180,6 +181,7 @@ def test_arguments_that_cannot_apply_are_refused():
     for call, message in [
         (lambda: SFTDataset(rows), "tokenizer or tokenizer_handle"),
         (lambda: SFTDataset(rows, tokenizer, "name"), "tokenizer or tokenizer_handle"),
+        (lambda: SFTDataset(rows, object()), "Pass a transformers tokenizer"),
         (lambda: SFTDataset(rows, tokenizer, max_seq_len=1), "max_seq_len"),
         (lambda: SFTDataset({"train": rows}, tokenizer), "one split"),
         (lambda: TextCompletionDataset(rows, tokenizer, chat=True), "SFTDataset"),
