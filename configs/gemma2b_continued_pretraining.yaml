@@ -9,4 +9,3 @@ train:
 optimizer:
   learning_rate: 1e-5
   weight_decay: 0.1
-  b2: 0.95

@@ -28,7 +28,7 @@ from kithara_lite.training.compilation import keep_compiled_programs
 class CustomModel(Trainable):
     """A causal Keras model or Flax NNX module from token ids [rows, seq] to logits [rows, seq, vocab].
 
-    `Trainer(model=...)` wraps one by itself. Wrap it yourself to choose the mesh, or the NNX variables to train:
+    `Trainer(model=...)` wraps one by itself. Wrap it yourself to choose the mesh or NNX's trained variables:
 
         CustomModel(module, sharding_strategy="data", trainable=nnx.LoRAParam)
 

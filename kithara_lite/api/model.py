@@ -325,5 +325,5 @@ KerasHubModel = Model
 def _logits(decoder: Decoder, weights: Weights, tokens: jax.Array) -> jax.Array:
     positions = np.broadcast_to(np.arange(tokens.shape[1]), tokens.shape)
     batch: Any = {"tokens": tokens, "positions": positions, "segments": np.ones(tokens.shape, np.int32)}
-    logits = replace(decoder, remat="none").predict(weights, batch).logits()
+    logits = replace(decoder, remat="none", unroll=False).predict(weights, batch).logits()
     return jax.lax.with_sharding_constraint(logits, replicated(decoder.mesh))

@@ -11,6 +11,7 @@ from kithara_lite.api.run_plan import RunPlan
 from kithara_lite.config.loading import dump_config
 from kithara_lite.config.schema import Config
 from kithara_lite.errors import UserError
+from kithara_lite.formats.destination import Destination
 from kithara_lite.parallel.hosts import from_first_host
 from kithara_lite.reporting.events import Callback, Record, TrainResult
 from kithara_lite.reporting.report import Report
@@ -92,6 +93,7 @@ class RunOutputs:
             return None
 
     def _write_config(self, text: str) -> None:
+        Destination(self.export_dir).check()  # now, and not after hours of training
         target = self.path / "config.yaml"
         if target.exists() and not target.read_bytes().startswith(_HEADER.encode()):
             raise UserError(

@@ -20,11 +20,16 @@ def run_info(
 ) -> RunInfo:
     mesh = step.network.mesh
     chip = chip_for_device_kind(first_device(mesh).device_kind)
-    data = [*train.dataset.summary(), *(held_out.dataset.summary() if held_out else ())]
+    data = _titled("Training data", train) + _titled("Held-out data", held_out)
     peak_flops = chip.flops * mesh.size if chip else None
     return RunInfo(
         first_step, last_step, _summary(step, last_step), data, step.network.flops_per_token(), peak_flops
     )
+
+
+def _titled(title: str, loader: Dataloader | None) -> list[str]:
+    lines = loader.dataset.summary() if loader else []
+    return [f"  {line}" if number else f"{title}: {line}" for number, line in enumerate(lines)]
 
 
 def _summary(step: TrainStep, last_step: int) -> dict[str, str]:

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from kithara_lite.config.arguments import load_section
+from kithara_lite.config.loading import load_section
 from kithara_lite.config.schema import MeshConfig
 from kithara_lite.data.datasets import Dataset
 from kithara_lite.errors import UserError, suggest

@@ -13,8 +13,7 @@ from kithara_lite.api.held_out import choose_objective
 from kithara_lite.api.run import Run
 from kithara_lite.api.run_outputs import RunOutputs
 from kithara_lite.api.trainable import Trainable
-from kithara_lite.config.arguments import load_section
-from kithara_lite.config.loading import load_config
+from kithara_lite.config.loading import load_config, load_section
 from kithara_lite.config.schema import Config, TrainConfig
 from kithara_lite.data.dataloader import Dataloader
 from kithara_lite.errors import UserError

@@ -41,6 +41,9 @@ class ModelConfig(Section):
     remat: Remat = "auto"
     """What a layer keeps for the backward pass, from `full` (its input alone) to `none` (everything).
     `auto` is the least recomputation that fits."""
+    unroll: Literal["auto"] | bool = "auto"
+    """Compile every layer apart instead of scanning one: slower to compile, and no copies of what is kept.
+    `auto` does so on TPUs, for narrow models that keep the MLP's activations."""
     quantize: Quantization | None = None
     """Hold the layers' frozen matrices in 8 or 4 bits. Needs LoRA."""
     offload_activations: bool = False

@@ -17,7 +17,7 @@ from kithara_lite.models import layout
 from kithara_lite.models.layers import LayerContext, abstract_layer, rms_norm
 from kithara_lite.models.network import Batch, Weights
 from kithara_lite.models.precision import compute_dtype, resolve_precision
-from kithara_lite.models.remat import rematerialised
+from kithara_lite.models.remat import rematerialised, unrolls
 from kithara_lite.models.spec import LoraSpec, ModelSpec
 from kithara_lite.ops.attention import Attention
 from kithara_lite.ops.loss import Head
@@ -55,6 +55,7 @@ class Decoder:
     attention: Attention
     quantize: str | None = None
     remat: str = "full"
+    unroll: str | bool = False
     offload_activations: bool = False
     # What the data is known to be like. Both save work and change no result.
     longest_example: int | None = None
@@ -74,9 +75,8 @@ class Decoder:
         precision = resolve_precision(config.precision, first_device(mesh), spec.hidden_size)
         kernel = _choose_kernel(config.attention, first_device(mesh).platform, precision, spec)
         attention = Attention(mesh, kernel, spec.attention_cap, config.attention_block)
-        return cls(
-            spec, lora, mesh, precision, attention, config.quantize, config.remat, config.offload_activations
-        )
+        memory = (config.quantize, config.remat, config.unroll, config.offload_activations)
+        return cls(spec, lora, mesh, precision, attention, *memory)
 
     @property
     def dtype(self) -> np.dtype:
@@ -111,11 +111,10 @@ class Decoder:
             context = LayerContext(ropes[rope if len(ropes) > 1 else 0], partial(attend_with, window), keys)
             return self.layer(layer_weights, x, context)
 
-        run = rematerialised(layer, self.remat, self.offload_activations)
+        unrolled = unrolls(self.unroll, self.spec, self.remat, first_device(self.mesh).platform)
+        run = rematerialised(layer, self.remat, self.offload_activations, in_scan=not unrolled)
         per_layer = (self.stacked(weights), np.arange(len(self.spec.layers)), rope_choices, window_choices)
-        x, _ = jax.lax.scan(
-            lambda x, one: (run(x, *one), None), self.embed(weights, batch["tokens"]), per_layer
-        )
+        x = (_unrolled if unrolled else _scanned)(run, self.embed(weights, batch["tokens"]), per_layer)
         return self.finish(weights, x, batch)
 
     def embed(self, weights: Weights, tokens: Array) -> Array:
@@ -195,6 +194,18 @@ class Decoder:
         """No token sees past its own example, so the longest example is a window too."""
         tightest = min(window or row_length, self.longest_example or row_length)
         return tightest if tightest < row_length else None
+
+
+def _scanned(layer: Callable[..., Array], x: Array, per_layer: tuple) -> Array:
+    return jax.lax.scan(lambda x, one: (layer(x, *one), None), x, per_layer)[0]
+
+
+def _unrolled(layer: Callable[..., Array], x: Array, per_layer: tuple) -> Array:
+    stacks, structure = jax.tree.flatten(per_layer)
+    traced_once = jax.jit(layer)
+    for one in zip(*(jnp.unstack(jnp.asarray(stack)) for stack in stacks), strict=True):
+        x = traced_once(x, *jax.tree.unflatten(structure, one))
+    return x
 
 
 def _choose_kernel(asked: str, platform: str, precision: str, spec: ModelSpec) -> str:

@@ -5,6 +5,8 @@ from collections.abc import Callable
 import jax
 from jax.ad_checkpoint import checkpoint_name
 
+from kithara_lite.models.spec import ModelSpec
+
 # Names given in models/layers.py and the attention kernels, by work saved for each byte kept.
 _ORDER = ("lora", "attention", "qkv", "residual", "gate", "up")
 KEPT: dict[str, tuple[str, ...]] = {
@@ -18,21 +20,30 @@ KEPT: dict[str, tuple[str, ...]] = {
 }
 
 
+def unrolls(setting: str | bool, spec: ModelSpec, level: str, platform: str) -> bool:
+    """A scan copies each kept array into a stack and out again. The narrower the model, the more that costs
+    beside its matrix products: a sixth of the step for Gemma 2 2B. Unrolling triples its compile time."""
+    if isinstance(setting, bool):
+        return setting
+    keeps_mlp = level == "none" or "gate" in KEPT[level]
+    return platform == "tpu" and keeps_mlp and spec.hidden_size <= 3072 and len(spec.layers) <= 36
+
+
 def rematerialised(
-    layer: Callable[..., jax.Array], level: str, offload_input: bool
+    layer: Callable[..., jax.Array], level: str, offload_input: bool, in_scan: bool
 ) -> Callable[..., jax.Array]:
-    """Wrap `layer(x, ...)`, for use inside a scan."""
+    """Wrap `layer(x, ...)`."""
     if level == "none":
         return layer
-    if not offload_input:
-        policy = jax.checkpoint_policies.save_only_these_names(*KEPT[level])
-        return jax.checkpoint(layer, policy=policy, prevent_cse=False)
-    policy = jax.checkpoint_policies.save_and_offload_only_these_names(
-        names_which_can_be_saved=KEPT[level],
-        names_which_can_be_offloaded=["input"],
-        offload_src="device",
-        offload_dst="pinned_host",
-    )
+    policy = jax.checkpoint_policies.save_only_these_names(*KEPT[level])
+    if offload_input:
+        policy = jax.checkpoint_policies.save_and_offload_only_these_names(
+            names_which_can_be_saved=KEPT[level],
+            names_which_can_be_offloaded=["input"],
+            offload_src="device",
+            offload_dst="pinned_host",
+        )
+    # Outside a scan, only a barrier stops XLA from merging the recomputation with the forward pass.
     return jax.checkpoint(
-        lambda x, *rest: layer(checkpoint_name(x, "input"), *rest), policy=policy, prevent_cse=False
+        lambda x, *rest: layer(checkpoint_name(x, "input"), *rest), policy=policy, prevent_cse=not in_scan
     )

@@ -19,6 +19,7 @@ from kithara_lite.parallel.sharding import ROWS, partition
 CHUNK_LOGITS = 2**26  # on one device: 256 MiB in float32
 CHUNK_POSITIONS = 8192  # over all the devices that share a head
 SPARSE_CHUNK_POSITIONS = 1024  # small enough that the last, part-filled chunk wastes little
+SAFE_EXPONENT = 60.0  # exp() of this, summed over any vocabulary, is well within float32
 FLOAT16_BOOST = 1024.0  # lifts small probabilities out of float16's subnormal range
 
 _einsum = partial(jnp.einsum, preferred_element_type=jnp.float32)
@@ -121,7 +122,9 @@ class Head:
 
         logits = self.logits(hidden, table)
         is_target = first_id + jnp.arange(len(table)) == targets[:, None]
-        peak = lax.pmax(logits.max(-1), vocab_axes)
+        # Capped logits can't overflow, so their sums are taken as they are made, without a second pass.
+        is_bounded = self.cap is not None and self.cap <= SAFE_EXPONENT
+        peak = jnp.zeros(len(logits)) if is_bounded else lax.pmax(logits.max(-1), vocab_axes)
         sums = (jnp.exp(logits - peak[:, None]).sum(-1), jnp.where(is_target, logits, 0).sum(-1))
         total, target_logit = lax.psum(sums, vocab_axes)
         log_total = peak + jnp.log(total)

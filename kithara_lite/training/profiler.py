@@ -15,13 +15,23 @@ class Profiler:
     """
 
     def __init__(
-        self, output_path: str | os.PathLike[str], max_profile_steps: int = 5, skip_first_n_steps: int = 5
+        self,
+        output_path: str | os.PathLike[str] = "profiler",
+        max_profile_steps: int = 5,
+        skip_first_n_steps: int = 5,
+        *,
+        mode: str = "xplane",
+        optional_postfix: str = "",
     ) -> None:
+        if mode != "xplane":
+            raise UserError(
+                "Profiler writes XProf traces alone. For Nsight, run the script under nsys profile."
+            )
         if max_profile_steps < 1 or skip_first_n_steps < 0:
             raise UserError(
                 "Profiler: max_profile_steps must be 1 or more, and skip_first_n_steps 0 or more."
             )
-        self.output_path = os.fspath(output_path)
+        self.output_path = os.path.join(output_path, optional_postfix).rstrip("/")
         self.window = (skip_first_n_steps, skip_first_n_steps + max_profile_steps)
         self._tracing = False
 
