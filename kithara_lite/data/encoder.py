@@ -108,7 +108,7 @@ class Encoder:
                 raise Dropped("the text is empty")
             draft = _Draft([example.before, example.text], TEXT, example.ends)
         elif isinstance(example, Completion):
-            if not example.completion.strip():
+            if example.completion.strip() in ("", self._eos):
                 raise Dropped("an answer is empty")
             if not example.prompt.strip():
                 note("Rows whose prompt is empty")

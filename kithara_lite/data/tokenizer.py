@@ -27,8 +27,9 @@ def choose_tokenizer(tokenizer: Any, handle: str | None) -> Any:
     """Kithara's pair of arguments, of which one is given."""
     if (tokenizer is None) == (handle is None):
         raise UserError("Pass either tokenizer or tokenizer_handle, such as the model's hub id.")
-    if tokenizer is None or isinstance(tokenizer, str | os.PathLike):
-        tokenizer = load_tokenizer(handle or tokenizer)
+    tokenizer = tokenizer if handle is None else handle
+    if isinstance(tokenizer, str | os.PathLike):
+        tokenizer = load_tokenizer(tokenizer)
     if not hasattr(tokenizer, "backend_tokenizer"):
         raise UserError(
             f"The tokenizer is a {type(tokenizer).__name__}. Pass a transformers tokenizer that has a "

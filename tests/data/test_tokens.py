@@ -63,8 +63,9 @@ def test_a_cut_answer_gets_no_stop_token_and_a_whole_one_does():
     assert "Rows cut at data.seq_len (6), losing their end: 1 (row 1)" in summary(data)
 
 
-def test_an_empty_answer_is_dropped_and_counted():
-    data = SFTDataset([exchange("Q", "A"), exchange("Q", " ")], make_tokenizer())
+@pytest.mark.parametrize("answer", [" ", "</s>"])
+def test_an_empty_answer_is_dropped_and_counted(answer):
+    data = SFTDataset([exchange("Q", "A"), exchange("Q", answer)], make_tokenizer())
     assert len(data) == 1
     assert "dropped because an answer is empty: 1 (row 2)" in summary(data)
 
