@@ -12,9 +12,9 @@ from kithara_lite.models.families import portable_config
 from kithara_lite.models.spec import LoraSpec
 
 _LOADERS = {
-    "transformers": "from transformers import AutoModelForCausalLM\n\nmodel = AutoModelForCausalLM",
-    "peft": "from peft import AutoPeftModelForCausalLM\n\nmodel = AutoPeftModelForCausalLM",
-    "keras-hub": "from keras_hub.models import CausalLM\n\nmodel = CausalLM",
+    "transformers": ("transformers", "AutoModelForCausalLM", "from_pretrained"),
+    "peft": ("peft", "AutoPeftModelForCausalLM", "from_pretrained"),
+    "keras-hub": ("keras_hub.models", "CausalLM", "from_preset"),
 }
 
 
@@ -22,7 +22,7 @@ def write_json(path: Path, content: dict[str, Any]) -> None:
     path.write_text(json.dumps(content, indent=2) + "\n")
 
 
-def write_tokenizer(folder: Path, source: ModelSource, tokenizer: Any, chat_template: str | None) -> None:
+def write_tokenizer(folder: Path, tokenizer: Any, chat_template: str | None) -> None:
     if chat_template is not None:
         tokenizer = copy.copy(tokenizer)
         tokenizer.chat_template = chat_template
@@ -35,8 +35,9 @@ def write_tokenizer(folder: Path, source: ModelSource, tokenizer: Any, chat_temp
         settings["additional_special_tokens"] = settings.pop("extra_special_tokens")
     write_json(folder / "tokenizer_config.json", settings)
     # Converters to other formats want the SentencePiece model, which transformers no longer saves.
-    if SENTENCEPIECE in source.folder.names and tokenizer.name_or_path == str(source.folder.path):
-        shutil.copyfile(source.folder.fetch(SENTENCEPIECE), folder / SENTENCEPIECE)
+    original = Path(tokenizer.name_or_path, SENTENCEPIECE)
+    if tokenizer.name_or_path and original.is_file():
+        shutil.copyfile(original, folder / SENTENCEPIECE)
 
 
 def write_generation_config(folder: Path, source: ModelSource, stop_token_ids: tuple[int, ...]) -> None:
@@ -59,6 +60,7 @@ def write_model_card(folder: Path, source: ModelSource, lora: LoraSpec | None, l
             f"{'rsLoRA' if lora.rslora else 'LoRA'} of rank {lora.rank} and alpha {lora.alpha:g} was trained "
             f"on {', '.join(lora.targets)}{'' if library == 'peft' else ', and is merged into the weights'}."
         )
+    module, loader, function = _LOADERS[library]
     lines = [
         "---",
         *([f"base_model: {hub_id}"] if hub_id else []),
@@ -69,7 +71,8 @@ def write_model_card(folder: Path, source: ModelSource, lora: LoraSpec | None, l
         f"# A fine-tune of {base}\n",
         f"Made with kithara-lite. {method} The base model's licence applies.\n",
         "```python",
-        f'{_LOADERS[library]}.{"from_preset" if library == "keras-hub" else "from_pretrained"}("path/to/this")',
+        f"from {module} import {loader}\n",
+        f'model = {loader}.{function}("path/to/this")',
         "```\n",
     ]
     (folder / MODEL_CARD).write_text("\n".join(lines), encoding="utf-8")

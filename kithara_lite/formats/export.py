@@ -2,7 +2,7 @@
 
 import functools
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,7 @@ from kithara_lite.errors import UserError
 from kithara_lite.formats import companions, loading, peft
 from kithara_lite.formats.checkpoint import checkpoint_shapes, tensor_names
 from kithara_lite.formats.destination import MODEL_CARD, Destination
+from kithara_lite.formats.keras_hub import presets
 from kithara_lite.formats.source import CONFIG, ModelSource
 from kithara_lite.formats.tensors import INDEX, write_shards
 from kithara_lite.models.families import portable_config
@@ -64,8 +65,6 @@ class Export:
         self._write(folder, "transformers", write, tensors)
 
     def write_keras_hub(self, folder: FolderName, dtype: str) -> None:
-        from kithara_lite.formats.keras_hub import presets
-
         def write(staging: Path) -> None:
             self._write_text_files(staging / presets.HUGGING_FACE_FILES)
             presets.write_preset(staging, self.source.config, dtype, tensors)
@@ -78,16 +77,14 @@ class Export:
         folder: FolderName,
         library: str,
         write: Callable[[Path], None],
-        tensors: Iterator[Any] = iter(()),
+        tensors: Iterable[Any] = (),
     ) -> None:
         with failing_together():
             try:
                 if jax.process_index() == 0:
                     destination = Destination(folder)
-                    if destination.root in (
-                        os.path.realpath(self.source.folder.path),
-                        self.source.name.rstrip("/"),
-                    ):
+                    base = self.source.name.rstrip("/")
+                    if destination.root in (base, os.path.realpath(os.path.expanduser(base))):
                         raise UserError(f"{destination.name} is the base model. Export to another folder.")
                     with destination.staged() as staging:
                         write(staging)
@@ -99,7 +96,7 @@ class Export:
                         pass
 
     def _write_text_files(self, folder: Path) -> None:
-        companions.write_tokenizer(folder, self.source, self.tokenizer, self.chat_template)
+        companions.write_tokenizer(folder, self.tokenizer, self.chat_template)
         companions.write_generation_config(folder, self.source, self.stop_token_ids)
 
     def _adapter(self, lora: LoraSpec) -> dict[str, np.ndarray]:
@@ -137,7 +134,7 @@ class Export:
 
 def push_to_hub(folder: FolderName, repo_id: str) -> str:
     """Upload an export, without any other files in its folder. A new repository is private. Gives its URL."""
-    import huggingface_hub as hub
+    from huggingface_hub import HfApi
 
     destination = Destination(folder)
     if destination.in_bucket:
@@ -145,9 +142,10 @@ def push_to_hub(folder: FolderName, repo_id: str) -> str:
     destination.check()
     if not (names := list(destination.ours())):
         raise UserError(f"{destination.name} holds no export to push.")
+    api = HfApi()
     try:
-        url = hub.create_repo(repo_id.removeprefix("hf://"), private=True, exist_ok=True)
-        hub.upload_folder(
+        url = api.create_repo(repo_id.removeprefix("hf://"), private=True, exist_ok=True)
+        api.upload_folder(
             repo_id=url.repo_id,
             folder_path=destination.root,
             allow_patterns=[*names, MODEL_CARD],

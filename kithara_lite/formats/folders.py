@@ -24,10 +24,20 @@ class Folder:
 
     hub_id: str | None = None
 
-    def __init__(self, label: str, path: Path, names: set[str]) -> None:
+    def __init__(self, label: str, path: Path, names: set[str], fixed: bool = False) -> None:
+        """`fixed` says that whatever is at `path` never changes, as in a cache that is kept by version."""
         self.label = label
         self.path = path
         self.names = names
+        self._fixed = fixed
+
+    def version(self) -> str:
+        """Text that changes when any of the files does."""
+        files = [] if self._fixed else [self.path / name for name in sorted(self.names)]
+        stamps = [
+            (file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in files if file.is_file()
+        ]
+        return f"{self.path.resolve()} {stamps}"
 
     def fetch(self, name: str) -> Path:
         if name not in self.names:
@@ -58,23 +68,23 @@ class Folder:
 class _Bucket(Folder):
     def __init__(self, url: str, cache_dir: str | None) -> None:
         with bucket_errors(url):
-            listing = bucket_filesystem(url).ls(url, detail=True)
+            listing = bucket_filesystem(url).find(url, maxdepth=3, detail=True)
+            if not listing:
+                raise FileNotFoundError(url)
+        start = len(url.removeprefix("gs://")) + 1
         versions = {
-            entry["name"].rsplit("/", 1)[-1]: (
-                entry["size"],
-                str(entry.get("generation") or entry.get("created")),
-            )
-            for entry in listing
-            if entry["type"] == "file"
+            path.lstrip("/")[start:]: (entry["size"], str(entry.get("generation") or entry.get("created")))
+            for path, entry in listing.items()
+            if ".." not in path.split("/")
         }
         key = hashlib.sha256(repr((url, sorted(versions.items()))).encode()).hexdigest()[:16]
-        super().__init__(url, cache_folder(cache_dir) / "models" / key, set(versions))
+        super().__init__(url, cache_folder(cache_dir) / "models" / key, set(versions), fixed=True)
 
     def _download(self, name: str) -> None:
-        self.path.mkdir(parents=True, exist_ok=True)
+        (self.path / name).parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=self.path) as partial, bucket_errors(self.label):
-            bucket_filesystem(self.label).get_file(f"{self.label}/{name}", os.path.join(partial, name))
-            os.replace(os.path.join(partial, name), self.path / name)
+            bucket_filesystem(self.label).get_file(f"{self.label}/{name}", f"{partial}/file")
+            os.replace(f"{partial}/file", self.path / name)
 
 
 class _HubRepository(Folder):
@@ -86,7 +96,7 @@ class _HubRepository(Folder):
         self.hub_id = repo_id
         self._failure: Exception | None = None
         try:
-            listing = hub.model_info(repo_id, revision=revision, timeout=_HUB_TIMEOUT_SECONDS)
+            listing = hub.HfApi().model_info(repo_id, revision=revision, timeout=_HUB_TIMEOUT_SECONDS)
             names = {file.rfilename for file in listing.siblings or ()}
             if first_file not in names:
                 raise Folder(repo_id, Path(), names).lacks(first_file)
@@ -98,8 +108,8 @@ class _HubRepository(Folder):
             cached = hub.try_to_load_from_cache(repo_id, first_file, revision=revision)
             if not isinstance(cached, str):
                 raise _hub_failure(repo_id, error) from error
-            first, names, self._failure = cached, set(os.listdir(Path(cached).parent)), error
-        super().__init__(repo_id, Path(first).parent, names)
+            first, names, self._failure = cached, _listing(Path(cached).parent), error
+        super().__init__(repo_id, Path(first).parent, names, fixed=True)
 
     def lacks(self, what: str) -> UserError:
         if self._failure is None:
@@ -134,7 +144,7 @@ def open_folder(
             "Give a folder, a hub id such as google/gemma-2-2b, a gs:// folder or a KerasHub preset."
         )
     try:
-        return Folder(name, path, set(os.listdir(path)))
+        return Folder(name, path, _listing(path))
     except OSError as error:
         raise UserError(f"Can't read the folder {name}: {error.strerror}.") from error
 
@@ -185,6 +195,11 @@ def _hub_failure(repo_id: str, error: Exception) -> UserError:
             f"Check the network, HF_ENDPOINT and HF_HUB_OFFLINE. If the model is gated, {licence}."
         )
     return UserError(f"{cause} Or give a local folder that holds the model.")
+
+
+def _listing(path: Path) -> set[str]:
+    nested = [*path.glob("additional_chat_templates/*"), *path.glob("assets/*/*")]
+    return {*os.listdir(path), *(file.relative_to(path).as_posix() for file in nested)}
 
 
 def _similar_folder(path: Path) -> str:

@@ -4,14 +4,12 @@ import json
 import os
 import re
 from collections.abc import Iterator
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from kithara_lite.config.schema import LINEAR_LAYERS, Config
-from kithara_lite.console import warn
+from kithara_lite.config.schema import LINEAR_LAYERS
 from kithara_lite.errors import UserError
 from kithara_lite.formats.checkpoint import lacks_safetensors, tensor_names, tensor_shapes
 from kithara_lite.formats.folders import open_folder
@@ -39,22 +37,6 @@ _HARMLESS = (
 )  # fmt: skip
 
 
-def lora_from_config(config: Config) -> LoraSpec | None:
-    """The run's LoRA. `model.adapter` decides everything but the dropout, which `lora` may set."""
-    asked = LoraSpec.from_config(config.lora) if config.lora else None
-    if config.model.adapter is None:
-        return asked
-    found = read_adapter_spec(config.model.adapter)
-    if asked is None:
-        return found
-    if (asked.rank, asked.scale, asked.targets) != (found.rank, found.scale, found.targets):
-        warn(
-            f"The adapter's own settings replace those under lora: rank {found.rank}, alpha {found.alpha:g}, "
-            f"rslora {str(found.rslora).lower()}, on {', '.join(found.targets)}."
-        )
-    return replace(found, dropout=asked.dropout or found.dropout)
-
-
 def read_adapter_spec(name: str) -> LoraSpec:
     """The settings of the adapter in a folder, a bucket or the hub. Refuses all but plain LoRA and rsLoRA."""
     return _open(name)[0]
@@ -65,6 +47,11 @@ def read_adapter(
 ) -> Iterator[tuple[str, np.ndarray]]:
     """The adapter's weights in float32, one stack at a time, checked against our `shapes`."""
     lora, tensors = _open(name)
+    if source is not None and max(lora.token_ids, default=0) >= source.spec.vocab_size:
+        raise UserError(
+            f"The adapter {name} trains token id {max(lora.token_ids)}, but {source.name} has only "
+            f"{source.spec.vocab_size} rows. Give the model that the adapter was trained on."
+        )
     head_rows, expected = f"{HEAD}.rows", tensor_shapes(shapes)
     if source is not None and head_rows in shapes and head_rows not in tensors:
         del expected[head_rows]
@@ -89,12 +76,11 @@ def write_adapter(folder: Path, source: ModelSource, lora: LoraSpec, weights: di
 
     # The vision tower has layers of the same names, which PEFT would adapt too.
     targets = rf".*language_model\..*\.({'|'.join(lora.targets)})" if vision else list(lora.targets)
-    path = source.folder.path
     config: dict[str, Any] = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
         "base_model_name_or_path": source.folder.hub_id
-        or (source.name if "://" in source.name else os.path.abspath(path)),
+        or (source.name if "://" in source.name else os.path.abspath(source.folder.path)),
         "revision": source.revision,
         "r": lora.rank,
         "lora_alpha": int(lora.alpha) if lora.alpha == int(lora.alpha) else lora.alpha,

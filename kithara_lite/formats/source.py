@@ -14,6 +14,8 @@ from kithara_lite.console import say
 from kithara_lite.errors import UserError
 from kithara_lite.formats.checkpoint import open_checkpoint
 from kithara_lite.formats.folders import Folder, open_folder
+from kithara_lite.formats.keras_hub import presets
+from kithara_lite.formats.keras_hub.configs import is_preset
 from kithara_lite.formats.random_model import builtin_model
 from kithara_lite.formats.tensors import StoredTensor
 from kithara_lite.models.families import has_vision_tower, portable_config, spec_from_config
@@ -56,9 +58,13 @@ class ModelSource:
         name = self.name
         if name.startswith("builtin:"):
             name = str(builtin_model(name, self._cache_dir))
+        if presets.is_kaggle_name(name) and self.revision is None:
+            return presets.open_kaggle_preset(name, self._cache_dir)
         folder = open_folder(name, CONFIG, self.revision, self._cache_dir)
         if CONFIG not in folder.names and "adapter_config.json" in folder.names:
             raise UserError(f"{name} is an adapter. Give it as model.adapter, and its base as model.name.")
+        if is_preset(folder.read_json(CONFIG)):
+            return presets.PresetFolder(folder, lambda: folder, self._cache_dir)
         return folder
 
     @cached_property
@@ -84,9 +90,6 @@ class ModelSource:
     @cached_property
     def generation_config(self) -> dict[str, Any]:
         return self.folder.read_json(GENERATION_CONFIG) if GENERATION_CONFIG in self.folder.names else {}
-
-    def has_tokenizer(self) -> bool:
-        return any(name in self.folder.names for name in _VOCABULARIES)
 
     def tokenizer(self) -> Any:
         """The model's transformers tokenizer, with the new tokens added."""
@@ -135,7 +138,7 @@ class ModelSource:
         return tokenizer
 
     def _tokenizer_folder(self) -> Path:
-        if not self.has_tokenizer():
+        if self.folder.names.isdisjoint(_VOCABULARIES):
             raise self.folder.lacks("tokenizer (tokenizer.json)")
         for name in sorted(self.folder.names):
             if any(fnmatchcase(name, pattern) for pattern in _TOKENIZER_FILES):

@@ -1,6 +1,5 @@
 """Typed reads from a JSON object that remember what was read, so that the rest can be refused."""
 
-import math
 from collections.abc import Collection, Mapping
 from fnmatch import fnmatchcase
 from typing import Any, NoReturn
@@ -8,6 +7,7 @@ from typing import Any, NoReturn
 from kithara_lite.errors import UserError
 
 _LARGEST_COUNT = 2**31
+_LARGEST_NUMBER = 1e30
 
 
 class Settings:
@@ -34,7 +34,7 @@ class Settings:
 
     def number(self, key: str, fallback: float | None = None) -> float:
         value = fallback if self.get(key) is None else self.get(key)
-        if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < math.inf:
+        if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < _LARGEST_NUMBER:
             self.refuse(key, "must be a positive number")
         return float(value)
 

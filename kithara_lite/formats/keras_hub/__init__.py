@@ -1,0 +1,1 @@
+"""KerasHub presets of our families, converted to and from Hugging Face's layout."""
