@@ -86,7 +86,10 @@ class Run:
             for callback in self.history.callbacks:
                 stack.callback(callback.close)
                 callback.on_start(info)
-            return self._finish(self._loop())
+            # Signals are held through the export too: a scheduler's warning must not end a run so near done.
+            stop = stack.enter_context(StopRequests(self.settings.time_limit_minutes, self.started))
+            self.started = None
+            return self._finish(self._loop(stop))
 
     def evaluate(self) -> dict[str, float]:
         if self._evaluator is None:
@@ -163,29 +166,27 @@ class Run:
             sinks += [TensorBoard(self.tensorboard_dir)] if self.tensorboard_dir else []
         return sinks
 
-    def _loop(self) -> TrainResult:
+    def _loop(self, stop: StopRequests) -> TrainResult:
         tally, checkpointer, settings = self.history.tally, self.checkpointer, self.settings
         if tally.step == 0 and self._evaluator:
             self.history.add_evaluation(self.evaluate())
             tally.answers_before = self._answer_samples()
         feed, began = Feed(self._source, self._step.shape), tally.seconds
-        with StopRequests(settings.time_limit_minutes, self.started) as stop:
-            self.started = None
-            loop = Loop(
-                dispatch=self._dispatch,
-                evaluate=self.evaluate if self._evaluator else None,
-                save=self._save,
-                feed=feed,
-                history=self.history,
-                stop=stop,
-                checkpointer=checkpointer,
-                profiler=self.profiler,
-                last_step=self._last_step,
-                eval_every=self._plan.eval_every,
-                early_stopping=settings.early_stopping,
-                max_skipped=settings.max_skipped_updates,
-            )
-            reason = loop.run()
+        loop = Loop(
+            dispatch=self._dispatch,
+            evaluate=self.evaluate if self._evaluator else None,
+            save=self._save,
+            feed=feed,
+            history=self.history,
+            stop=stop,
+            checkpointer=checkpointer,
+            profiler=self.profiler,
+            last_step=self._last_step,
+            eval_every=self._plan.eval_every,
+            early_stopping=settings.early_stopping,
+            max_skipped=settings.max_skipped_updates,
+        )
+        reason = loop.run()
         waited = feed.seconds_waited / (tally.seconds - began) if tally.seconds > began else 0.0
         return TrainResult(tally.step, reason, list(self.history.records), data_wait_fraction=waited)
 
