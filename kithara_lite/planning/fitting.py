@@ -1,26 +1,181 @@
 """Fits a training step to the devices that it will run on."""
 
+import re
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
+from pathlib import Path
 
 import jax
+import psutil
+from jax.sharding import Mesh
 
 from kithara_lite.config.schema import Config
+from kithara_lite.console import format_bytes, say
+from kithara_lite.errors import UserError
 from kithara_lite.models.decoder import Decoder
+from kithara_lite.parallel.hosts import gather_from_hosts
+from kithara_lite.parallel.mesh import first_device
+from kithara_lite.planning.advice import change_lines, changes_that_fit
+from kithara_lite.planning.hardware import chip_for_device_kind
+from kithara_lite.planning.job import Job
+from kithara_lite.planning.memory import AUTO_LEVELS, estimate, with_remat_chosen
+from kithara_lite.training.objectives import DPO
 from kithara_lite.training.step import TrainStep
+
+_CGROUPS = Path("/sys/fs/cgroup")
+_GENERAL_ADVICE = "Lower the rows a device or their length, or use more devices."
+# The ways in which the TPU compiler says how much a program needs.
+_NEEDED = re.compile(
+    r"(?:Used|temporaries \(|Allocation \(size=) ?([\d.]+)([KMGT]?)(?=B? of \S+ hbm|B?\) (?:exceeds|would))"
+)
+
+
+class DoesNotFit(UserError):
+    """The compiler refused a step, which needs this many bytes a device at this level of `model.remat`."""
+
+    def __init__(self, message: str, needed: int = 0, remat: str = "full") -> None:
+        super().__init__(message)
+        self.needed, self.remat = needed, remat
 
 
 def refuse_if_too_large(config: Config, decoder: Decoder) -> None:
-    return None
+    job = replace(
+        Job.from_config(config, decoder.spec, decoder.lora),
+        mesh=dict(decoder.mesh.shape),
+        platform=first_device(decoder.mesh).platform,
+        precision=decoder.precision,
+    )
+    peak, capacity = estimate(job).peak, _capacity_everywhere(decoder.mesh)
+    if peak > capacity:
+        raise UserError(
+            f"This run needs about {format_bytes(peak)} on each of {job.devices} device(s), and they have "
+            f"{format_bytes(capacity)}.\n{_advice(job, capacity, peak)}\n"
+            "`kithara-lite plan` lists hardware that fits. To try anyway, set train.check_memory=false."
+        )
 
 
 def compile_to_fit(step: TrainStep) -> tuple[TrainStep, jax.stages.Compiled]:
-    if isinstance(step.network, Decoder) and step.network.remat == "auto":
-        step = replace(step, network=replace(step.network, remat="full"))
-    return step, step.lower().compile()
+    """The step with `remat: auto` settled, and its program. The choice depends on nothing that varies from
+    one start to the next, so a resumed run gets the same program."""
+    decoder = step.network
+    if not isinstance(decoder, Decoder):
+        return step, step.lower().compile()
+    capacity = _capacity_everywhere(decoder.mesh)
+    job = with_remat_chosen(_job_of(step, decoder), capacity)
+    while True:
+        step = replace(step, network=replace(decoder, remat=job.remat))
+        compiled, needed = _compile(step, capacity)
+        is_last_try = decoder.remat != "auto" or job.remat == AUTO_LEVELS[0]
+        if compiled and (needed <= capacity or is_last_try):
+            return step, compiled
+        shortfall = (
+            f"With remat {job.remat}, the compiler needs {format_bytes(needed)} a device, and there is "
+            f"{format_bytes(capacity)}."
+        )
+        if is_last_try:
+            raise DoesNotFit(f"{shortfall}\n{_advice(job, capacity, needed)}", needed, job.remat)
+        job = replace(job, remat=AUTO_LEVELS[AUTO_LEVELS.index(job.remat) - 1])
+        say(f"{shortfall} Trying remat {job.remat}.")
 
 
 @contextmanager
 def explaining_out_of_memory(step: Callable[[], TrainStep]) -> Iterator[None]:
-    yield
+    try:
+        yield
+    except Exception as error:
+        if not _is_out_of_memory(error):
+            raise
+        advice = _GENERAL_ADVICE
+        with suppress(jax.errors.JaxRuntimeError, ValueError):  # making the step may be what ran out
+            failed = step()
+            if isinstance(failed.network, Decoder):
+                # The other hosts may not have failed, so they are not asked.
+                capacity = _capacity_here(failed.network.mesh)
+                advice = _advice(_job_of(failed, failed.network), capacity, capacity + 1)
+        raise UserError(f"A device ran out of memory: {_first_line(error)}\n{advice}") from error
+
+
+def _compile(step: TrainStep, capacity: int) -> tuple[jax.stages.Compiled | None, int]:
+    """The program and the bytes that it needs. Only the TPU's compiler refuses one that is too large."""
+    try:
+        compiled = step.lower().compile()
+    except Exception as error:
+        if not _is_out_of_memory(error):
+            raise
+        if "vmem" in _first_line(error).lower():
+            raise UserError(
+                f"A kernel is too large for the chip's vector memory: {_first_line(error)}\n"
+                "Set a smaller model.attention_block, such as 256."
+            ) from error
+        if not (found := _NEEDED.search(str(error))):
+            raise UserError(
+                f"The compiler ran out of memory: {_first_line(error)}\n{_GENERAL_ADVICE}"
+            ) from error
+        return None, max(round(float(found[1]) * 1024 ** " KMGT".index(found[2] or " ")), capacity + 1)
+    if first_device(step.network.mesh).platform == "tpu" or (sizes := compiled.memory_analysis()) is None:
+        return compiled, 0
+    return compiled, sizes.argument_size_in_bytes + sizes.temp_size_in_bytes
+
+
+def _is_out_of_memory(error: Exception) -> bool:
+    from_jax = isinstance(error, jax.errors.JaxRuntimeError | ValueError) and not isinstance(error, UserError)
+    return from_jax and bool(re.search("RESOURCE_EXHAUSTED|Out of memory", str(error)))
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0][:300]
+
+
+def _advice(job: Job, capacity: int, needed: int) -> str:
+    return "\n".join(change_lines(changes_that_fit(job, capacity, needed)))
+
+
+def _job_of(step: TrainStep, decoder: Decoder) -> Job:
+    state, shape, pairs = step.abstract_state, step.shape, isinstance(step.objective, DPO)
+    state_bytes = sum(array.size * array.dtype.itemsize for array in jax.tree.leaves(state.optimizer))
+    return Job(
+        spec=decoder.spec,
+        lora=decoder.lora,
+        mesh=dict(decoder.mesh.shape),
+        platform=first_device(decoder.mesh).platform,
+        precision=decoder.precision,
+        quantize=decoder.quantize,
+        remat=decoder.remat,
+        unroll=decoder.unroll,
+        offload_activations=decoder.offload_activations,
+        optimizer_bytes=round(state_bytes / sum(weight.size for weight in state.weights.values())),
+        offload_optimizer=step.offload_optimizer,
+        rows=shape.rows,
+        rows_per_device=shape.rows_per_device,
+        seq_len=shape.row_length // (2 if pairs else 1),
+        pairs=pairs,
+    )
+
+
+def _capacity_everywhere(mesh: Mesh) -> int:
+    return min(gather_from_hosts(_capacity_here(mesh)))
+
+
+def _capacity_here(mesh: Mesh) -> int:
+    """A device's memory in all, and not what happens to be free."""
+    if chip := chip_for_device_kind(first_device(mesh).device_kind):
+        return chip.hbm_bytes
+    limits = [(device.memory_stats() or {}).get("bytes_limit") for device in mesh.local_devices]
+    return min(limits) if all(limits) else _host_bytes() // len(limits)
+
+
+def _host_bytes() -> int:
+    """The machine's RAM, or less in a container or a Slurm job."""
+    limits = [psutil.virtual_memory().total]
+    with suppress(OSError):
+        for line in Path("/proc/self/cgroup").read_text().splitlines():
+            group = Path(line.split(":", 2)[2].lstrip("/"))
+            for folder in (group, *group.parents):
+                files = (
+                    _CGROUPS / folder / "memory.max",
+                    _CGROUPS / "memory" / folder / "memory.limit_in_bytes",
+                )
+                texts = [file.read_text().strip() for file in files if file.is_file()]
+                limits += [int(text) for text in texts if text.isdigit()]
+    return min(limits)

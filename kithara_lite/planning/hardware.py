@@ -15,6 +15,7 @@ class Chip:
     generation: str
     hbm_bytes: int
     """What the compiler lets a program use, which is a little less than what is sold."""
+    sold_gigabytes: int
     flops: float
     """Peak bfloat16 operations a second."""
     hbm_bandwidth: float
@@ -38,6 +39,7 @@ CHIPS = {
         Chip(
             generation="v4",
             hbm_bytes=int(30.75 * _GIB),
+            sold_gigabytes=32,
             flops=275e12,
             hbm_bandwidth=1230e9,
             clock_hz=1.05e9,
@@ -52,6 +54,7 @@ CHIPS = {
         Chip(
             generation="v5e",
             hbm_bytes=int(15.75 * _GIB),
+            sold_gigabytes=16,
             flops=197e12,
             hbm_bandwidth=820e9,
             clock_hz=1.5e9,
@@ -66,6 +69,7 @@ CHIPS = {
         Chip(
             generation="v5p",
             hbm_bytes=95 * _GIB,
+            sold_gigabytes=96,
             flops=459e12,
             hbm_bandwidth=2460e9,
             clock_hz=1.75e9,
@@ -80,6 +84,7 @@ CHIPS = {
         Chip(
             generation="v6e",
             hbm_bytes=int(31.25 * _GIB),
+            sold_gigabytes=32,
             flops=920e12,
             hbm_bandwidth=1640e9,
             clock_hz=1.75e9,

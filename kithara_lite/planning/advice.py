@@ -1,0 +1,159 @@
+"""What follows from the estimate: the hardware to ask for, and the changes that make a job fit."""
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+from kithara_lite.config.schema import LoraConfig, MeshConfig
+from kithara_lite.console import format_bytes
+from kithara_lite.errors import UserError
+from kithara_lite.models import layout
+from kithara_lite.models.spec import LoraSpec, ModelSpec
+from kithara_lite.planning.hardware import CHIPS, Chip, Slice, slices_of
+from kithara_lite.planning.job import Job
+from kithara_lite.planning.memory import AUTO_LEVELS, estimate, fits
+
+GPU_GIGABYTES = (11, 16, 24, 40, 80)
+_GPU_COUNTS = tuple(2**power for power in range(11))
+_GPU_SHARE = 0.75  # of a card's memory, which JAX takes by default
+_SHORTEST_ADVISED = 256
+_MOST_CHANGES = 4
+_LANES, _SUBLANES = 128, 8
+
+
+@dataclass(frozen=True)
+class Change:
+    overrides: tuple[str, ...]
+    price: str
+    peak_bytes: int
+
+
+def smallest_slice(job: Job, mesh: MeshConfig, chip: Chip) -> Slice | None:
+    return next(
+        (tpu for tpu in slices_of(chip) if _fits_on(job, mesh, tpu.chips, "tpu", chip.hbm_bytes)), None
+    )
+
+
+def smallest_slices(job: Job, mesh: MeshConfig) -> list[Slice]:
+    """One for each generation that has one."""
+    return [tpu for chip in CHIPS.values() if (tpu := smallest_slice(job, mesh, chip))]
+
+
+def fewest_gpus(job: Job, mesh: MeshConfig, gigabytes: int) -> int | None:
+    capacity = int(gigabytes * 2**30 * _GPU_SHARE)
+    return next((count for count in _GPU_COUNTS if _fits_on(job, mesh, count, "gpu", capacity)), None)
+
+
+def _fits_on(job: Job, mesh: MeshConfig, devices: int, platform: str, capacity: int) -> bool:
+    try:
+        return fits(job.on(mesh, devices, platform), capacity)
+    except UserError:  # the config's mesh can't be laid over this many
+        return False
+
+
+def kithara_gigabytes(parameters: float, lora: bool) -> float:
+    """Kithara's rule over all chips, as its table applies it: LoRA trains 5%, and intermediates are extra."""
+    return 4 * parameters / 1e9 * (1 + 3 * (0.05 if lora else 1))
+
+
+def kithara_slice(parameters: float, lora: bool, chip: Chip) -> Slice | None:
+    needed = kithara_gigabytes(parameters, lora)
+    return next((tpu for tpu in slices_of(chip) if tpu.chips * chip.sold_gigabytes >= needed), None)
+
+
+def parameter_count(spec: ModelSpec) -> int:
+    return sum(info.size for info in layout.base_weights(spec).values())
+
+
+def changes_that_fit(job: Job, capacity: int, known_peak: int = 0) -> list[Change]:
+    """Alternatives, the cheapest first, each with as few parts as will do.
+
+    Where the job is known to need more than its estimate, every change is taken to need that much more too.
+    """
+    unexplained = max(known_peak - estimate(job).peak, 0)
+    savings = list(_savings(job))
+    subsets = [part for size in range(1, 5) for part in itertools.combinations(range(len(savings)), size)]
+    found: dict[tuple[int, ...], Change] = {}
+    for subset in sorted(subsets, key=lambda subset: (subset[-1], len(subset))):  # by their dearest part
+        overrides, prices, fields = zip(*(savings[index] for index in subset), strict=True)
+        merged = {key: value for one in fields for key, value in one.items()}
+        clashes = len(merged) < sum(map(len, fields))
+        if clashes or any(set(smaller) <= set(subset) or smaller[-1] == subset[-1] for smaller in found):
+            continue
+        if (peak := estimate(replace(job, **merged)).peak + unexplained) <= capacity:
+            found[subset] = Change(overrides, "; ".join(prices), peak)
+        if len(found) == _MOST_CHANGES:
+            break
+    return list(found.values())
+
+
+def _savings(job: Job) -> Iterator[tuple[str, str, dict[str, Any]]]:
+    """An override, its price, and its effect. Those that cost only time come first."""
+    if job.remat not in ("auto", AUTO_LEVELS[0]):
+        yield "model.remat=full", "recomputes more", {"remat": "full"}
+    if job.rows_per_device > 1:
+        rows = job.rows or job.rows_per_pass
+        override = f"train.per_device_batch_size=1 train.batch_size={rows}"
+        yield override, "the same updates, in more passes", {"rows_per_device": 1, "rows": rows}
+    if job.mesh["data"] > 1:
+        mesh = {**job.mesh, "data": 1, "fsdp": job.mesh["data"] * job.mesh["fsdp"]}
+        yield "mesh.data=1 mesh.fsdp=-1", "more traffic between devices", {"mesh": mesh}
+    if job.platform != "cpu":
+        if not job.offload_activations:
+            yield "model.offload_activations=true", "copies to the host", {"offload_activations": True}
+        if not (job.offload_optimizer or job.lora):
+            yield "optimizer.offload=true", "copies to the host", {"offload_optimizer": True}
+    if job.number_bytes == 4:
+        yield "model.precision=mixed_bfloat16", "rounds activations", {"precision": "mixed_bfloat16"}
+    if job.lora:
+        if job.quantize is None:
+            yield "model.quantize=int8", "rounds frozen weights to 8 bits", {"quantize": "int8"}
+        if job.quantize != "nf4":
+            yield "model.quantize=nf4", "rounds frozen weights to 4 bits", {"quantize": "nf4"}
+    else:
+        if job.optimizer_bytes == 8:
+            yield "optimizer.momentum_dtype=bfloat16", "rounds the momentum", {"optimizer_bytes": 6}
+        if job.optimizer_bytes:
+            yield "optimizer.name=adafactor", "another optimizer, to be tuned anew", {"optimizer_bytes": 0}
+    for divisor in (2, 4):
+        if (length := job.seq_len // divisor) >= _SHORTEST_ADVISED:
+            yield f"data.seq_len={length}", "cuts longer examples", {"seq_len": length}
+    if not job.lora:
+        lora = LoraSpec.from_config(LoraConfig())
+        yield f"lora.rank={lora.rank}", "trains an adapter alone", {"lora": lora}
+
+
+def change_lines(changes: list[Change]) -> list[str]:
+    if not changes:
+        return ["No small change of settings makes it fit. Use more devices, or a smaller model."]
+    return ["By the estimate, any one of these would fit, the cheapest first:"] + [
+        f"  {' '.join(change.overrides)}  ({format_bytes(change.peak_bytes)}; {change.price})"
+        for change in changes
+    ]
+
+
+def padding_lines(job: Job) -> list[str]:
+    """The sizes that a TPU rounds up, and the share of that dimension's work which is then wasted."""
+    spec, tensor = job.spec, job.mesh["tensor"]
+    sizes = [
+        ("data.seq_len", job.row_length, _LANES, job.row_length // job.seq_len),
+        ("lora.rank", job.lora.rank if job.lora else _SUBLANES, _SUBLANES, 1),
+        ("The head size", spec.head_size, _LANES, 0),
+        ("The hidden size", spec.hidden_size, _LANES, 0),
+        ("A device's share of the MLP size", spec.mlp_size // tensor, _LANES, 0),
+    ]
+    lines = []
+    for name, size, multiple, per_setting in sizes:
+        if padding := -size % multiple:
+            padded = size + padding
+            fix = f" {name}={padded // per_setting} costs the same." if per_setting else ""
+            lines.append(
+                f"{name}: {size} is padded to {padded}, which wastes {padding / padded:.0%} of it.{fix}"
+            )
+    if job.rows and (empty := -job.rows % job.rows_per_pass):
+        lines.append(
+            f"train.batch_size: {job.rows} is filled up with {empty} empty row(s), which wastes "
+            f"{empty / (job.rows + empty):.0%} of an update. Use a multiple of {job.rows_per_pass}."
+        )
+    return lines

@@ -1,0 +1,35 @@
+"""The published sizes of gated models, so that they can be planned before their licence is accepted.
+
+Only what bears on memory and work is here. Training always reads the model's own config.json.
+"""
+
+import os
+
+from kithara_lite.config.schema import Config
+from kithara_lite.formats.source import ModelSource
+from kithara_lite.models.families import spec_from_config
+from kithara_lite.models.spec import ModelSpec
+
+_KEYS = (
+    "model_type", "num_hidden_layers", "hidden_size", "intermediate_size", "num_attention_heads",
+    "num_key_value_heads", "head_dim", "vocab_size", "max_position_embeddings", "tie_word_embeddings",
+)  # fmt: skip
+SIZES = {
+    "google/gemma-2b": ("gemma", 18, 2048, 16384, 8, 1, 256, 256000, 8192, True),
+    "google/gemma-2-2b": ("gemma2", 26, 2304, 9216, 8, 4, 256, 256000, 8192, True),
+    "google/gemma-2-9b": ("gemma2", 42, 3584, 14336, 16, 8, 256, 256000, 8192, True),
+    "google/gemma-2-27b": ("gemma2", 46, 4608, 36864, 32, 16, 128, 256000, 8192, True),
+    "meta-llama/Llama-3.2-1B": ("llama", 16, 2048, 8192, 32, 8, 64, 128256, 131072, True),
+    "meta-llama/Llama-3.1-8B": ("llama", 32, 4096, 14336, 32, 8, 128, 128256, 131072, False),
+    "meta-llama/Llama-3.1-70B": ("llama", 80, 8192, 28672, 64, 8, 128, 128256, 131072, False),
+    "meta-llama/Llama-3.1-405B": ("llama", 126, 16384, 53248, 128, 8, 128, 128256, 131072, False),
+}
+
+
+def spec_for_planning(config: Config) -> ModelSpec:
+    """From the table for these hub models and their instruction-tuned twins, else from config.json."""
+    model = config.model
+    name = model.name.removeprefix("hf://").removesuffix("-it").removesuffix("-Instruct")
+    if name in SIZES and model.revision is None and not os.path.isdir(model.name):
+        return spec_from_config(dict(zip(_KEYS, SIZES[name], strict=True)))
+    return ModelSource(model.name, model.revision, config.cache_dir).spec
