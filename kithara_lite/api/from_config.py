@@ -9,8 +9,7 @@ from kithara_lite.api.run_outputs import RunOutputs
 from kithara_lite.config.schema import Config
 from kithara_lite.console import say
 from kithara_lite.data.dataloader import Dataloader
-from kithara_lite.data.from_config import datasets_from_config
-from kithara_lite.errors import UserError
+from kithara_lite.data.from_config import check_training_files, datasets_from_config
 from kithara_lite.planning.fitting import refuse_if_too_large
 from kithara_lite.training.profiler import Profiler
 from kithara_lite.training.run_folder import check_same_run
@@ -20,8 +19,7 @@ NOT_TRAINER_SETTINGS = {"objective", "epochs", "steps", "eval_every", "per_devic
 
 
 def trainer_arguments(config: Config, outputs: RunOutputs) -> dict[str, Any]:
-    if config.data.train is None:
-        raise UserError("data.train is not set. Give it a file of examples: data.train=mine.jsonl")
+    check_training_files(config)
     model = Model(config)
     if config.train.check_memory:
         refuse_if_too_large(config, model._network)

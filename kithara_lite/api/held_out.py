@@ -5,12 +5,14 @@ from dataclasses import replace
 from typing import Any
 
 from kithara_lite.api.trainable import Trainable
+from kithara_lite.config.schema import ReportConfig
 from kithara_lite.console import say
 from kithara_lite.data.dataloader import Dataloader
 from kithara_lite.data.datasets import Dataset
 from kithara_lite.errors import UserError
 from kithara_lite.models.network import Network
 from kithara_lite.parallel.sharding import row_shards
+from kithara_lite.reporting.events import Sample
 from kithara_lite.training.batch_shape import BatchShape
 from kithara_lite.training.evaluation import Evaluator, WithReference, sequence_log_probs
 from kithara_lite.training.feed import BatchSource
@@ -79,8 +81,28 @@ def exact_match_share(model: Trainable, dataset: Dataset) -> float:
         raise UserError("Exact match needs prompts with answers, and data.eval is plain text.")
     # An answer that runs on past the longest expected one can't match, so it needn't be finished.
     most_tokens = int(dataset.column("trained").max()) + SPARE_ANSWER_TOKENS
-    answers = model._answer([prompt for prompt, _ in pairs], most_tokens, dataset) or []
+    answers = model._answer([prompt for prompt, _ in pairs], most_tokens, dataset)
     matches = [
         answer.strip() == expected.strip() for answer, (_, expected) in zip(answers, pairs, strict=True)
     ]
     return sum(matches) / len(matches)
+
+
+class Samples:
+    """A few held-out prompts, to answer before and after training."""
+
+    def __init__(self, model: Trainable, dataset: Dataset, config: ReportConfig) -> None:
+        self._model, self._dataset, self._most_tokens = model, dataset, config.sample_tokens
+        self._pairs = dataset.prompts(config.samples) if config.samples else []
+
+    def answers(self) -> list[str]:
+        prompts = [prompt for prompt, _ in self._pairs]
+        return self._model._answer(prompts, self._most_tokens, self._dataset) if prompts else []
+
+    def compared_with(self, before: list[str]) -> list[Sample]:
+        """`before` is dropped if a resumed run has another number of samples, and so other prompts."""
+        earlier = before if len(before) == len(self._pairs) else [None] * len(self._pairs)
+        return [
+            Sample(self._dataset.tokenizer.decode(prompt), expected, first, last)
+            for (prompt, expected), first, last in zip(self._pairs, earlier, self.answers(), strict=True)
+        ]

@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from kithara_lite.api.held_out import Rows, make_evaluator
+from kithara_lite.api.held_out import Rows, Samples, make_evaluator
 from kithara_lite.api.run_outputs import RunOutputs
 from kithara_lite.api.run_plan import RunPlan, plan_run
 from kithara_lite.api.summary import run_info, warn_of_waste
@@ -22,7 +22,7 @@ from kithara_lite.errors import UserError
 from kithara_lite.models.network import Batch
 from kithara_lite.planning.dispatch import steps_per_dispatch
 from kithara_lite.planning.fitting import compile_to_fit, explaining_out_of_memory
-from kithara_lite.reporting.events import Callback, Sample, TrainResult
+from kithara_lite.reporting.events import Callback, TrainResult
 from kithara_lite.reporting.progress import Progress
 from kithara_lite.reporting.sinks import TensorBoard
 from kithara_lite.training.checkpoints import Checkpointer
@@ -68,9 +68,7 @@ class Run:
             if self.outputs:
                 stack.enter_context(self.outputs.folder.claim())
                 if finished := self.outputs.finished_result(self._plan.steps):
-                    say(
-                        f"This run finished at step {finished.steps}. Its result is in {finished.export_dir}."
-                    )
+                    say(f"This run finished at step {finished.steps}, and left {finished.export_dir}.")
                     say("Nothing was changed. To train on, raise train.steps or train.epochs.")
                     return finished
             stack.enter_context(explaining_out_of_memory(lambda: self._step))
@@ -99,10 +97,8 @@ class Run:
     @cached_property
     def _plan(self) -> RunPlan:
         notes = self.checkpointer and self.checkpointer.latest_notes()
-        stored = notes.get("identity", {}) if notes else {}
-        return plan_run(
-            self.model, self.optimizer, self.train_loader, self.settings, self.eval_epochs, stored
-        )
+        settings = (self.settings, self.eval_epochs)
+        return plan_run(self.model, self.optimizer, self.train_loader, *settings, notes or {})
 
     @cached_property
     def _rows(self) -> Rows:
@@ -139,25 +135,23 @@ class Run:
         warn_of_waste(self._step)
         self._step, self._compiled = compile_to_fit(self._step)
         restored = self.checkpointer and self.checkpointer.restore_state(self._step.abstract_state)
-        if not restored:
-            self._state = initial_state(self._step.optimizer, self.model.trained, self._step.abstract_state)
+        if restored:
+            self._state, notes = restored
+            self._resume(Tally(**notes["tally"]), notes["last_step"])
         else:
-            state, notes = restored
-            tally = Tally(**notes["tally"])
-            if tally.step > self._last_step:
-                raise UserError(
-                    f"The checkpoint is at step {tally.step}, past this run's {self._last_step} steps. Raise "
-                    "train.steps or train.epochs, or choose another output_dir."
-                )
-            longer = (
-                f", which was {notes['last_step']} steps long"
-                if notes["last_step"] != self._last_step
-                else ""
-            )
-            say(f"Resuming from step {tally.step} of {self._last_step}{longer}.")
-            self._state = state
-            self.history = History(tally, self.outputs.history(tally.step) if self.outputs else [])
+            self._state = initial_state(self._step.optimizer, self.model.trained, self._step.abstract_state)
         self.model.trained = self._state.weights
+
+    def _resume(self, tally: Tally, planned_steps: int) -> None:
+        if tally.step > self._last_step:
+            self._state = None
+            raise UserError(
+                f"The checkpoint is at step {tally.step}, past this run's {self._last_step} steps. Raise "
+                "train.steps or train.epochs, or choose another output_dir."
+            )
+        change = f", which was {planned_steps} steps long" if planned_steps != self._last_step else ""
+        say(f"Resuming from step {tally.step} of {self._last_step}{change}.")
+        self.history = History(tally, self.outputs.history(tally.step) if self.outputs else [])
 
     def _sinks(self) -> list[Callback]:
         sinks = self.outputs.begin(self._plan, self._step.network.precision) if self.outputs else []
@@ -170,7 +164,7 @@ class Run:
         tally, checkpointer, settings = self.history.tally, self.checkpointer, self.settings
         if tally.step == 0 and self._evaluator:
             self.history.add_evaluation(self.evaluate())
-            tally.answers_before = self._answer_samples()
+            tally.answers_before = self._samples.answers() if self._samples else None
         feed, began = Feed(self._source, self._step.shape), tally.seconds
         loop = Loop(
             dispatch=self._dispatch,
@@ -205,6 +199,7 @@ class Run:
                 "identity": self._plan.identity,
                 "tally": asdict(self.history.tally),
                 "last_step": self._last_step,
+                "diverged": self.history.skipped_in_a_row >= self.settings.max_skipped_updates,
                 "model": self.model._notes(),
             }
             self.checkpointer.save_state(
@@ -221,17 +216,8 @@ class Run:
         if self.outputs:
             result.output_dir = os.fspath(self.outputs.path)
             result.export_dir = self.outputs.export(self.model) if is_over else None
-        if is_over and (answers := self._answer_samples()):
-            before = self.history.tally.answers_before or []
-            result.samples = [
-                Sample(
-                    self.model.tokenizer.decode(prompt),
-                    expected,
-                    dict(enumerate(before)).get(index),
-                    answers[index],
-                )
-                for index, (prompt, expected) in enumerate(self._samples)
-            ]
+        if is_over and self._samples:
+            result.samples = self._samples.compared_with(self.history.tally.answers_before or [])
         for callback in self.history.callbacks:
             callback.on_end(result)
         if self.outputs and is_over and result.stop_reason != "callback":
@@ -239,15 +225,7 @@ class Run:
         return result
 
     @cached_property
-    def _samples(self) -> list[tuple[list[int], str]]:
-        count = self.outputs.config.report.samples if self.outputs else 0
-        return self.eval_loader.dataset.prompts(count) if self.eval_loader and count else []
-
-    def _answer_samples(self) -> list[str] | None:
-        if not (self._samples and self.outputs and self.eval_loader):
+    def _samples(self) -> Samples | None:
+        if self.outputs is None or self.eval_loader is None:
             return None
-        prompts, most_tokens = (
-            [prompt for prompt, _ in self._samples],
-            self.outputs.config.report.sample_tokens,
-        )
-        return self.model._answer(prompts, most_tokens, self.eval_loader.dataset)
+        return Samples(self.model, self.eval_loader.dataset, self.outputs.config.report)

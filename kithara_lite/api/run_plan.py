@@ -32,9 +32,10 @@ def plan_run(
     loader: Dataloader,
     settings: TrainConfig,
     eval_epochs: int | None,
-    stored: dict[str, Any],
+    notes: dict[str, Any],
 ) -> RunPlan:
-    """`stored` is the latest checkpoint's identity, or empty. It settles what was left to a default."""
+    """`notes` are the latest checkpoint's, or empty. They settle what was left to a default."""
+    stored = notes.get("identity", {})
     one_pass = loader.per_device_batch_size * row_shards(model._network.mesh)
     rows = loader.batch_size or stored.get("train.batch_size", one_pass)
     if loader.batch_size is None and rows != one_pass:
@@ -59,6 +60,8 @@ def plan_run(
         "train.beta": settings.beta if is_dpo else None,
         **{f"optimizer.{key}": value for key, value in config or () if key != "offload"},
     }
+    if notes.get("diverged") and config:  # a lower rate is the usual cure
+        stored = stored | {"optimizer.learning_rate": config.learning_rate}
     if stored:
         check_same_run(stored, identity)
     return RunPlan(

@@ -39,9 +39,9 @@ class Trainable(ABC):
         """What a checkpoint must hold, beside weights, for the model to be used without the data."""
         return {}
 
-    def _answer(self, prompts: Sequence[list[int]], most_tokens: int, dataset: Dataset) -> list[str] | None:
-        """Greedy answers to the data set's prompts, or None if the model can't generate."""
-        return None
+    def _answer(self, prompts: Sequence[list[int]], most_tokens: int, dataset: Dataset) -> list[str]:
+        """Greedy answers to the data set's prompts."""
+        raise UserError("Only the built-in decoder generates here. Use the model's own generation.")
 
 
 def mesh_config(sharding_strategy: str | Mapping[str, int] | None) -> MeshConfig:

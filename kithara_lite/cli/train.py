@@ -12,6 +12,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> dict[str, Any]:
+    from kithara_lite.data.from_config import check_training_files
+
+    check_training_files(args.config)  # before the seconds that importing JAX takes
+
     from kithara_lite.api.run import PAUSED
     from kithara_lite.api.trainer import Trainer
     from kithara_lite.training.stopping import process_start

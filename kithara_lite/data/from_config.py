@@ -5,8 +5,17 @@ from typing import Any
 
 from kithara_lite.config.schema import Config
 from kithara_lite.data.datasets import Dataset, PreferenceDataset, SFTDataset
-from kithara_lite.data.sources import Name
+from kithara_lite.data.sources import Name, locate
 from kithara_lite.errors import UserError
+
+
+def check_training_files(config: Config) -> None:
+    """Quick, so that a mistyped name is refused before anything is downloaded."""
+    if not config.data.train:
+        raise UserError("data.train is not set. Give it a file of examples: data.train=mine.jsonl")
+    for names in (config.data.train, config.data.eval):
+        for name in _names(names) if isinstance(names, str | list) else ():
+            locate(name)
 
 
 def datasets_from_config(config: Config, tokenizer: Any) -> tuple[Dataset | None, Dataset | None]:

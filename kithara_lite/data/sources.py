@@ -62,20 +62,12 @@ class SourceOpener:
         return [Source("the rows given", [self._rows_part(source, "row")])]
 
     def _open_named(self, name: str) -> Source:
-        if paths := find_files(name) if not name.startswith("hf://") else []:
-            for path in paths:
-                if file_suffix(path) not in _SUFFIXES:
-                    kinds = ", ".join(_SUFFIXES)
-                    raise UserError(
-                        f"Can't tell the format of {path}. Save it as one of {kinds}, or gzipped."
-                    )
+        if paths := locate(name):
             digest = partial(file_digest, whole=not self.streaming)
             return Source(name, [Part(partial(self._read_file, p), partial(digest, p)) for p in paths])
         match = _HUB_NAME.fullmatch(name)
-        path = os.path.expanduser(match["path"]) if match else ""
-        on_hub = re.fullmatch(r"\w[\w.-]*/[\w.-]+", path) and file_suffix(path) not in _SUFFIXES
-        if not match or not (os.path.isdir(path) or on_hub or name.startswith("hf://")):
-            raise UserError(_not_found(name))
+        assert match is not None
+        path = os.path.expanduser(match["path"])
         rows = self._load_data_set(name, path, match["config"], match["split"])
         return Source(name, [self._rows_part(rows, f"{name}, row")])
 
@@ -143,6 +135,22 @@ class SourceOpener:
             return Part(read, lambda: _rows_digest(read(Notes()), whole=not self.streaming))
 
         return Source(source.name, [format_part(part) for part in source.parts])
+
+
+def locate(name: str) -> list[str]:
+    """The files of a source, or none for a data set. Refuses a name that is neither, and reads nothing."""
+    paths = [] if name.startswith("hf://") else find_files(name)
+    for path in paths:
+        if file_suffix(path) not in _SUFFIXES:
+            raise UserError(
+                f"Can't tell the format of {path}. Save it as one of {', '.join(_SUFFIXES)}, or gzipped."
+            )
+    match = _HUB_NAME.fullmatch(name)
+    path = os.path.expanduser(match["path"]) if match else ""
+    on_hub = re.fullmatch(r"\w[\w.-]*/[\w.-]+", path) and file_suffix(path) not in _SUFFIXES
+    if not (paths or (match and (os.path.isdir(path) or on_hub or name.startswith("hf://")))):
+        raise UserError(_not_found(name))
+    return paths
 
 
 def read_all(sources: list[Source], notes: Notes) -> Iterator[Record]:

@@ -98,6 +98,8 @@ def test_a_run_that_stays_not_finite_stops_with_its_good_weights_saved(model, tm
         trainer.train()
     assert trainer._run.checkpointer.load() < 200
     jax.tree.map(np.testing.assert_array_equal, jax.device_get(trainer.model.trained), before)
+    cured = make_trainer(tmp_path, model, ROWS, overrides | {"optimizer.learning_rate": 1e-4}).train()
+    assert (cured.steps, max(filter(None, curve(cured, "learning_rate")))) == (200, pytest.approx(1e-4))
 
 
 def test_float16_backs_off_from_overflow_and_follows_float32(model, tmp_path, monkeypatch):
