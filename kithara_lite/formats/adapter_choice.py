@@ -10,7 +10,7 @@ from kithara_lite.models.spec import LoraSpec
 
 def lora_from_config(config: Config) -> LoraSpec | None:
     """An existing adapter's shape and scale stand. Only its dropout may be set anew."""
-    asked = config.lora and LoraSpec.from_config(config.lora)
+    asked = LoraSpec.from_config(config.lora) if config.lora else None
     if config.model.adapter is None:
         return asked
     stored = read_adapter_spec(config.model.adapter)

@@ -59,7 +59,7 @@ def _load(name: str, tensors: Sequence[StoredTensor], target: Any) -> Any:
     shape = (len(tensors), *tensors[0].shape)
     if math.prod(shape) * dtype.itemsize <= WHOLE_STACK_BYTES:
         whole = _place(tensors, shape, dtype, shardings[0])
-        return structure.unflatten(_quantizer(scheme, shardings)(whole)) if scheme else whole
+        return jax.tree.unflatten(structure, _quantizer(scheme, shardings)(whole)) if scheme else whole
     stack = tuple(jnp.zeros(part.shape, part.dtype, device=part.sharding) for part in parts)
     write = _layer_writer(scheme, shardings)
     for index, tensor in enumerate(tensors):
@@ -67,7 +67,7 @@ def _load(name: str, tensors: Sequence[StoredTensor], target: Any) -> Any:
         stack = jax.block_until_ready(
             write(stack, _place([tensor], (1, *shape[1:]), dtype, shardings[0]), index)
         )
-    return structure.unflatten(stack)
+    return jax.tree.unflatten(structure, stack)
 
 
 def _place(tensors: Sequence[StoredTensor], shape: tuple[int, ...], dtype: Any, sharding: Any) -> jax.Array:

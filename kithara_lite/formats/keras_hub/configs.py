@@ -56,8 +56,8 @@ def hugging_face_config(preset: dict[str, Any]) -> dict[str, Any]:
     arguments = Settings(Settings(preset, {}).mapping("config"), _DEFAULTS | defaults)
     if "quantized" in str(arguments.get("dtype")).lower():
         raise UserError("the preset is quantized. Give the unquantized one, and set model.quantize.")
-    config = {key: arguments.count(name) for name, key in _SIZES.items()}
-    config = config | {"rms_norm_eps": arguments.number("layer_norm_epsilon")} | reader(arguments, config)
+    sizes = {key: arguments.count(name) for name, key in _SIZES.items()}
+    config = sizes | {"rms_norm_eps": arguments.number("layer_norm_epsilon")} | reader(arguments, sizes)
     for key in arguments.unread(harmless=("name", "trainable", "image_size", "sliding_window_size")):
         arguments.refuse(key, "the decoder has no such option")
     return config
@@ -216,7 +216,10 @@ def _write_gemma(spec: ModelSpec, config: dict[str, Any]) -> dict[str, Any]:
 
 
 def _write_gemma3(spec: ModelSpec, config: dict[str, Any]) -> dict[str, Any]:
-    own = {"intermediate_dim": spec.mlp_size, "global_rope_scaling_factor": _linear_factor(config)}
+    own: dict[str, Any] = {
+        "intermediate_dim": spec.mlp_size,
+        "global_rope_scaling_factor": _linear_factor(config),
+    }
     return _write_gemma(spec, config) | own | {"image_size": None}
 
 

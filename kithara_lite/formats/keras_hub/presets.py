@@ -132,6 +132,8 @@ def write_preset(folder: Path, config: dict[str, Any], dtype: str, tensors: Iter
     with weights.on_host():
         if tokenizer := _tokenizer_if_possible(keras_hub, spec.family, folder / HUGGING_FACE_FILES):
             tokenizer.save_to_preset(str(folder))
+            if spec.family == "gemma3_text":  # without this file, KerasHub looks for an image converter
+                keras_hub.models.Gemma3CausalLMPreprocessor(tokenizer).save_to_preset(str(folder))
             kind = tokenizer.backbone_cls.__name__  # Llama 3's tokenizer has a backbone class to itself
         backbone = getattr(keras_hub.models, kind)(**arguments, dtype=dtype)
         weights.assign_tensors(backbone, spec, tensors)

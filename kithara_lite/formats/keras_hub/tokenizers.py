@@ -116,7 +116,9 @@ def _from_sentencepiece(serialized: bytes) -> Tokenizer:
 
     proto = sentencepiece_model_pb2.ModelProto.FromString(serialized)
     tokenizer, rules = Tokenizer(_sentencepiece_model(proto)), proto.normalizer_spec
-    steps = [normalizers.Precompiled(rules.precompiled_charsmap)] if rules.precompiled_charsmap else []
+    steps: list[normalizers.Normalizer] = []
+    if rules.precompiled_charsmap:
+        steps.append(normalizers.Precompiled(rules.precompiled_charsmap))
     if rules.remove_extra_whitespaces:
         steps += [normalizers.Replace(Regex(r"\A +| +\z"), ""), normalizers.Replace(Regex(" +"), " ")]
     if rules.add_dummy_prefix:
