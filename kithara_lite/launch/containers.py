@@ -17,6 +17,7 @@ RUN pip install --no-cache-dir -r requirements.txt
 COPY . .
 ENTRYPOINT ["bash", "/job/run.sh"]
 """
+_SPOT = "cloud.google.com/gke-spot"
 _MOST_RESTARTS = 20
 _USER_ERROR_STATUS = 2
 
@@ -77,8 +78,6 @@ def _pod(job: Job) -> dict[str, Any]:
         "cloud.google.com/gke-tpu-accelerator": job.tpu.chip.gke_accelerator,
         "cloud.google.com/gke-tpu-topology": job.tpu.topology,
     }
-    if job.spot:
-        nodes["cloud.google.com/gke-spot"] = "true"
     container = {
         "name": "train",
         "image": job.image,
@@ -86,13 +85,18 @@ def _pod(job: Job) -> dict[str, Any]:
         "ports": [{"containerPort": 8471}, {"containerPort": 8080}],  # within a slice, and between slices
         "resources": {"limits": {"google.com/tpu": job.tpu.chips_per_host}},
     }
-    pod = {
+    pod: dict[str, Any] = {
         "restartPolicy": "Never",
         "terminationGracePeriodSeconds": job.grace_seconds,
         "nodeSelector": nodes,
         "containers": [container],
     }
-    return pod | {"serviceAccountName": job.service_account} if job.service_account else pod
+    if job.spot:
+        pod["nodeSelector"] = nodes | {_SPOT: "true"}
+        pod["tolerations"] = [{"key": _SPOT, "operator": "Equal", "value": "true", "effect": "NoSchedule"}]
+    if job.service_account:
+        pod["serviceAccountName"] = job.service_account
+    return pod
 
 
 def _bundle(job: Job, file_name: str, spec: dict[str, Any], submit: list[str]) -> Bundle:

@@ -16,8 +16,9 @@ from kithara_lite.launch.job import Bundle, Job, shell_script
 from kithara_lite.locations import recipes_folder
 
 PYTHON_VERSION = f"{sys.version_info.major}.{sys.version_info.minor}"
+DATA_FOLDER = "launch_data"
 _MOST_DATA_BYTES = 2 * 2**30
-_LOOKS_LIKE_A_FILE = re.compile(r"^[./~]|\*|\.(jsonl?|csv|tsv|parquet|txt|jinja|gz)$")
+_LOOKS_LIKE_A_FILE = re.compile(r"^[./~]|\*|\.(jsonl?|ndjson|csv|tsv|parquet|txt|md|jinja|gz)$")
 _READ_SECRET = (
     "import sys; from google.cloud.secretmanager import SecretManagerServiceClient as Client; "
     "print(Client().access_secret_version(name=sys.argv[1]).payload.data.decode().strip())"
@@ -57,24 +58,23 @@ def payload(job: Job, disk_lasts: bool = False) -> Bundle:
 def _carry(key: str, value: Any, bundle: Bundle, index: int = 0) -> Any:
     """Add the local files of `data.<key>` to the bundle, and return the value that finds them there."""
     if isinstance(value, list):
-        carried = [_carry(key, item, bundle, position) for position, item in enumerate(value)]
-        return [name for item in carried for name in (item if isinstance(item, list) else [item])]
-    if not isinstance(value, str) or "://" in value:
+        return [_carry(key, item, bundle, position) for position, item in enumerate(value)]
+    if not isinstance(value, str) or "://" in value or value.startswith("bundled:"):
         return value
-    path = os.path.expanduser(value)
-    found = [path] if os.path.exists(path) else sorted(glob.glob(path, recursive=True))
-    if not found and _LOOKS_LIKE_A_FILE.search(value):
-        raise UserError(
-            f"data.{key} names {value}, which is not on this machine. Check the path, or use gs://."
-        )
-    names = []
-    for number, source in enumerate(map(Path, found)):
-        names.append(f"data/{key}/{index}/{number}/{source.name}")
-        if source.is_dir():
-            _add_folder(source, names[-1], bundle)
-        else:
-            bundle.copies[names[-1]] = source
-    return names[0] if len(names) == 1 else names or value
+    path, place = os.path.expanduser(value), f"{DATA_FOLDER}/{key}/{index}"
+    folder = re.sub(r"(:[\w.-]+)?(@[\w.-]+)?$", "", path)  # a data set may name its subset and split
+    if os.path.isfile(path):
+        bundle.copies[f"{place}/{Path(path).name}"] = Path(path)
+        return f"{place}/{Path(path).name}"
+    if os.path.isdir(folder):
+        _add_folder(Path(folder), place, bundle)
+        return place + path.removeprefix(folder)
+    if matches := sorted(filter(os.path.isfile, glob.glob(path, recursive=True))):
+        bundle.copies |= {f"{place}/{n:06}-{Path(file).name}": Path(file) for n, file in enumerate(matches)}
+        return f"{place}/*"
+    if _LOOKS_LIKE_A_FILE.search(value):
+        raise UserError(f"data.{key} is {value}, which is not on this machine. Check the path, or use gs://.")
+    return value
 
 
 def _add_folder(source: Path, place: str, bundle: Bundle) -> None:

@@ -3,7 +3,7 @@
 import shlex
 
 from kithara_lite.launch.job import Bundle, Job, shell_script
-from kithara_lite.launch.payload import PYTHON_VERSION, payload
+from kithara_lite.launch.payload import DATA_FOLDER, PYTHON_VERSION, payload
 from kithara_lite.planning.hardware import create_command
 
 
@@ -56,7 +56,10 @@ def _bundle(job: Job, group: str, acquire: list[str], everywhere: list[str]) -> 
         "python3 -m uv pip install --quiet --python .venv/bin/python -r requirements.txt",
     )
     home = f"kithara/{job.name}"
-    unpack = f"mkdir -p {home} && tar -xzf {job.name}.tgz -C {home} && bash {home}/setup.sh"
+    # An earlier launch's data goes first, or a glob would find it too.
+    unpack = (
+        f"mkdir -p {home} && cd {home} && rm -rf {DATA_FOLDER} && tar -xzf ~/{job.name}.tgz && bash setup.sh"
+    )
     start = f"cd {home} && . .venv/bin/activate && {{ nohup bash run.sh >>train.log 2>&1 </dev/null & }}"
     copy = shlex.join([f"{job.name}:{job.name}.tgz", f"--zone={job.zone}", *job.project_flags, *everywhere])
     watch = _gcloud(job, f"{group} ssh", *everywhere, f"--command=tail -f {home}/train.log")

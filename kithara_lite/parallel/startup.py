@@ -8,7 +8,7 @@ import jax
 from jax._src import xla_bridge
 
 from kithara_lite.config.schema import DistributedConfig
-from kithara_lite.console import console, warn
+from kithara_lite.console import console, say, warn
 from kithara_lite.errors import UserError
 from kithara_lite.parallel import machine
 
@@ -21,6 +21,7 @@ def start_runtime(config: DistributedConfig) -> None:
     """Call before any use of a device. Calling it again does nothing."""
     arguments = None if jax.distributed.is_initialized() else _joining_arguments(config)
     if arguments is not None and not xla_bridge.backends_are_initialized():
+        say(f"Joining the run's processes. All must start within {config.timeout_seconds} seconds.")
         # The service would swallow SIGTERM, which training handles itself.
         jax.config.update("jax_enable_preemption_service", False)
         jax.distributed.initialize(

@@ -47,7 +47,7 @@ class Checkpointer:
         checkpoint_dir: str | os.PathLike[str],
         model: Any = None,
         use_async: bool = True,
-        save_interval_steps: int | None = None,
+        save_interval_steps: int | None = 100,
         max_to_keep: int = 5,
         *,
         save_interval_minutes: float | None = None,
@@ -140,6 +140,10 @@ class Checkpointer:
     def _model(self) -> Any:
         if self.model is None:
             raise UserError("This Checkpointer has no model. Make it with Checkpointer(folder, model=model).")
+        if not hasattr(self.model, "trained"):
+            raise UserError(
+                "Wrap a Keras or NNX model in CustomModel(...) before giving it to a Checkpointer."
+            )
         return self.model
 
     def _steps(self) -> list[int]:

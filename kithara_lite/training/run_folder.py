@@ -26,11 +26,16 @@ def resolve_folder(path: str | os.PathLike[str]) -> epath.Path:
         return epath.Path(os.path.abspath(os.path.expanduser(text)))
     if not text.startswith("gs://"):
         raise UserError(f"Can't write to {text}. Use a local folder or a gs:// one.")
-    try:
-        import gcsfs  # noqa: F401
-    except ImportError as error:
-        raise UserError(f"{text} needs gcsfs. Run: pip install 'kithara-lite[gcs]'") from error
-    return epath.Path(text)
+    folder = epath.Path(text)
+    if client_for := getattr(folder._backend, "fs", None):  # type: ignore[attr-defined]
+        try:
+            # gcsfs would remember listings for ever, and miss what TensorStore and other hosts write.
+            listings = client_for(text).dircache
+        except ImportError as error:
+            raise UserError(f"{text} needs gcsfs. Run: pip install 'kithara-lite[gcs]'") from error
+        listings.use_listings_cache = False
+        listings.clear()
+    return folder
 
 
 class RunFolder:

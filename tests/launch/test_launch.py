@@ -23,7 +23,7 @@ PLACES = {
     "gke": ["--tpu", "v5p-16", *IMAGE],
     "slurm": ["--time", "4-00:00:00"],
 }
-# Notes its arguments. `describe` answers with the next of STATES, `scp` keeps the file, and srun fails as told.
+# Notes its arguments. `describe` answers with the next of STATES, `scp` keeps the file, and FAILING fails.
 STAND_IN = """#!/bin/bash
 { printf '%s\\t' "${0##*/}" "$@"; echo; } >> "$HOME/calls"
 if [[ $4 == describe ]]; then
@@ -99,7 +99,7 @@ def test_a_queued_resource_is_awaited(monkeypatch):
     monkeypatch.setenv("STATES", "SUSPENDED WAITING_FOR_RESOURCES ACTIVE")
     assert launch("queued", "--slices", "2", "--submit") == 0
     gcloud = [call for call in calls() if call[0] == "gcloud"]
-    assert [call[4] for call in gcloud] == ["describe", "delete", "create", "describe", "describe", "scp", "ssh", "ssh"]
+    assert " ".join(call[4] for call in gcloud) == "describe delete create describe describe scp ssh ssh"
     assert {"--node-count=2", "--accelerator-type=v6e-16", "--runtime-version=v2-alpha-tpuv6e"} <= set(
         gcloud[2]
     )
@@ -140,11 +140,9 @@ def test_local_data_travels_and_the_bundle_runs_by_itself(tmp_path):
         Path(part).mkdir()
         Path(part, "rows.jsonl").write_text(part)
     assert launch("gke", 'data.train=["*/rows.jsonl", gs://bucket/more.jsonl]') == 0
-    *local, remote = load_config("out/config.yaml").data.train
-    assert ([Path("out", name).read_text() for name in local], remote) == (
-        ["a", "b"],
-        "gs://bucket/more.jsonl",
-    )
+    local, remote = load_config("out/config.yaml").data.train
+    assert [path.read_text() for path in sorted(Path("out").glob(local))] == ["a", "b"]
+    assert remote == "gs://bucket/more.jsonl"
     where = "import kithara_lite.cli.main as main; print(main.__file__)"
     found = subprocess.check_output([sys.executable, "-c", where], cwd="out", text=True)
     assert Path(found.strip()).is_relative_to(Path("out").resolve())

@@ -171,7 +171,7 @@ def test_one_flipped_bit_is_noticed_and_with_no_other_checkpoint_is_an_error(tmp
     run, flipped = bits[100:104].tobytes(), (bits[100:104] ^ np.uint32([1, 0, 0, 0])).tobytes()
     for path in (tmp_path / "1").glob("state/**/d/*"):
         path.write_bytes(path.read_bytes().replace(run, flipped))
-    with pytest.raises(UserError, match="No checkpoint in .* could be loaded"):
+    with pytest.raises(UserError, match=r"No checkpoint in .* could be loaded"):
         Checkpointer(tmp_path).restore_state(abstract(state))
     assert "the checksum of bits is wrong" in capsys.readouterr().err
 
@@ -191,7 +191,7 @@ def test_a_model_is_saved_and_loaded_by_step(tmp_path):
     assert_same(model.trained, state_at(1).weights)
     assert checkpointer.load() == 2
     assert_same(model.trained, state_at(2).weights)
-    with pytest.raises(UserError, match="no checkpoint of step 5 .* It has steps 1, 2"):
+    with pytest.raises(UserError, match=r"no checkpoint of step 5 .* It has steps 1, 2"):
         checkpointer.load(5)
 
 
