@@ -195,10 +195,10 @@ def _write_mistral(spec: ModelSpec, config: dict[str, Any]) -> dict[str, Any]:
 
 
 def _write_qwen(spec: ModelSpec, config: dict[str, Any]) -> dict[str, Any]:
-    arguments = {"tie_word_embeddings": spec.tied, "rope_scaling_factor": _linear_factor(config)}
+    arguments = _write_rope(spec, config) | {"rope_scaling_factor": _linear_factor(config)}
     if spec.qk_norm:
         arguments |= {"head_dim": spec.head_size, "sliding_window_size": None}
-    return arguments | _write_rope(spec, config)
+    return arguments | {"tie_word_embeddings": spec.tied}
 
 
 def _write_gemma(spec: ModelSpec, config: dict[str, Any]) -> dict[str, Any]:
@@ -216,11 +216,11 @@ def _write_gemma(spec: ModelSpec, config: dict[str, Any]) -> dict[str, Any]:
 
 
 def _write_gemma3(spec: ModelSpec, config: dict[str, Any]) -> dict[str, Any]:
-    own: dict[str, Any] = {
+    return _write_gemma(spec, config) | {
         "intermediate_dim": spec.mlp_size,
         "global_rope_scaling_factor": _linear_factor(config),
+        "image_size": None,
     }
-    return _write_gemma(spec, config) | own | {"image_size": None}
 
 
 # For each backbone, its reader and the defaults of its arguments.
