@@ -4,6 +4,7 @@ import hashlib
 import re
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import jax
@@ -117,7 +118,7 @@ class CustomModel(Trainable):
     def _trace(self, length: int) -> tuple[str, Any]:
         """The text of a forward pass in training, and the shape of its result. Nothing is computed."""
         tokens, mask = (jax.ShapeDtypeStruct((2, length), dtype) for dtype in (jnp.int32, bool))
-        trace = jax.make_jaxpr(lambda *inputs: self._module(*inputs, jax.random.key(0)), return_shape=True)
+        trace = jax.make_jaxpr(partial(self._module, key=jax.random.key(0)), return_shape=True)
         try:
             program, result = trace(self._abstract_trained | self._abstract_frozen, tokens, mask)
         except (TypeError, ValueError) as error:

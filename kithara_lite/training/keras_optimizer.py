@@ -62,7 +62,7 @@ def as_optax(optimizer: Any) -> optax.GradientTransformation:
                 after.setdefault(key, {})[name] = slot
         return changes, after
 
-    return optax.GradientTransformation(init, update)  # type: ignore[arg-type]
+    return optax.GradientTransformation(init, update)
 
 
 def _check(optimizer: Any) -> None:

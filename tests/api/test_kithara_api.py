@@ -26,6 +26,7 @@ from kithara_lite import (
     Trainer,
     UserError,
 )
+from tests.support.compiler import hasty_compiler  # noqa: F401
 from tests.support.tiny_models import tiny_model
 
 ROWS = [{"question": f"{number}+{number}=", "sum": 2 * number} for number in range(16)]
@@ -101,7 +102,13 @@ def run(handle, data, tmp_path_factory):
         eval_epochs_interval=2,
         max_eval_samples=sys.maxsize,
         tensorboard_dir=str(folder / "tensorboard"),
-        profiler=Profiler(output_path=str(folder / "trace"), max_profile_steps=1, skip_first_n_steps=6),
+        profiler=Profiler(
+            mode="xplane",
+            output_path=str(folder),
+            optional_postfix="trace",
+            max_profile_steps=1,
+            skip_first_n_steps=6,
+        ),
         checkpointer=checkpointer,
         loss=doubled_loss,
         callbacks=[recorder],
@@ -200,6 +207,11 @@ def test_max_eval_samples_limits_the_evaluation(run, data):
     assert trainer.evaluate() == pytest.approx(mean_loss(run.model, data.sample(3)), abs=1e-4)
 
 
+def test_wandb_project_adds_that_sink(run, data, monkeypatch):
+    monkeypatch.setattr("kithara_lite.api.trainer.WeightsAndBiases", lambda project, folder, config: project)
+    assert Trainer(run.model, optax.sgd(0.1), Dataloader(data), wandb_project="mine").callbacks == ["mine"]
+
+
 def test_plain_text_is_mapped_and_packed(run):
     text = TextCompletionDataset(
         ROWS, run.model.tokenizer, column_mapping={"text": "question"}, max_seq_len=32
@@ -241,6 +253,7 @@ def test_what_cannot_apply_is_refused_with_the_reason(run, handle, data, tmp_pat
             lambda: Trainer(*needed, loss=lambda predictions, _: predictions.cross_entropy()).train(),
             "each position",
         ),
+        (lambda: Profiler(mode="nsys"), "nsys profile"),
         (lambda: Subclassed(*needed), "loss="),
     ]:
         with pytest.raises(UserError, match=reason):

@@ -15,6 +15,7 @@ from safetensors.numpy import load_file
 
 from kithara_lite.formats.source import ModelSource
 from kithara_lite.parallel.mesh import build_mesh
+from tests.support.compiler import hasty_compiler  # noqa: F401
 from tests.support.examples import EXAMPLES, run_example
 from tests.support.small_runs import finish
 
@@ -23,14 +24,10 @@ TINY = {"model": "builtin:tiny", "steps": 3}
 
 @pytest.fixture(autouse=True)
 def like_a_laptop(monkeypatch, tmp_path):
-    """One device and a hasty compiler, here and in subprocesses: compiling is most of these tests' time."""
+    """One device, here and in subprocesses, which also compiles soonest."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("XLA_FLAGS", "")
-    monkeypatch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
     monkeypatch.setattr("kithara_lite.api.model.build_mesh", lambda mesh: build_mesh(mesh, jax.devices()[:1]))
-    jax.config.update("jax_disable_most_optimizations", True)
-    yield
-    jax.config.update("jax_disable_most_optimizations", False)
 
 
 def has_learned(adapter):
