@@ -43,7 +43,7 @@ class ModelConfig(Section):
     `auto` is the least recomputation that fits."""
     unroll: Literal["auto"] | bool = "auto"
     """Compile every layer apart instead of scanning one: slower to compile, and no copies of what is kept.
-    `auto` does so on TPUs, for narrow models that keep the MLP's activations."""
+    `auto` does so on TPUs, for models up to 3,072 wide and 36 deep, from `remat: residual` on."""
     quantize: Quantization | None = None
     """Hold the layers' frozen matrices in 8 or 4 bits. Needs LoRA."""
     offload_activations: bool = False

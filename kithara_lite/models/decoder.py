@@ -20,6 +20,7 @@ from kithara_lite.models.precision import compute_dtype, resolve_precision
 from kithara_lite.models.remat import rematerialised, unrolls
 from kithara_lite.models.spec import LoraSpec, ModelSpec
 from kithara_lite.ops.attention import Attention
+from kithara_lite.ops.embedding import look_up
 from kithara_lite.ops.loss import Head
 from kithara_lite.ops.quantization import Quantized, dequantize, quantize
 from kithara_lite.ops.rope import rope_table
@@ -119,7 +120,7 @@ class Decoder:
 
     def embed(self, weights: Weights, tokens: Array) -> Array:
         """[rows, seq] -> [rows, seq, hidden]."""
-        x = by_rows(self.table(weights, layout.EMBEDDING)[tokens].astype(self.dtype), self.mesh)
+        x = look_up(self.table(weights, layout.EMBEDDING), tokens, self.dtype, self.mesh)
         return x * jnp.asarray(self.spec.embedding_scale, self.dtype)
 
     def rope_tables(self, positions: Array) -> tuple[Array, np.ndarray]:
@@ -151,7 +152,7 @@ class Decoder:
             )
             if isinstance(stored, Quantized):
                 return dequantize(jax.tree.map(collect, stored), self.dtype)
-            return collect(stored.astype(self.dtype) if infos[name].is_layer_matrix else stored)
+            return collect(_narrowed(stored, self.dtype) if infos[name].is_layer_matrix else stored)
 
         ready = {name: for_use(name, stored) for name, stored in weights.items()}
         return by_rows(
@@ -194,6 +195,13 @@ class Decoder:
         """No token sees past its own example, so the longest example is a window too."""
         tightest = min(window or row_length, self.longest_example or row_length)
         return tightest if tightest < row_length else None
+
+
+def _narrowed(matrix: Array, dtype: np.dtype) -> Array:
+    """Given a plain cast, XLA casts the whole stack before the scan, and holds that copy throughout."""
+    if matrix.dtype == jnp.float32 and dtype == jnp.bfloat16:
+        matrix = jax.lax.reduce_precision(matrix, exponent_bits=8, mantissa_bits=7)
+    return matrix.astype(dtype)
 
 
 def _scanned(layer: Callable[..., Array], x: Array, per_layer: tuple) -> Array:

@@ -25,8 +25,8 @@ def unrolls(setting: str | bool, spec: ModelSpec, level: str, platform: str) -> 
     beside its matrix products: a sixth of the step for Gemma 2 2B. Unrolling triples its compile time."""
     if isinstance(setting, bool):
         return setting
-    keeps_mlp = level == "none" or "gate" in KEPT[level]
-    return platform == "tpu" and keeps_mlp and spec.hidden_size <= 3072 and len(spec.layers) <= 36
+    keeps_much = level == "none" or "residual" in KEPT[level]
+    return platform == "tpu" and keeps_much and spec.hidden_size <= 3072 and len(spec.layers) <= 36
 
 
 def rematerialised(

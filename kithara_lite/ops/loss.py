@@ -31,9 +31,12 @@ class _Sweep(NamedTuple):
     d_table: Array | None
 
 
-def chunk_size(positions: int, vocab_shard: int, sharers: int, sparse: bool) -> int:
+def chunk_size(positions: int, vocab_shard: int, sharers: int, sparse: bool, trained: bool = False) -> int:
     """How many of a device's positions go in a chunk, when `sharers` devices pool theirs."""
-    pooled = min(CHUNK_LOGITS // vocab_shard, SPARSE_CHUNK_POSITIONS if sparse else CHUNK_POSITIONS)
+    # A trained head's whole gradient is read and written once a chunk. Its larger chunks take the room that
+    # the layers' gradients don't need yet.
+    logits = CHUNK_LOGITS * (4 if trained else 1)
+    pooled = min(logits // vocab_shard, SPARSE_CHUNK_POSITIONS if sparse else CHUNK_POSITIONS)
     return min(positions, 2 ** int(math.log2(max(pooled // sharers, 8))))
 
 
@@ -82,7 +85,8 @@ class Head:
     ) -> _Sweep:
         shape, positions = targets.shape, targets.size
         pool = tuple(axis for axis in vocab_axes if axis in ROWS)
-        size = chunk_size(positions, len(table), math.prod(self.mesh.shape[a] for a in pool), self.sparse)
+        sharers = math.prod(self.mesh.shape[axis] for axis in pool)
+        size = chunk_size(positions, len(table), sharers, self.sparse, self.trained)
         inputs = [x.reshape(positions, *x.shape[2:]) for x in (hidden, targets, weights)]
         chunks: int | Array = math.ceil(positions / size)
         if self.sparse:

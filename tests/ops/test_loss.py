@@ -39,7 +39,7 @@ def whole_losses(hidden, table, targets, cap):
     ],
 )
 def test_chunks_give_the_whole_loss_and_its_gradients(sizes, vocab, cap, sparse, monkeypatch):
-    monkeypatch.setattr(loss_module, "CHUNK_LOGITS", 8 * vocab)
+    monkeypatch.setattr(loss_module, "CHUNK_LOGITS", 2 * vocab)
     mesh = build_mesh(
         MeshConfig(**dict(zip(("data", "fsdp", "tensor"), sizes, strict=True))),
         jax.devices()[: np.prod(sizes)],
@@ -73,4 +73,4 @@ def test_the_full_logits_never_exist():
     lowered = jax.jit(jax.grad(head.cross_entropy, (0, 1))).lower(
         *(jax.ShapeDtypeStruct(*shape) for shape in shapes)
     )
-    assert lowered.compile().memory_analysis().temp_size_in_bytes < positions * vocab * 4 / 8
+    assert lowered.compile().memory_analysis().temp_size_in_bytes < positions * vocab * 4 / 3
