@@ -21,7 +21,7 @@ from safetensors.numpy import load_file
 
 SLOW_IMPORTS = [
     "kithara_lite.api.trainer",
-    "orbax.checkpoint.v1",
+    "orbax.checkpoint",
     "transformers.models.auto.tokenization_auto",
 ]
 SAVE_OFTEN = ("checkpoint.every_steps=2", "checkpoint.keep=1")
