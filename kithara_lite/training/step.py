@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import jax
@@ -20,6 +20,7 @@ from kithara_lite.training.optimizers import last_learning_rate
 from kithara_lite.training.state import TrainState, abstract_state
 
 Metrics = dict[str, Array]
+_Applied = tuple[Weights, Any, Array | None]  # the weights, the optimizer's state, and the rate used
 
 
 @dataclass(frozen=True)
@@ -45,16 +46,8 @@ class TrainStep:
         grad_norm = optax.tree.norm(gradients)
         finite = jnp.isfinite(grad_norm) & jnp.isfinite(sums["loss"])
 
-        before = (
-            jax.device_put(state.optimizer, jax.memory.Space.Device)
-            if self.offload_optimizer
-            else state.optimizer
-        )
-        changes, after = self.optimizer.update(gradients, before, state.weights)
-        updated = (optax.apply_updates(state.weights, changes), after)
-        weights, optimizer = optax.tree.where(finite, updated, (state.weights, before))
-        if self.offload_optimizer:
-            optimizer = jax.device_put(optimizer, shardings_of(self.abstract_state.optimizer))
+        apply = self._apply_offloaded if self.offload_optimizer else self._apply
+        weights, optimizer, learning_rate = apply(gradients, state.weights, state.optimizer, finite)
         new_state = TrainState(
             step=state.step + 1,
             weights=weights,
@@ -64,11 +57,35 @@ class TrainStep:
         )
         metrics = {name: total / count for name, total in sums.items()} | {
             "grad_norm": grad_norm,
-            "learning_rate": last_learning_rate(after),
+            "learning_rate": learning_rate,
             "tokens": jnp.count_nonzero(batch["segments"]),
             "skipped_in_a_row": new_state.skipped_in_a_row,
         }
         return new_state, metrics | ({"loss_scale": scale} if scales_loss else {})  # type: ignore[return-value]
+
+    def _apply(self, gradients: Weights, weights: Weights, optimizer: Any, finite: Array) -> _Applied:
+        changes, after = self.optimizer.update(gradients, optimizer, weights)
+        updated = (optax.apply_updates(weights, changes), after)
+        return *optax.tree.where(finite, updated, (weights, optimizer)), last_learning_rate(after)
+
+    def _apply_offloaded(
+        self, gradients: Weights, weights: Weights, optimizer: Any, finite: Array
+    ) -> _Applied:
+        """One weight at a time, or XLA fetches all the state at once. It drops the unused results."""
+        names, places = list(weights), shardings_of(self.abstract_state.optimizer)
+
+        def take(name: str, path: tuple, old: Array, new: Array, place: Any) -> Array:
+            owner = getattr(path[-1], "key", None)
+            is_due = name == (owner if owner in names else names[-1])  # the counters move last
+            return jax.device_put(new, place) if is_due else old
+
+        for name in names:
+            weights, optimizer, finite = jax.lax.optimization_barrier((weights, optimizer, finite))
+            fetched = jax.device_put(optimizer, jax.memory.Space.Device)
+            new_weights, new_optimizer, learning_rate = self._apply(gradients, weights, fetched, finite)
+            weights = weights | {name: new_weights[name]}
+            optimizer = jax.tree.map_with_path(partial(take, name), optimizer, new_optimizer, places)
+        return weights, optimizer, learning_rate
 
     def _gradients(
         self, state: TrainState, frozen: Weights, batch: Batch, factor: Array
