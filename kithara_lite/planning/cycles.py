@@ -37,6 +37,6 @@ def _named(line: str, attribute: str) -> list[str]:
 
 def _trips(condition: str) -> int:
     """A counter is compared with a constant. The loop over a dispatch's updates has none, and counts once."""
-    constants = dict(re.findall(r"%(\S+) = s32\[\]\S* constant\((\d+)\)", condition))
+    constants = dict(re.findall(r"%(\S+) = [su]32\[\]\S* constant\((\d+)\)", condition))
     compared = re.search(r"ROOT .* compare\(%\S+, %([\w.-]+)\)", condition)
     return int(constants.get(compared[1], 1)) if compared else 1

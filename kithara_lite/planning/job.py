@@ -35,8 +35,6 @@ class Job:
     def from_config(cls, config: Config, spec: ModelSpec, lora: LoraSpec | None) -> "Job":
         """On one TPU chip, until `on` places it."""
         model, train = config.model, config.train
-        if model.quantize and not lora:
-            raise UserError("model.quantize is for frozen weights. Use LoRA, or leave quantize unset.")
         named = config.lora.train_tokens if config.lora and config.lora.train_tokens != "auto" else []
         if lora and not lora.token_ids:  # with no tokenizer, only their number is known
             lora = replace(lora, token_ids=tuple(range(len({*model.new_tokens, *named}))))
@@ -82,6 +80,11 @@ class Job:
     @property
     def accumulates(self) -> bool:
         return (self.rows or 0) > self.rows_per_pass
+
+    @property
+    def trains_tables(self) -> bool:
+        """Training a few rows of the embedding and the head takes a gradient of them all."""
+        return self.lora is None or bool(self.lora.token_ids)
 
     @property
     def number_bytes(self) -> int:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 from kithara_lite.models import layout
 from kithara_lite.models.remat import KEPT, unrolls
+from kithara_lite.ops.embedding import goes_by_columns
 from kithara_lite.ops.loss import chunk_size
 from kithara_lite.ops.quantization import BLOCK_ROWS
 from kithara_lite.parallel.sharding import ROWS, partition
@@ -14,7 +15,7 @@ from kithara_lite.planning.job import Job
 # What `auto` chooses from. `none` is left out: it also keeps gathered weights and float32 copies.
 AUTO_LEVELS = ("full", "attention", "qkv", "residual", "gate", "matmuls")
 # How full `auto` lets a device get. A GPU's allocator fragments, and a host has other things to hold.
-_AUTO_SHARE = {"tpu": 0.92, "gpu": 0.8, "cpu": 0.5}
+_AUTO_SHARE = {"tpu": 0.95, "gpu": 0.8, "cpu": 0.5}
 
 # How many arrays of each width a layer's backward pass has alive at once, read from compiled steps.
 _LIVE_MLP, _LIVE_HIDDEN, _LIVE_QKV = 3, 6, 2
@@ -36,18 +37,27 @@ def estimate(job: Job) -> Memory:
     """`auto` counts as `full`: see `with_remat_chosen`."""
     base = layout.base_weights(job.spec)
     trained = layout.adapter_weights(job.spec, job.lora) if job.lora else base
-    trained_numbers = _numbers(job, trained.values())
+    gradients = 4 * _numbers(job, trained.values())
     frozen = sum(_numbers(job, [info]) * _frozen_bytes(job, info) for info in base.values() if job.lora)
-    stored = frozen + 4 * trained_numbers
-    optimizer = job.optimizer_bytes * trained_numbers
-    total = 4 * trained_numbers if job.accumulates else 0  # the sum over micro-batches
-    gradients = 4 * trained_numbers
-    kept, working, gathered = _kept(job), _working(job), _gathered(job)
-    loss = _loss(job)
-    in_layers = kept + max(loss, gradients + working + gathered) + total
-    on_device = 0 if job.offload_optimizer else optimizer
-    peak = stored + max(on_device + in_layers, optimizer + gradients)
-    return Memory(*map(round, (stored + gathered, gradients + total, on_device, kept + working, loss, peak)))
+    weights = frozen + gradients  # a trained weight is as large as its gradient
+    optimizer = job.optimizer_bytes * gradients / 4
+    running_sum = gradients if job.accumulates else 0
+
+    kept, loss = _kept(job), _loss(job)
+    working = _working(job) + _gathered(job) * (1 if job.lora else 2)  # and their gradients, until scattered
+    in_layers = kept + gradients + working
+    if _is_unrolled(job):
+        # Each layer's weights are cut from their stacks. Its gradients take the place of what it kept, and
+        # are stacked at the end.
+        matrices = [info for info in base.values() if info.is_layer_matrix]
+        kept += sum(_numbers(job, [info]) * _frozen_bytes(job, info) for info in matrices)
+        in_layers = max(kept + working, 2 * gradients)
+    in_pass = max(kept + loss, in_layers, gradients + _embedding(job))
+    # Offloaded state visits a weight at a time, and its old and new values are there together.
+    visiting = 2 * job.optimizer_bytes * max(_numbers(job, [info]) for info in trained.values())
+    resident, in_update = (0, visiting) if job.offload_optimizer else (optimizer, 0)
+    peak = weights + resident + max(running_sum + in_pass, gradients + in_update)
+    return Memory(*map(round, (weights, gradients + running_sum, resident, kept + working, loss, peak)))
 
 
 def with_remat_chosen(job: Job, capacity: int) -> Job:
@@ -100,11 +110,15 @@ def _kept(job: Job) -> float:
     token_bytes = job.rows_per_device * job.row_length * job.number_bytes
     if job.remat == "none":
         return len(spec.layers) * (token_bytes * sum(widths.values()) + 2 * _working(job) + _gathered(job))
-    width = sum(widths[name] for name in KEPT[job.remat]) + (
-        0 if job.offload_activations else spec.hidden_size
-    )
-    unrolled = unrolls(job.unroll, spec, job.remat, job.platform)
-    return len(spec.layers) * token_bytes * width * (1.2 if unrolled else 1)
+    width: float = sum(widths[name] for name in KEPT[job.remat])
+    width += 0 if job.offload_activations else spec.hidden_size
+    if _is_unrolled(job) and KEPT[job.remat]:  # splash's row sums stay as it wrote them, 128 lanes wide
+        width += queries / spec.head_size * 128 * 4 / job.number_bytes
+    return len(spec.layers) * token_bytes * width
+
+
+def _is_unrolled(job: Job) -> bool:
+    return unrolls(job.unroll, job.spec, job.remat, job.platform)
 
 
 def _working(job: Job) -> float:
@@ -120,15 +134,27 @@ def _gathered(job: Job) -> float:
     return matrices * job.number_bytes / job.mesh["tensor"]
 
 
-def _loss(job: Job) -> float:
+def _table_shard(job: Job) -> tuple[int, int]:
+    """How many of a token table's rows a device has, and how many devices bring their tokens to them."""
     spec = job.spec
     axes = partition((spec.vocab_size, spec.hidden_size), ("vocab", None), job.mesh)[0]
-    vocab = spec.vocab_size // math.prod(job.mesh[axis] for axis in axes)
     sharers = math.prod(job.mesh[axis] for axis in axes if axis in ROWS)
+    return spec.vocab_size // math.prod(job.mesh[axis] for axis in axes), sharers
+
+
+def _embedding(job: Job) -> float:
+    """The looked-up vectors or their gradients, and a working copy of the table."""
+    (rows, sharers), hidden = _table_shard(job), job.spec.hidden_size
     positions = job.rows_per_device * job.row_length
-    chunk = chunk_size(positions, vocab, sharers, sparse=False) * sharers
-    trains_head = not job.lora or job.lora.token_ids
-    table = vocab * spec.hidden_size * (job.number_bytes + 4) if trains_head else 0
-    return (
-        table + 4 * chunk * (vocab + spec.hidden_size) + 3 * positions * spec.hidden_size * job.number_bytes
-    )
+    if goes_by_columns(job.rows_per_pass * job.row_length, (job.spec.vocab_size, hidden), job.mesh):
+        sharers = 1
+    return hidden * (4 * (rows + 2 * sharers * positions) if job.trains_tables else 4 * sharers * positions)
+
+
+def _loss(job: Job) -> float:
+    """A chunk's logits, the last hidden states, and for a trained head its 16-bit copy and its gradient."""
+    (rows, sharers), hidden = _table_shard(job), job.spec.hidden_size
+    positions = job.rows_per_device * job.row_length
+    chunk = chunk_size(positions, rows, sharers, sparse=False, trained=job.trains_tables) * sharers
+    head = rows * hidden * (job.number_bytes + 4) if job.trains_tables else 0
+    return head + 4 * chunk * (rows + hidden) + 3 * positions * hidden * job.number_bytes
