@@ -3,6 +3,7 @@
 import importlib.util
 import os
 from dataclasses import dataclass, replace
+from typing import Any
 
 from jax.experimental import topologies
 
@@ -35,7 +36,10 @@ def compile_for(config: Config, job: Job, tpu: Slice) -> Verdict:
     except DoesNotFit as refusal:
         return Verdict(refusal.remat, refusal.needed, None)
     assert isinstance(step.network, Decoder)
-    return Verdict(step.network.remat, compiled.memory_analysis().peak_memory_in_bytes, compiled.as_text())
+    sizes: Any = compiled.memory_analysis()
+    # The compiler's peak includes arguments that stay on the host, such as offloaded optimizer state.
+    peak = sizes.peak_memory_in_bytes - sizes.host_argument_size_in_bytes
+    return Verdict(step.network.remat, peak, compiled.as_text())
 
 
 def _step_without_data(config: Config, job: Job, tpu: Slice) -> TrainStep:

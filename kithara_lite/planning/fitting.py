@@ -65,10 +65,11 @@ def compile_to_fit(step: TrainStep) -> tuple[TrainStep, jax.stages.Compiled]:
     job = with_remat_chosen(_job_of(step, decoder), capacity)
     while True:
         step = replace(step, network=replace(decoder, remat=job.remat))
-        compiled, needed = _compile(step, capacity)
+        compiled, needed = _compile(step)
         is_last_try = decoder.remat != "auto" or job.remat == AUTO_LEVELS[0]
         if compiled and (needed <= capacity or is_last_try):
             return step, compiled
+        needed = max(needed, capacity + 1)  # the compiler's message rounds it
         shortfall = (
             f"With remat {job.remat}, the compiler needs {format_bytes(needed)} a device, and there is "
             f"{format_bytes(capacity)}."
@@ -96,7 +97,7 @@ def explaining_out_of_memory(step: Callable[[], TrainStep]) -> Iterator[None]:
         raise UserError(f"A device ran out of memory: {_first_line(error)}\n{advice}") from error
 
 
-def _compile(step: TrainStep, capacity: int) -> tuple[jax.stages.Compiled | None, int]:
+def _compile(step: TrainStep) -> tuple[jax.stages.Compiled | None, int]:
     """The program and the bytes that it needs. Only the TPU's compiler refuses one that is too large."""
     try:
         compiled = step.lower().compile()
@@ -112,7 +113,7 @@ def _compile(step: TrainStep, capacity: int) -> tuple[jax.stages.Compiled | None
             raise UserError(
                 f"The compiler ran out of memory: {_first_line(error)}\n{_GENERAL_ADVICE}"
             ) from error
-        return None, max(round(float(found[1]) * 1024 ** " KMGT".index(found[2] or " ")), capacity + 1)
+        return None, round(float(found[1]) * 1024 ** " KMGT".index(found[2] or " "))
     if first_device(step.network.mesh).platform == "tpu" or (sizes := compiled.memory_analysis()) is None:
         return compiled, 0
     return compiled, sizes.argument_size_in_bytes + sizes.temp_size_in_bytes
@@ -161,8 +162,8 @@ def _capacity_here(mesh: Mesh) -> int:
     """A device's memory in all, and not what happens to be free."""
     if chip := chip_for_device_kind(first_device(mesh).device_kind):
         return chip.hbm_bytes
-    limits = [(device.memory_stats() or {}).get("bytes_limit") for device in mesh.local_devices]
-    return min(limits) if all(limits) else _host_bytes() // len(limits)
+    limits = [(device.memory_stats() or {}).get("bytes_limit", 0) for device in mesh.local_devices]
+    return min(limits) or _host_bytes() // len(limits)
 
 
 def _host_bytes() -> int:

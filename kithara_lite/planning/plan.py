@@ -36,8 +36,13 @@ def plan(config: Config, slice_name: str | None, compiles: bool, hlo_path: str |
     method = f"LoRA of rank {job.lora.rank}" if job.lora else "full fine-tune"
     say(f"{config.model.name}: {parameters:,} parameters, {method}", style="bold")
     say(f"On {tpu} ({tpu.name}), {job.rows_per_device} x {job.row_length} tokens a chip at once:")
-    result = {"tpu": str(tpu), "chips": tpu.chips, "hosts": tpu.hosts, "hbm_bytes_per_chip": capacity}
-    result |= _show_estimate(job, capacity)
+    hardware: dict[str, Any] = {
+        "tpu": str(tpu),
+        "chips": tpu.chips,
+        "hosts": tpu.hosts,
+        "hbm_bytes_per_chip": capacity,
+    }
+    result = hardware | _show_estimate(job, capacity)
     if compiles:
         result |= _show_compiled(config, job, tpu, hlo_path)
     result |= _show_verdict(job, capacity, result)

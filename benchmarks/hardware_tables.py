@@ -1,0 +1,91 @@
+"""Writes the tables of docs/hardware.md: `python -m benchmarks.hardware_tables`."""
+
+import re
+from collections.abc import Iterable
+from pathlib import Path
+
+from benchmarks import tpu_compiler as compiled
+from kithara_lite.config.loading import load_config
+from kithara_lite.formats.adapter_choice import lora_from_config
+from kithara_lite.planning import advice
+from kithara_lite.planning.hardware import CHIPS
+from kithara_lite.planning.job import Job
+from kithara_lite.planning.published import spec_for_planning
+
+PAGE = Path(__file__).parents[1] / "docs" / "hardware.md"
+MODELS = {
+    "Gemma 2 2B": compiled.GEMMA_2B,
+    "Llama 3.1 8B": compiled.LLAMA_8B,
+    "Gemma 2 9B": compiled.GEMMA_9B,
+    "Gemma 2 27B": compiled.GEMMA_27B,
+    "Llama 3.1 70B": compiled.LLAMA_70B,
+    "Llama 3.1 405B": compiled.LLAMA_405B,
+}
+METHODS = {"full": [], "LoRA": [compiled.LORA], "LoRA, nf4": [compiled.LORA, "model.quantize=nf4"]}
+
+
+def _markdown(header: list[str], rows: Iterable[list[object]]) -> str:
+    return "".join(f"| {' | '.join(map(str, row))} |\n" for row in [header, ["---"] * len(header), *rows])
+
+
+def _hardware_row(title: str, method: str) -> list[object]:
+    config = load_config({"model": {"name": MODELS[title]}}, METHODS[method])
+    job = Job.from_config(config, spec_for_planning(config), lora_from_config(config))
+    slices = [advice.smallest_slice(job, config.mesh, chip) for chip in CHIPS.values()]
+    theirs = advice.kithara_slice(advice.parameter_count(job.spec), bool(job.lora), CHIPS["v6e"])
+    return [
+        title,
+        method,
+        *(f"{tpu.chips} ({tpu.topology})" if tpu else "none" for tpu in slices),
+        "" if job.quantize else theirs.chips if theirs else "none",
+        *(advice.fewest_gpus(job, config.mesh, size) or "none" for size in (24, 80)),
+    ]
+
+
+def _compiler_row(name: str, result: dict) -> list[object]:
+    case, peak = compiled.CASES[name], result["peak_bytes"]
+    estimate = compiled.estimate_beside(name, result)["peak_bytes_per_chip"]
+    settings = [f"`{word}`" for word in case.overrides.split() if word not in (compiled.LORA, compiled.AUTO)]
+    return [
+        name + " †" * case.calibrated,
+        f"{case.model.partition('/')[2]}, {'LoRA' if 'lora.' in case.overrides else 'full'}",
+        f"{case.length:,}",
+        case.tpu,
+        result["remat"],
+        " ".join(settings),
+        f"{peak / compiled.GIB:.2f}" + ("" if result["fits"] else ", refused"),
+        f"{estimate / peak - 1:+.0%}",
+    ]
+
+
+def current_page() -> str:
+    results = compiled.stored_results()
+    tables = {
+        "slices": _markdown(
+            ["Model", "Method", *CHIPS, "v6e by Kithara's rule", "24 GB GPUs", "80 GB GPUs"],
+            (_hardware_row(title, method) for title in MODELS for method in METHODS),
+        ),
+        "compiler": _markdown(
+            [
+                "Case",
+                "Model",
+                "Length",
+                "Slice",
+                "Remat",
+                "Other settings",
+                "Compiler, GiB a chip",
+                "Estimate",
+            ],
+            (_compiler_row(name, results[name]) for name in compiled.CASES if name in results),
+        ),
+    }
+    return re.sub(
+        r"(<!-- table: (\w+) -->\n).*?(<!-- end -->)",
+        lambda match: match[1] + tables[match[2]] + match[3],
+        PAGE.read_text(encoding="utf-8"),
+        flags=re.DOTALL,
+    )
+
+
+if __name__ == "__main__":
+    PAGE.write_text(current_page(), encoding="utf-8")

@@ -1,0 +1,128 @@
+import gzip
+import importlib.util
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+from kithara_lite.cli.main import main
+from kithara_lite.planning.cycles import total_cycles
+from kithara_lite.planning.hardware import parse_slice
+from tests.support.tiny_models import TINY_CONFIGS
+
+needs_compiler = pytest.mark.skipif(not importlib.util.find_spec("libtpu"), reason="needs libtpu")
+
+
+@pytest.fixture
+def plan(capsys):
+    def run(recipe, *words):
+        assert main(["plan", "--config", recipe, "--json", *words]) == 0
+        output = capsys.readouterr()
+        return json.loads(output.out), output.err
+
+    return run
+
+
+def config_alone(folder, **changes):
+    sizes = {"hidden_size": 128, "head_dim": 128, "num_hidden_layers": 2, "num_attention_heads": 2}
+    (folder / "config.json").write_text(json.dumps(TINY_CONFIGS["mistral"] | sizes | changes))
+    return f"model.name={folder}"
+
+
+def test_a_gated_recipe_is_planned_with_no_hub_and_no_heavy_library():
+    script = (
+        "import sys; from kithara_lite.cli.main import main\n"
+        "assert main(['plan', '--config', 'llama8b_lora.yaml', '--json']) == 0\n"
+        "assert not {'keras', 'optax', 'flax', 'transformers', 'huggingface_hub'} & set(sys.modules)\n"
+        "assert sys.modules['jax'].config.jax_platforms == 'cpu'\n"
+        "assert not sys.modules['jax._src.xla_bridge'].backends_are_initialized()"
+    )
+    child = subprocess.run(
+        [sys.executable, "-c", script],
+        capture_output=True,
+        text=True,
+        env=os.environ | {"HF_HUB_OFFLINE": "1", "JAX_PLATFORMS": "cpu,cuda"},
+    )
+    assert child.returncode == 0, child.stderr
+    result = json.loads(child.stdout)
+    assert (result["fits"], result["source"]) == (True, "estimate")
+    assert result["chips"] == parse_slice(result["tpu"]).chips
+    assert result["remat"] != "auto" and result["peak_bytes_per_chip"] < result["hbm_bytes_per_chip"]
+    assert [tpu["tpu"].partition(":")[0] for tpu in result["slices"]] == ["v4", "v5e", "v5p", "v6e"]
+    for tpu in result["slices"]:
+        assert f"--accelerator-type={tpu['name']}" in tpu["create"] and tpu["create"] in child.stderr
+    assert "of 11 GB" in child.stderr and "Kithara's rule" in child.stderr
+
+
+def test_a_job_that_does_not_fit_is_an_answer_with_changes(plan):
+    result, text = plan("gemma2b_full.yaml", "--tpu", "v5litepod-1")
+    assert (result["fits"], result["chips"], result["remat"]) == (False, 1, "full")
+    assert result["excess_bytes"] == result["peak_bytes_per_chip"] - result["hbm_bytes_per_chip"] > 0
+    assert "does not fit" in text and "lora.rank=16" in text
+    assert all(f"  {part} " in text for part in ("weights", "gradients", "optimizer", "activations", "loss"))
+
+
+def test_a_job_that_fits_nowhere_is_an_answer_too(plan):
+    result, text = plan("gemma2b_full.yaml", "data.seq_len=100000000")
+    assert (result["fits"], result["slices"], result["gpus"]) == (False, [], [])
+    assert "No TPU slice fits" in text
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["--tpu", "v5e:3x3"], "Choose from: v5e:1x1"),
+        (["--tpu", "v5e:2x2", "mesh.tensor=3"], "doesn't fit 4 device"),
+        (["--tpu", "v5e:4x4", "mesh.tensor=16"], "8 attention heads"),
+        (["--dump-hlo", "no/such/folder/step.hlo"], "folder that exists"),
+    ],
+)
+def test_mistakes_are_named(words, message, capsys):
+    assert main(["plan", "--config", "gemma2b_full.yaml", *words]) == 2
+    assert message in capsys.readouterr().err
+
+
+def test_a_missing_compiler_is_explained(monkeypatch, capsys):
+    find_spec = importlib.util.find_spec
+    monkeypatch.setattr("importlib.util.find_spec", lambda n, *a: None if n == "libtpu" else find_spec(n, *a))
+    monkeypatch.delenv("TPU_LIBRARY_PATH", raising=False)
+    assert main(["plan", "--config", "gemma2b_full.yaml", "--compile"]) == 2
+    assert "kithara-lite[tpu]" in capsys.readouterr().err
+
+
+@needs_compiler
+@pytest.mark.parametrize("name", ["v5e:1x1", "v6e-8", "v4-8", "v5p-16"])
+def test_a_described_slice_has_one_device_a_chip(name):
+    from kithara_lite.planning.compiler import _described_devices
+    from kithara_lite.planning.hardware import chip_for_device_kind
+
+    tpu = parse_slice(name)
+    devices = _described_devices(tpu)
+    assert len(devices) == tpu.chips
+    assert chip_for_device_kind(devices[0].device_kind) is tpu.chip
+
+
+@needs_compiler
+def test_the_compiler_answers_with_memory_cycles_and_the_program(plan, tmp_path):
+    dump = tmp_path / "step.hlo.gz"
+    words = (config_alone(tmp_path), "data.seq_len=128", "train.batch_size=1", "--tpu", "v5e:1x1")
+    estimate, _ = plan("tiny.yaml", *words)
+    result, text = plan("tiny.yaml", *words, "--compile", "--dump-hlo", str(dump))
+    assert (result["fits"], result["source"], result["remat"]) == (True, "compiler", estimate["remat"])
+    assert result["peak_bytes_per_chip"] > estimate["estimated_bytes"]["weights"]
+    hlo = gzip.decompress(dump.read_bytes()).decode()
+    assert "splash_mha" in hlo
+    assert result["estimated_step_seconds"] * 1.5e9 == pytest.approx(total_cycles(hlo))
+    assert result["cycles"] > 0 and "no timing" in text
+
+
+@needs_compiler
+def test_the_compilers_refusal_is_an_answer(plan, tmp_path):
+    deep = config_alone(tmp_path, num_hidden_layers=4096)
+    words = (deep, "data.seq_len=512", "train.per_device_batch_size=32", "model.attention=xla")
+    result, text = plan("tiny.yaml", *words, "train.steps_per_dispatch=1", "--tpu", "v5e:1x1", "--compile")
+    assert (result["fits"], result["source"]) == (False, "compiler")
+    assert result["excess_bytes"] > 2**30
+    assert "train.per_device_batch_size=1" in text
