@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from concurrent import futures
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from numbers import Integral
 from typing import Any
 
 import jax
@@ -162,7 +163,7 @@ class Checkpointer:
         return sorted((step for step in losses if losses[step] is not None), key=lambda s: (losses[s], s))
 
     def _save(self, step: int, arrays: Arrays, notes: dict[str, Any], eval_loss: float | None) -> None:
-        if not isinstance(step, int) or step < 0:
+        if not isinstance(step, Integral) or step < 0:
             raise UserError(f"A checkpoint's step is a whole number from 0 up, not {step!r}.")
         self.wait()
         record = {

@@ -57,8 +57,12 @@ class RunFolder:
             self.path.mkdir(parents=True, exist_ok=True)
             if "://" in os.fspath(self.path) or not self._lock(held):
                 held.enter_context(self._lease())
-        except OSError as error:
-            raise UserError(f"Can't write to {self.path}: {error}. Choose another output_dir.") from error
+        except UserError:
+            raise
+        except Exception as error:  # a bucket's client has error types of its own
+            raise UserError(
+                f"Can't write to {self.path}: {error}. Check your access to it, or choose another output_dir."
+            ) from error
 
     def _lock(self, held: ExitStack) -> bool:
         """Take a lock that the system drops when the process dies. False if the file system has none."""
@@ -85,7 +89,7 @@ class RunFolder:
 
         def renew() -> None:
             while not released.wait(_LEASE_RENEWAL_SECONDS):
-                with suppress(OSError):  # the next renewal makes up for it
+                with suppress(Exception):  # the next renewal makes up for it
                     lease.write_text(uuid.uuid4().hex)
 
         lease.write_text(uuid.uuid4().hex)
