@@ -188,6 +188,9 @@ class CustomNetwork:
         trained, frozen = (sum(one.size for one in group.values()) for group in self.abstract_weights())
         return 6 * trained + 4 * frozen
 
+    def compiler_options(self) -> dict[str, Any]:
+        return {}
+
     def describe(self) -> dict[str, str]:
         return {
             "Precision": f"{self.precision}, as the model computes",

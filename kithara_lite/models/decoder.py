@@ -17,7 +17,7 @@ from kithara_lite.models import layout
 from kithara_lite.models.layers import LayerContext, abstract_layer, rms_norm
 from kithara_lite.models.network import Batch, Weights
 from kithara_lite.models.precision import compute_dtype, resolve_precision
-from kithara_lite.models.remat import rematerialised, unrolls
+from kithara_lite.models.remat import NARROW, rematerialised, unrolls
 from kithara_lite.models.spec import LoraSpec, ModelSpec
 from kithara_lite.ops.attention import Attention
 from kithara_lite.ops.embedding import look_up
@@ -26,6 +26,9 @@ from kithara_lite.ops.quantization import Quantized, dequantize, quantize
 from kithara_lite.ops.rope import rope_table
 from kithara_lite.parallel.mesh import first_device
 from kithara_lite.parallel.sharding import abstract_array, by_rows, gathered
+
+# For v5e and v6e, which have 128 MiB of vector memory. The compiler keeps whole arrays in the rest.
+SCRATCH_KIB = {"TPU v5 lite": 49152, "TPU v6 lite": 65536}
 
 
 @dataclass(frozen=True)
@@ -179,6 +182,12 @@ class Decoder:
         keys_seen = sum(min(kind.window or length, length / 2) for kind in spec.layers)
         attention = 3 * 2 * spec.heads * spec.head_size * keys_seen
         return 2 * (passes * (matrices + spec.vocab_size * spec.hidden_size) + attention)
+
+    def compiler_options(self) -> dict[str, Any]:
+        """A wide model's products are cut into tiles that fit the scratch memory, and each tile computes the
+        activation again. More scratch means fewer tiles, and twice the compile time."""
+        kib = SCRATCH_KIB.get(first_device(self.mesh).device_kind)
+        return {"xla_tpu_scoped_vmem_limit_kib": kib} if kib and self.spec.hidden_size > NARROW else {}
 
     def describe(self) -> dict[str, str]:
         frozen = f", frozen matrices in {self.quantize}" if self.quantize else ""

@@ -7,6 +7,8 @@ from jax.ad_checkpoint import checkpoint_name
 
 from kithara_lite.models.spec import ModelSpec
 
+NARROW = 3072  # the largest hidden size that counts as narrow
+
 # Names given in models/layers.py and the attention kernels, by work saved for each byte kept.
 _ORDER = ("lora", "attention", "qkv", "residual", "gate", "up")
 KEPT: dict[str, tuple[str, ...]] = {
@@ -26,7 +28,7 @@ def unrolls(setting: str | bool, spec: ModelSpec, level: str, platform: str) -> 
     if isinstance(setting, bool):
         return setting
     keeps_much = level == "none" or "residual" in KEPT[level]
-    return platform == "tpu" and keeps_much and spec.hidden_size <= 3072 and len(spec.layers) <= 36
+    return platform == "tpu" and keeps_much and spec.hidden_size <= NARROW and len(spec.layers) <= 36
 
 
 def rematerialised(

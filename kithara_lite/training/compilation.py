@@ -1,13 +1,8 @@
-"""Compiler settings: the options for each chip, and the cache that outlives the process."""
+"""The cache of compiled programs, which outlives the process."""
 
 from pathlib import Path
-from typing import Any
 
 import jax
-
-
-def default_compiler_options(device: Any) -> dict[str, Any]:
-    return {}
 
 
 def keep_compiled_programs(cache: Path) -> None:

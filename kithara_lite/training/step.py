@@ -11,10 +11,8 @@ import optax
 from jax import Array
 
 from kithara_lite.models.network import Batch, Network, Weights
-from kithara_lite.parallel.mesh import first_device
 from kithara_lite.parallel.sharding import replicated, shardings_of
 from kithara_lite.training.batch_shape import BatchShape
-from kithara_lite.training.compilation import default_compiler_options
 from kithara_lite.training.objectives import Forward, Objective, Sums
 from kithara_lite.training.optimizers import last_learning_rate
 from kithara_lite.training.state import TrainState, abstract_state
@@ -148,7 +146,7 @@ class TrainStep:
             self.dispatch,
             out_shardings=(shardings_of(self.abstract_state), replicated(mesh)),
             donate_argnums=0,
-            compiler_options=default_compiler_options(first_device(mesh)) | dict(self.compiler_options),
+            compiler_options=self.network.compiler_options() | dict(self.compiler_options),
         ).lower(self.abstract_state, self.network.abstract_weights()[1], self.shape.abstract(), steps)
 
 
