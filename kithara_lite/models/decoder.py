@@ -157,6 +157,7 @@ class Decoder:
                 return dequantize(jax.tree.map(collect, stored), self.dtype)
             return collect(_narrowed(stored, self.dtype) if infos[name].is_layer_matrix else stored)
 
+        context = replace(context, on_cpu=first_device(self.mesh).platform == "cpu")
         ready = {name: for_use(name, stored) for name, stored in weights.items()}
         return by_rows(
             abstract_layer(self.spec, self.lora, self.dtype.name).apply(ready, x, context), self.mesh

@@ -30,12 +30,22 @@ class LayerContext:
     rope: Array  # from ops.rope.rope_table
     attend: Callable[[Array, Array, Array], Array]  # q, k, v -> out, each [rows, heads, seq, head_size]
     dropout_keys: Array | None = None  # one a row, so that a row's noise doesn't depend on the mesh
+    on_cpu: bool = False
 
 
 def rms_norm(x: Array, weight: Array, spec: ModelSpec) -> Array:
     wide = x.astype(jnp.float32)
     scale = jax.lax.rsqrt(jnp.square(wide).mean(-1, keepdims=True) + spec.norm_eps)
     return (wide * scale * (spec.norm_offset + weight.astype(jnp.float32))).astype(x.dtype)
+
+
+def _product(x: Array, matrix: Array) -> Array:
+    return jnp.einsum("...i,oi->...o", x, matrix)
+
+
+def _flat_product(x: Array, matrix: Array) -> Array:
+    """For a matrix's gradient over two leading axes, XLA's CPU backend transposes x, which is very slow."""
+    return _product(x.reshape(-1, x.shape[-1]), matrix).reshape(*x.shape[:-1], -1)
 
 
 class RMSNorm(keras.layers.Layer):
@@ -57,14 +67,15 @@ class Linear(keras.layers.Layer):
         self.lora_a, self.lora_b = variables.get(f"{name}.lora_A"), variables.get(f"{name}.lora_B")
 
     def call(self, x: Array, context: LayerContext) -> Array:
-        y = jnp.einsum("...i,oi->...o", x, self.weight.value)
+        product = _flat_product if context.on_cpu else _product
+        y = product(x, self.weight.value)
         if self.bias is not None:
             y += self.bias.value
         if self.lora and self.lora_a is not None and self.lora_b is not None:
             if self.lora.dropout and context.dropout_keys is not None:
                 x = self._dropout(x, self.lora.dropout, context.dropout_keys)
-            narrow = jnp.einsum("...i,ri->...r", x, self.lora_a.value) * self.lora.scale
-            y += jnp.einsum("...r,or->...o", checkpoint_name(narrow, "lora"), self.lora_b.value)
+            narrow = product(x, self.lora_a.value) * self.lora.scale
+            y += product(checkpoint_name(narrow, "lora"), self.lora_b.value)
         return y
 
     def _dropout(self, x: Array, rate: float, keys: Array) -> Array:

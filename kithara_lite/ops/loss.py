@@ -14,11 +14,13 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.sharding import Mesh, PartitionSpec
 
+from kithara_lite.parallel.mesh import first_device
 from kithara_lite.parallel.sharding import ROWS, partition
 
 CHUNK_LOGITS = 2**26  # on one device: 256 MiB in float32
 CHUNK_POSITIONS = 8192  # over all the devices that share a head
 SPARSE_CHUNK_POSITIONS = 1024  # small enough that the last, part-filled chunk wastes little
+CPU_CHUNK_POSITIONS = 128  # a device's; a CPU is at full speed on far fewer rows than a matrix unit
 SAFE_EXPONENT = 60.0  # exp() of this, summed over any vocabulary, is well within float32
 FLOAT16_BOOST = 1024.0  # lifts small probabilities out of float16's subnormal range
 
@@ -87,6 +89,7 @@ class Head:
         pool = tuple(axis for axis in vocab_axes if axis in ROWS)
         sharers = math.prod(self.mesh.shape[axis] for axis in pool)
         size = chunk_size(positions, len(table), sharers, self.sparse, self.trained)
+        size = min(size, CPU_CHUNK_POSITIONS) if first_device(self.mesh).platform == "cpu" else size
         inputs = [x.reshape(positions, *x.shape[2:]) for x in (hidden, targets, weights)]
         chunks: int | Array = math.ceil(positions / size)
         if self.sparse:
