@@ -88,7 +88,7 @@ class Head:
         shape, positions = targets.shape, targets.size
         pool = tuple(axis for axis in vocab_axes if axis in ROWS)
         sharers = math.prod(self.mesh.shape[axis] for axis in pool)
-        size = chunk_size(positions, len(table), sharers, self.sparse, self.trained)
+        size = chunk_size(positions, len(table), sharers, self.sparse, self.trained and gradients)
         size = min(size, CPU_CHUNK_POSITIONS) if first_device(self.mesh).platform == "cpu" else size
         inputs = [x.reshape(positions, *x.shape[2:]) for x in (hidden, targets, weights)]
         chunks: int | Array = math.ceil(positions / size)
