@@ -11,8 +11,9 @@ import re
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
+from kithara_lite.data.buckets import bucket_errors, bucket_filesystem
 from kithara_lite.data.records import Notes
 from kithara_lite.errors import UserError, suggest
 from kithara_lite.locations import recipes_folder
@@ -48,20 +49,16 @@ def find_files(name: str) -> list[str]:
 def _find_in_bucket(name: str) -> list[str]:
     if not name.startswith("gs://"):
         raise UserError(f"Can't read {name}: only local paths and gs:// are supported. Download it first.")
-    bucket = _cloud_storage()
-    try:
+    with bucket_errors(name):
+        bucket = bucket_filesystem(name)
         return sorted(f"gs://{match}" for match in bucket.glob(name) if bucket.isfile(match))
-    except Exception as error:  # the client has error types of its own for credentials and HTTP
-        raise UserError(f"Can't list {name}: {error}. Check the name and your credentials.") from error
 
 
-def _cloud_storage() -> Any:
-    import fsspec
-
-    try:
-        return fsspec.filesystem("gs")
-    except ImportError as error:
-        raise UserError("Reading gs:// needs an extra: pip install 'kithara-lite[gcs]'") from error
+def _open_file(path: str) -> IO[bytes]:
+    if not path.startswith("gs://"):
+        return open(path, "rb")
+    with bucket_errors(path):
+        return bucket_filesystem(path).open(path, "rb")
 
 
 def file_suffix(path: str) -> str:
@@ -71,7 +68,7 @@ def file_suffix(path: str) -> str:
 @contextlib.contextmanager
 def open_bytes(path: str, unzip: bool = True) -> Iterator[IO[bytes]]:
     try:
-        with _cloud_storage().open(path, "rb") if path.startswith("gs://") else open(path, "rb") as file:
+        with _open_file(path) as file:
             zipped = unzip and file.read(2) == b"\x1f\x8b"
             file.seek(0)
             yield gzip.GzipFile(fileobj=file) if zipped else file  # type: ignore[misc]

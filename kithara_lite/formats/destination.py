@@ -13,8 +13,8 @@ from typing import Any
 import fsspec
 
 from kithara_lite.console import say
+from kithara_lite.data.buckets import bucket_errors, bucket_filesystem
 from kithara_lite.errors import UserError
-from kithara_lite.formats.folders import bucket_errors, bucket_filesystem
 
 MANIFEST = ".kithara_lite.json"
 MODEL_CARD = "README.md"

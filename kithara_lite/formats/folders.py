@@ -6,11 +6,10 @@ import json
 import os
 import re
 import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from kithara_lite.data.buckets import bucket_errors, bucket_filesystem
 from kithara_lite.errors import UserError
 from kithara_lite.locations import cache_folder
 
@@ -147,29 +146,6 @@ def open_folder(
         return Folder(name, path, _listing(path))
     except OSError as error:
         raise UserError(f"Can't read the folder {name}: {error.strerror}.") from error
-
-
-def bucket_filesystem(url: str) -> Any:
-    import fsspec
-
-    try:
-        return fsspec.filesystem("gs", use_listings_cache=False)
-    except ImportError as error:
-        raise UserError(f"{url} needs the gcs extra: pip install 'kithara-lite[gcs]'.") from error
-
-
-@contextmanager
-def bucket_errors(url: str) -> Iterator[None]:
-    try:
-        yield
-    except UserError:
-        raise
-    except FileNotFoundError as error:
-        raise UserError(f"There is no {url}. Check the names of the bucket and the folder.") from error
-    except Exception as error:  # gcsfs passes on the errors of its HTTP and sign-in libraries
-        raise UserError(
-            f"Can't use {url}: {error}\nCheck your access, or run `gcloud auth application-default login`."
-        ) from error
 
 
 def _hub_failure(repo_id: str, error: Exception) -> UserError:

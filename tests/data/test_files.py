@@ -3,7 +3,6 @@
 import gzip
 import json
 
-import fsspec
 import pyarrow
 import pyarrow.parquet
 import pytest
@@ -12,6 +11,7 @@ from kithara_lite.data import json_reader
 from kithara_lite.data.datasets import SFTDataset
 from kithara_lite.errors import UserError
 from tests.support.data import chat, make_tokenizer, summary, texts, write_jsonl
+from tests.support.memory_bucket import bucket_in_memory
 
 ROWS = [
     {"prompt": "Café, or “tea”?", "completion": "007"},
@@ -168,14 +168,20 @@ def test_a_missing_file_is_offered_its_neighbour(tmp_path):
 
 
 def test_files_in_a_bucket(monkeypatch):
-    class Bucket(type(fsspec.filesystem("memory"))):
-        @classmethod
-        def _strip_protocol(cls, path):
-            return "/" + path.removeprefix("gs://").strip("/")
-
-    bucket = Bucket()
+    bucket = bucket_in_memory(monkeypatch)
     bucket.pipe("gs://bucket/part-1.csv.gz", gzip.compress(table(";").encode()))
-    monkeypatch.setattr(fsspec, "filesystem", lambda protocol: bucket)
     assert texts(SFTDataset("gs://bucket/part-*", make_tokenizer())) == CLEAN
     with pytest.raises(UserError, match="No file matches gs://bucket/other"):
         SFTDataset("gs://bucket/other.csv", make_tokenizer())
+
+
+@pytest.mark.parametrize("refused", ["glob", "open"])
+def test_a_bucket_that_refuses_access_says_how_to_sign_in(monkeypatch, refused):
+    def refuse(*arguments):
+        raise RuntimeError("Anonymous caller, 401")
+
+    bucket = bucket_in_memory(monkeypatch)
+    bucket.pipe("gs://bucket/rows.jsonl", JSONL.encode())
+    monkeypatch.setattr(bucket, refused, refuse)
+    with pytest.raises(UserError, match=r"(?s)bucket/rows\.jsonl: .*401.*gcloud auth"):
+        SFTDataset("gs://bucket/rows.jsonl", make_tokenizer())

@@ -7,7 +7,7 @@ import pytest
 
 from kithara_lite.errors import UserError
 from kithara_lite.formats.source import ModelSource
-from tests.support.exports import bucket_in_memory
+from tests.support.memory_bucket import bucket_in_memory
 from tests.support.mock_hub import mock_hub
 from tests.support.tiny_models import tiny_model
 

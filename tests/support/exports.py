@@ -1,10 +1,8 @@
 """Loading and exporting without a Trainer."""
 
-import fsspec
 import jax
 import jax.numpy as jnp
 import numpy as np
-from fsspec.implementations.memory import MemoryFileSystem
 
 from kithara_lite.config.schema import MeshConfig
 from kithara_lite.formats.export import Export
@@ -33,22 +31,3 @@ def lora_export(source, lora, **fields):
         for name, target in targets(layout.adapter_weights(source.spec, lora)).items()
     }
     return Export(source, weights, lora, source.tokenizer(), **fields)
-
-
-def bucket_in_memory(monkeypatch):
-    """Makes gs:// an empty file system in memory, which it returns."""
-
-    class Bucket(MemoryFileSystem):
-        cachable = False
-
-        @classmethod
-        def _strip_protocol(cls, path):
-            return super()._strip_protocol(path.removeprefix("gs://"))
-
-    monkeypatch.setattr(Bucket, "store", {})
-    monkeypatch.setattr(Bucket, "pseudo_dirs", [""])
-    bucket, real = Bucket(), fsspec.filesystem
-    monkeypatch.setattr(
-        fsspec, "filesystem", lambda kind, **options: bucket if kind == "gs" else real(kind, **options)
-    )
-    return bucket

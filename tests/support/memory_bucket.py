@@ -1,4 +1,4 @@
-"""A gs:// bucket held in memory."""
+"""A gs:// bucket held in memory, for code that goes through etils and for code that uses fsspec."""
 
 import os
 import uuid
@@ -6,6 +6,7 @@ import uuid
 import fsspec
 from etils import epath
 from etils.epath import backend, gpath
+from fsspec.implementations.memory import MemoryFileSystem
 
 
 def memory_bucket(monkeypatch):
@@ -20,3 +21,22 @@ def memory_bucket(monkeypatch):
     monkeypatch.setattr(backend.fsspec_backend, "fs", lambda path: memory)
     monkeypatch.setattr(backend.fsspec_backend, "open", open_object)
     return epath.Path(f"gs://{uuid.uuid4().hex}/run")
+
+
+def bucket_in_memory(monkeypatch):
+    """Makes gs:// an empty file system in memory, which it returns."""
+
+    class Bucket(MemoryFileSystem):
+        cachable = False
+
+        @classmethod
+        def _strip_protocol(cls, path):
+            return super()._strip_protocol(path.removeprefix("gs://"))
+
+    monkeypatch.setattr(Bucket, "store", {})
+    monkeypatch.setattr(Bucket, "pseudo_dirs", [""])
+    bucket, real = Bucket(), fsspec.filesystem
+    monkeypatch.setattr(
+        fsspec, "filesystem", lambda kind, **options: bucket if kind == "gs" else real(kind, **options)
+    )
+    return bucket
