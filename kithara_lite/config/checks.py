@@ -39,3 +39,5 @@ def conflicts(config: Config) -> Iterator[tuple[str, str]]:
         if getattr(section, name) != default and not is_met(config):
             undo = "null" if default is None else str(default).lower()
             yield key, f"{key} works only with {need}. Set that, or remove the key ({key}={undo})."
+    if "://" in (config.cache_dir or ""):
+        yield "cache_dir", "cache_dir is memory-mapped, so it can't be in a bucket. Give a local folder."

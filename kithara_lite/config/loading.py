@@ -94,6 +94,8 @@ def _read(name: str) -> bytes:
         raise UserError(f"Reading {name} needs the gcs extra: pip install 'kithara-lite[gcs]'") from None
     except OSError as error:
         raise UserError(f"Can't read the config {name}: {error.strerror or repr(error)}.") from None
+    except Exception as error:  # gcsfs passes on the errors of its HTTP and sign-in libraries
+        raise UserError(f"Can't read the config {name}: {error}. Check your access to it.") from error
 
 
 def _find(name: str) -> Path:

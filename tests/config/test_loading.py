@@ -285,3 +285,18 @@ def test_the_reference_is_current_and_has_every_key():
     assert page == reference.current_page(), "Run: python -m kithara_lite.config.reference"
     for key, schema in keys.all_keys(keys.root()):
         assert (f"## `{key}`" if keys.section_keys(schema) else f"| `{key.rpartition('.')[2]}` |") in page
+
+
+def test_a_cache_in_a_bucket_is_refused():
+    with pytest.raises(UserError, match=r"Override cache_dir.*Give a local folder"):
+        load_config("tiny.yaml", ["cache_dir=gs://bucket/cache"])
+
+
+def test_a_bucket_that_refuses_the_config_is_named(monkeypatch):
+    def refuse(*arguments):
+        raise RuntimeError("Anonymous caller, 401")
+
+    config = memory_bucket(monkeypatch) / "run.yaml"
+    monkeypatch.setattr(type(config), "open", refuse)
+    with pytest.raises(UserError, match=r"run\.yaml: Anonymous caller, 401"):
+        load_config(config)
