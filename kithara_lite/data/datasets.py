@@ -129,6 +129,8 @@ class Dataset:
     def sample(self, count: int, seed: int = 0) -> Self:
         """A seeded sample, in file order."""
         self._refuse_stream("data.max_examples")
+        if count < 1:
+            raise UserError(f"A sample of {count} examples would be empty. Ask for 1 or more.")
         if count >= len(self.examples):
             return self
         chosen = np.random.default_rng([seed, 1]).choice(len(self.examples), count, replace=False)
@@ -138,6 +140,8 @@ class Dataset:
     def split(self, fraction: float, seed: int = 0) -> tuple[Self, Self]:
         """The rest, and a seeded `fraction` that is held out."""
         self._refuse_stream("A fraction as data.eval")
+        if not 0 < fraction < 1:
+            raise UserError(f"The fraction to hold out is {fraction}. Give one between 0 and 1.")
         distinct = np.unique(self.examples)
         count = max(1, round(fraction * len(distinct)))
         if count >= len(distinct):

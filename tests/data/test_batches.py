@@ -209,3 +209,11 @@ def test_a_stream_says_what_it_drops(tmp_path, monkeypatch, capsys):
 def test_a_stream_refuses_what_needs_all_of_it(stream):
     with pytest.raises(UserError, match="max_examples needs all the examples"):
         stream().sample(3)
+
+
+def test_a_selection_of_nothing_is_refused():
+    data = SFTDataset(numbered(8), make_tokenizer())
+    with pytest.raises(UserError, match="Ask for 1 or more"):
+        data.sample(0)
+    with pytest.raises(UserError, match="between 0 and 1"):
+        data.split(0)
