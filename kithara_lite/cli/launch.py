@@ -116,7 +116,7 @@ def _job(args: argparse.Namespace) -> Job:
     name = job_name(config.output_dir) if args.name is None else args.name
     if not re.fullmatch("[a-z]([a-z0-9-]{0,38}[a-z0-9])?", name):
         raise UserError(f"--name is {name!r}. Use up to 40 small letters, digits and hyphens, from a letter.")
-    if config.data.train is None:
+    if not config.data.train:
         raise UserError(
             "data.train is not set, so the job would have nothing to train on. Add: data.train=FILE"
         )

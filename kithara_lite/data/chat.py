@@ -28,6 +28,7 @@ _FIXED_CLOCK = (
     + " }}{% endmacro %}\n"
 )
 _SHIPPED = Path(__file__).parent / "templates"
+SHIPPED_TEMPLATES = ("plain", "chatml", "gemma", "llama3")
 _CHOICES = (
     "  plain    User: and Assistant: in ordinary words; best for a base model; has tool calls\n"
     "  chatml   <|im_start|> turns, as in Qwen and SmolLM; has tool calls\n"
@@ -48,7 +49,7 @@ def find_template(tokenizer: Any, setting: str | None) -> str | None:
     if setting is None:
         own = tokenizer.chat_template
         return own.get("default") if isinstance(own, dict) else own
-    if setting in (path.stem for path in _SHIPPED.iterdir()):
+    if setting in SHIPPED_TEMPLATES:
         opening = "{{- bos_token }}\n" if opening_ids(tokenizer) else ""
         return opening + (_SHIPPED / f"{setting}.jinja").read_text(encoding="utf-8")
     try:

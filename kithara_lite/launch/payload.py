@@ -9,9 +9,12 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from kithara_lite.config.data_schema import DataConfig
 from kithara_lite.config.loading import dump_config
 from kithara_lite.console import format_bytes
+from kithara_lite.data.chat import SHIPPED_TEMPLATES
 from kithara_lite.errors import UserError
+from kithara_lite.formats.keras_hub.presets import is_kaggle_name
 from kithara_lite.launch.job import Bundle, Job, shell_script
 from kithara_lite.locations import recipes_folder
 
@@ -38,7 +41,14 @@ def payload(job: Job, disk_lasts: bool = False) -> Bundle:
             raise UserError(
                 f"model.{key} is the local folder {name}. Copy it to gs://, and name that instead."
             )
-    keys = ("train", "eval", "chat_template")
+    if is_kaggle_name(config.model.name):
+        raise UserError(
+            f"model.name is {config.model.name}, but the job has neither KerasHub nor a Kaggle login to read "
+            "a preset with. Name the model on the Hugging Face hub, or such a folder in gs://."
+        )
+    keys = ["train", "eval"]
+    if config.data.chat_template not in SHIPPED_TEMPLATES:  # which wins over a folder of the same name
+        keys.append("chat_template")
     carried = {key: _carry(key, getattr(config.data, key), bundle) for key in keys}
     size = sum(path.stat().st_size for path in bundle.copies.values())
     if size > _MOST_DATA_BYTES:
@@ -50,7 +60,7 @@ def payload(job: Job, disk_lasts: bool = False) -> Bundle:
     _add_folder(recipes_folder(), "kithara_lite/configs", bundle)
     moved = config.model_copy(update={"data": config.data.model_copy(update=carried)})
     bundle.texts["config.yaml"] = dump_config(moved)
-    bundle.texts["requirements.txt"] = "".join(f"{line}\n" for line in _requirements(job))
+    bundle.texts["requirements.txt"] = "".join(f"{line}\n" for line in _requirements(job, moved.data))
     bundle.texts["run.sh"] = _run_script(job)
     return bundle
 
@@ -83,11 +93,10 @@ def _add_folder(source: Path, place: str, bundle: Bundle) -> None:
             bundle.copies[f"{place}/{path.relative_to(source)}"] = path
 
 
-def _requirements(job: Job) -> list[str]:
+def _requirements(job: Job, data: DataConfig) -> list[str]:
     """Our dependencies, at the versions that are installed here, so that a restart gets the same ones."""
     needed = [line for line in importlib.metadata.requires("kithara-lite") or [] if "extra ==" not in line]
     needed += ["jax[tpu]", "gcsfs"]
-    data = job.config.data
     sources = [name for key in (data.train, data.eval) for name in (key if isinstance(key, list) else [key])]
     if any(isinstance(name, str) and not _LOOKS_LIKE_A_FILE.search(name) for name in sources):
         needed.append("datasets")

@@ -192,3 +192,22 @@ def test_mistakes_are_refused_before_anything_is_written(capsys, place, more, me
     assert launch(place, *more) == 2
     assert message in capsys.readouterr().err
     assert not Path("out").exists()
+
+
+def test_a_local_data_set_brings_the_library_that_reads_it():
+    Path("saved").mkdir()
+    Path("saved/rows.jsonl").write_text("{}")
+    for source, is_needed in (("./saved", True), ("./saved/*.jsonl", False)):
+        assert launch("gke", f"data.train={source}") == 0
+        assert ("datasets" in Path("out/requirements.txt").read_text()) == is_needed
+
+
+def test_a_shipped_template_is_not_taken_for_a_folder_of_its_name():
+    Path("gemma").mkdir()
+    assert launch("gke", "data.chat_template=gemma") == 0
+    assert load_config("out/config.yaml").data.chat_template == "gemma"
+
+
+def test_a_preset_that_the_job_could_not_read_is_refused(capsys):
+    assert launch("gke", "model.name=gemma2_2b_en") == 2
+    assert "neither KerasHub nor a Kaggle login" in capsys.readouterr().err
