@@ -3,6 +3,7 @@ import socket
 
 import jax
 import pytest
+from jax._src import cloud_tpu_init, hardware_utils
 
 from kithara_lite.config.schema import DistributedConfig
 from kithara_lite.errors import UserError
@@ -28,6 +29,16 @@ def test_a_plain_process_opens_no_socket(environment, monkeypatch):
     monkeypatch.setattr(jax.distributed, "initialize", lambda **_: pytest.fail("A cluster was looked for."))
     assert startup._joining_arguments(DistributedConfig()) is None
     startup.start_runtime(DistributedConfig())
+
+
+def test_without_a_tpu_jax_tells_libtpu_to_skip_the_metadata_server(environment, monkeypatch):
+    """`start_runtime` and `doctor` rely on this step of `import jax`. No backend is started here."""
+    monkeypatch.setattr(os, "environ", dict(os.environ))
+    monkeypatch.setattr(cloud_tpu_init, "get_tpu_library_path", lambda: "libtpu.so")
+    monkeypatch.setattr(hardware_utils, "num_available_tpu_chips_and_device_id", lambda: (0, None))
+    assert "TPU_SKIP_MDS_QUERY" not in os.environ
+    cloud_tpu_init.cloud_tpu_init()
+    assert os.environ["TPU_SKIP_MDS_QUERY"] == "1"
 
 
 @pytest.mark.parametrize(
