@@ -27,7 +27,7 @@ COMMANDS = {
     "generate": "Continue a prompt with the run's latest checkpoint.",
     "export": "Write the latest checkpoint as an adapter, a merged model or a KerasHub preset.",
     "configs": "List the shipped recipes, or print one to copy.",
-    "launch": "Run a config on many hosts.",
+    "launch": "Write a job for a TPU VM, Vertex AI, GKE or Slurm, and submit it if asked.",
     "doctor": "Check this machine's installation and devices.",
 }
 _TRACEBACK_VARIABLE = "KITHARA_LITE_TRACEBACK"
@@ -98,8 +98,7 @@ def _parse(name: str, command: ModuleType, argv: list[str]) -> argparse.Namespac
     if command.TAKES_CONFIG:
         from kithara_lite.config.loading import load_config
 
-        args.config_source, args.overrides = args.config, rest
-        args.config = load_config(args.config_source, rest)
+        args.config = load_config(args.config, rest)
     return args
 
 

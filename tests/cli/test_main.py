@@ -38,7 +38,7 @@ def test_overrides_go_anywhere_among_the_flags(call):
     assert call("data", *argv, run=seen.append)[0] == 0
     (args,) = seen
     assert (args.config.lora.rank, args.config.data.prompt, args.limit) == (8, "A: {a}", 2)
-    assert (args.config_source, args.overrides) == ("c.yaml", argv[::3])
+    assert args.config.mesh.model_fields_set == {"fsdp"}
 
 
 def test_json_is_strict_and_alone_on_standard_output(call):

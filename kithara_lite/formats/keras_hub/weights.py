@@ -41,7 +41,6 @@ _MODULES = {
 
 
 def import_keras_hub() -> Any:
-    os.environ.setdefault("KERAS_BACKEND", "jax")
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")  # KerasHub imports TensorFlow if it is there
     try:
         import keras_hub
