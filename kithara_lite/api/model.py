@@ -21,7 +21,7 @@ from kithara_lite.formats.export import Export
 from kithara_lite.formats.loading import load_adapter, load_weights
 from kithara_lite.formats.source import ModelSource
 from kithara_lite.inference.generation import generate_tokens
-from kithara_lite.inference.prompts import TextCodec, answer_limits, padded
+from kithara_lite.inference.prompts import TextCodec, answer_limits
 from kithara_lite.inference.sampling import choose_sampling
 from kithara_lite.locations import cache_folder
 from kithara_lite.models import layout
@@ -145,11 +145,11 @@ class Model(Trainable):
         top_k: int | None = None,
         top_p: float | None = None,
         seed: int = 0,
-    ) -> list[str] | dict[str, np.ndarray]:
+    ) -> list[Any]:
         """Continue a string, a list of messages or a list of ids, or each of a list of them.
 
         `max_length` counts the prompt and `max_new_tokens` doesn't. Decoding is greedy unless `temperature`,
-        `top_k` or `top_p` is given. Returns strings, or else `token_ids` and `padding_mask`, [rows, longest].
+        `top_k` or `top_p` is given. Returns strings, or without `return_decoded` lists of ids.
         """
         if tokenizer is not None and tokenizer_handle:
             raise UserError("Pass tokenizer or tokenizer_handle, not both.")
@@ -167,17 +167,10 @@ class Model(Trainable):
             choose_sampling(temperature, top_k, top_p),
             seed,
         )
+        pairs = zip(prompts, answers, strict=True)
         if return_decoded:
-            return [
-                text.decode(*pair, strip_prompt, skip_special_tokens)
-                for pair in zip(prompts, answers, strict=True)
-            ]
-        return padded(
-            [
-                answer if strip_prompt else prompt + answer
-                for prompt, answer in zip(prompts, answers, strict=True)
-            ]
-        )
+            return [text.decode(*pair, strip_prompt, skip_special_tokens) for pair in pairs]
+        return [answer if strip_prompt else prompt + answer for prompt, answer in pairs]
 
     def save_in_hf_format(
         self,

@@ -29,7 +29,7 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
     restore_run_or_base(model, args.config)
     codec = model._codec()
     [prompt] = codec.encode(args.prompt, args.chat)
-    result: Any = model.generate(
+    [token_ids] = model.generate(
         prompt,
         stop_token_ids=[*model._stop_ids(), *(args.stop_token_id or ())],
         strip_prompt=True,
@@ -40,7 +40,6 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
         top_p=args.top_p,
         seed=args.seed,
     )
-    token_ids = result["token_ids"][0].tolist()
     text = codec.decode(prompt, token_ids, strip_prompt=True, skip_special_tokens=True)
     say(text)
     return {"text": text, "token_ids": token_ids}

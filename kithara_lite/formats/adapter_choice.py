@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from kithara_lite.config.schema import Config
+from kithara_lite.console import say
 from kithara_lite.errors import UserError
 from kithara_lite.formats.peft import read_adapter_spec
 from kithara_lite.models.spec import LoraSpec
@@ -24,4 +25,6 @@ def lora_from_config(config: Config) -> LoraSpec | None:
                 f"lora.{key} is {getattr(asked, key)}, but the adapter {config.model.adapter} has "
                 f"{getattr(stored, key)}. Set lora to null to go on with the adapter as it is."
             )
+        if getattr(asked, key) != getattr(stored, key):
+            say(f"lora.{key} is the adapter's own, {getattr(stored, key)}.")
     return replace(stored, dropout=config.lora.dropout or stored.dropout)

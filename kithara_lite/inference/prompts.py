@@ -85,11 +85,3 @@ def answer_limits(
     if not 1 <= max(limits) <= MOST_NEW_TOKENS:
         raise UserError(f"An answer can have from 1 to {MOST_NEW_TOKENS:,} new tokens, not {max(limits):,}.")
     return limits
-
-
-def padded(rows: Sequence[list[int]]) -> dict[str, np.ndarray]:
-    lengths = np.array([len(row) for row in rows])
-    mask = np.arange(lengths.max()) < lengths[:, None]
-    token_ids = np.zeros(mask.shape, np.int32)
-    token_ids[mask] = np.concatenate(rows)
-    return {"token_ids": token_ids, "padding_mask": mask}

@@ -34,7 +34,7 @@ def build_optimizer(config: OptimizerConfig, total_steps: int) -> optax.Gradient
     momentum = jnp.dtype(config.momentum_dtype)
     direction = {
         "adamw": optax.scale_by_adam(config.b1, config.b2, config.eps, mu_dtype=momentum),
-        "adafactor": optax.chain(optax.scale_by_factored_rms(), optax.clip_by_block_rms(1.0)),
+        "adafactor": optax.chain(optax.scale_by_factored_rms(), optax.stateless(_clip_each_layer)),
         "lion": optax.scale_by_lion(config.b1, config.b2, mu_dtype=momentum),
         "sgd": optax.trace(config.b1, accumulator_dtype=momentum),
     }[config.name]
@@ -52,6 +52,16 @@ def last_learning_rate(optimizer_state: Any) -> Array | None:
     """The rate of the update that made this state, if the optimizer keeps it."""
     found = optax.tree.get_all_with_path(optimizer_state, "learning_rate")
     return next((value for _, value in found if getattr(value, "shape", None) == ()), None)
+
+
+def _clip_each_layer(changes: Any, _: Any) -> Weights:
+    """Adafactor's limit of 1 on a change's RMS. optax's own would take a stack of layers as one weight."""
+
+    def clipped(change: Array, is_stacked: bool) -> Array:
+        rms = jnp.sqrt(jnp.square(change).mean(tuple(range(is_stacked, change.ndim)), keepdims=True))
+        return change / jnp.maximum(rms, 1)
+
+    return {name: clipped(change, name.startswith(LAYERS)) for name, change in changes.items()}
 
 
 def _matrices(weights: Weights) -> dict[str, bool]:

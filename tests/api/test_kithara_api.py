@@ -165,9 +165,8 @@ def test_the_checkpointer_loads_and_saves_by_hand(run, data, tmp_path):
 def test_generate_takes_kitharas_arguments(run, handle):
     model, tokenizer = run.model, run.model.tokenizer
     prompt, endless = tokenizer.encode("3+3="), {"max_length": 12, "stop_token_ids": []}
-    tokens = model.generate(inputs=np.array(prompt), return_decoded=False, **endless)
-    whole = tokens["token_ids"][0].tolist()
-    assert (whole[: len(prompt)], len(whole), tokens["padding_mask"].all()) == (prompt, 12, True)
+    [whole] = model.generate(inputs=np.array(prompt), return_decoded=False, **endless)
+    assert (whole[: len(prompt)], len(whole)) == (prompt, 12)
     for given in ({"tokenizer_handle": handle}, {"tokenizer": tokenizer}):
         assert model.generate("3+3=", skip_special_tokens=False, **given, **endless) == [
             tokenizer.decode(whole)
@@ -176,7 +175,7 @@ def test_generate_takes_kitharas_arguments(run, handle):
         tokenizer.decode(whole[len(prompt) :], skip_special_tokens=True)
     ]
     stopped = model.generate([prompt], 12, [whole[len(prompt)]], strip_prompt=True, return_decoded=False)
-    assert stopped["token_ids"].tolist() == [[whole[len(prompt)]]]
+    assert stopped == [[whole[len(prompt)]]]
 
 
 def test_save_in_hf_format_merges_or_keeps_the_adapter_apart(run, handle, tmp_path):

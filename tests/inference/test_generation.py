@@ -5,6 +5,7 @@ import pytest
 from kithara_lite import Model, UserError
 from kithara_lite.inference.generation import _generate
 from kithara_lite.inference.sampling import allowed_logits, choose_sampling, next_tokens
+from tests.support.compiler import hasty_compiler  # noqa: F401
 from tests.support.tiny_models import tiny_model
 
 PROMPTS = [[2, *range(40, 60)], [2, 77], [2, 9, 10, 11, 12]]
@@ -18,8 +19,7 @@ def model(tmp_path_factory):
 
 def new_ids(model, prompts, **options):
     options = {"max_new_tokens": 12, "stop_token_ids": []} | options
-    result = model.generate(prompts, strip_prompt=True, return_decoded=False, **options)
-    return [row[mask].tolist() for row, mask in zip(result["token_ids"], result["padding_mask"], strict=True)]
+    return model.generate(prompts, strip_prompt=True, return_decoded=False, **options)
 
 
 def test_the_cache_gives_what_whole_passes_give(model):

@@ -1,3 +1,4 @@
+import math
 from dataclasses import replace
 
 import jax
@@ -13,6 +14,7 @@ from kithara_lite.models.decoder import Decoder
 from kithara_lite.models.families import spec_from_config
 from kithara_lite.models.layers import abstract_layer
 from kithara_lite.parallel.mesh import build_mesh
+from tests.support.compiler import hasty_compiler  # noqa: F401
 from tests.support.tiny_models import TINY_CONFIGS, tiny_model
 from tests.support.training import on_devices
 
@@ -86,8 +88,10 @@ def test_quantized_weights_stay_close_and_sharded(folder):
 
 
 def test_a_huge_layer_is_built_without_allocating():
-    spec = spec_from_config(TINY_CONFIGS["llama"] | {"hidden_size": 2**20, "intermediate_size": 2**22})
-    assert abstract_layer(spec, None, "float32").count_params() > 10**13
+    spec = spec_from_config(TINY_CONFIGS["llama"] | {"hidden_size": 2**18, "intermediate_size": 2**20})
+    assert (
+        sum(math.prod(weight.shape) for weight in abstract_layer(spec, None, "float32").weights) > 8 * 10**11
+    )
 
 
 def test_a_tensor_axis_must_divide_the_heads():

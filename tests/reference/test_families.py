@@ -11,6 +11,7 @@ from kithara_lite.models.families import spec_from_config
 from kithara_lite.models.spec import LoraSpec
 from tests.support.exports import lora_export
 from tests.support.tiny_models import TINY_CONFIGS, tiny_model
+from tests.support.training import on_devices
 
 torch = pytest.importorskip("torch")
 peft = pytest.importorskip("peft")
@@ -56,6 +57,22 @@ def test_logits_match_from_our_files_and_from_those_that_transformers_saves(fami
     np.testing.assert_allclose(our_logits(tmp_path / "base"), their_logits(theirs), rtol=0, atol=1e-4)
     theirs.save_pretrained(tmp_path / "saved", max_shard_size="100KB")
     assert ModelSource(tmp_path / "saved").fingerprint() == ModelSource(tmp_path / "base").fingerprint()
+
+
+@pytest.mark.parametrize("family", TINY_CONFIGS)
+def test_greedy_generation_gives_the_same_tokens(family, tmp_path):
+    folder, prompts = tiny_model(tmp_path, family), [TOKENS[0, 10:30].tolist(), TOKENS[1, 10:13].tolist()]
+    with on_devices(2):
+        model = Model.from_preset(folder, precision="float32")
+    theirs = reference(folder)
+    expected = [
+        theirs.generate(torch.tensor([prompt]), max_new_tokens=24, do_sample=False, pad_token_id=287)[
+            0
+        ].tolist()
+        for prompt in prompts
+    ]
+    assert len(set(expected[0][20:] + expected[1][3:])) > 2
+    assert model.generate(prompts, max_new_tokens=24, return_decoded=False) == expected
 
 
 @pytest.mark.parametrize("family", TINY_CONFIGS)

@@ -1,6 +1,5 @@
 """Small training runs, in this process, on as many of the host devices as a test wants."""
 
-import json
 from pathlib import Path
 from unittest import mock
 
@@ -9,6 +8,7 @@ import numpy as np
 
 from kithara_lite import Trainer
 from kithara_lite.parallel.mesh import build_mesh
+from tests.support.data import write_jsonl
 
 
 def on_devices(count):
@@ -36,17 +36,12 @@ def preference_rows(count=6, seed=0):
     ]
 
 
-def write_rows(path, rows):
-    Path(path).write_text("".join(json.dumps(row) + "\n" for row in rows))
-    return str(path)
-
-
 def make_trainer(folder, model, rows, overrides=(), devices=1, **arguments):
     """By default every update takes all the rows, however they are packed."""
     Path(folder).mkdir(parents=True, exist_ok=True)
     config = {
         "model": {"name": str(model), "precision": "float32"},
-        "data": {"train": write_rows(Path(folder) / "rows.jsonl", rows), "seq_len": 48, "packing": False},
+        "data": {"train": write_jsonl(Path(folder) / "rows.jsonl", rows), "seq_len": 48, "packing": False},
         "train": {"steps": 6, "batch_size": len(rows), "per_device_batch_size": -(-len(rows) // devices)},
         "optimizer": {"learning_rate": 3e-3, "warmup_steps": 2, "weight_decay": 0.1},
         "report": {"samples": 0},

@@ -49,3 +49,24 @@ def test_the_size_of_the_state(settings, bytes_a_weight):
     state = jax.eval_shape(optimizer(**settings).init, WEIGHTS)
     size = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(state))
     assert size / optax.tree.size(WEIGHTS) == pytest.approx(bytes_a_weight, abs=0.1)
+
+
+def test_adafactor_treats_each_layer_as_optax_treats_a_weight_of_its_own():
+    def last_change(transform, weights, gradients):
+        state, update = transform.init(weights), jax.jit(transform.update)
+        for gradient in gradients:
+            change, state = update(gradient, state, weights)
+        return change
+
+    stacks = np.random.default_rng(0).normal(size=(2, 2, 128, 256)).astype(np.float32)
+    stacks[1, 0] *= 50  # so that one layer alone is clipped
+    name, stack = next(iter(WEIGHTS.items()))
+    ours = last_change(
+        optimizer(name="adafactor", schedule="constant", clip_norm=None),
+        {name: stack},
+        [{name: one} for one in stacks],
+    )
+    apart = last_change(
+        optax.adafactor(0.1, multiply_by_parameter_scale=False), list(stack), map(list, stacks)
+    )
+    np.testing.assert_allclose(ours[name], np.stack(apart), rtol=1e-4)

@@ -3,6 +3,7 @@ import numpy as np
 import pytest
 
 from kithara_lite.api.from_config import evaluate_run
+from tests.support.compiler import hasty_compiler  # noqa: F401
 from tests.support.tiny_models import tiny_model
 from tests.support.training import curve, make_trainer, on_devices, preference_rows
 
