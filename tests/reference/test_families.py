@@ -61,7 +61,8 @@ def test_logits_match_from_our_files_and_from_those_that_transformers_saves(fami
 
 @pytest.mark.parametrize("family", TINY_CONFIGS)
 def test_greedy_generation_gives_the_same_tokens(family, tmp_path):
-    folder, prompts = tiny_model(tmp_path, family), [TOKENS[0, 10:30].tolist(), TOKENS[1, 10:13].tolist()]
+    folder = tiny_model(tmp_path, family, tie_word_embeddings=False)  # tied, it would echo one token
+    prompts = [TOKENS[0, 10:30].tolist(), TOKENS[1, 10:13].tolist()]
     with on_devices(2):
         model = Model.from_preset(folder, precision="float32")
     theirs = reference(folder)
@@ -71,7 +72,7 @@ def test_greedy_generation_gives_the_same_tokens(family, tmp_path):
         ].tolist()
         for prompt in prompts
     ]
-    assert len(set(expected[0][20:] + expected[1][3:])) > 2
+    assert len(set(expected[0][20:] + expected[1][3:])) > 6
     assert model.generate(prompts, max_new_tokens=24, return_decoded=False) == expected
 
 
