@@ -15,7 +15,15 @@ from kithara_lite.training.profiler import Profiler
 from kithara_lite.training.run_folder import check_same_run
 
 # Keys of the `train` section that a script sets through other arguments, or on the Dataloader.
-NOT_TRAINER_SETTINGS = {"objective", "epochs", "steps", "eval_every", "per_device_batch_size", "batch_size"}
+NOT_TRAINER_SETTINGS = {
+    "objective",
+    "epochs",
+    "steps",
+    "eval_every",
+    "per_device_batch_size",
+    "batch_size",
+    "check_memory",
+}
 
 
 def trainer_arguments(config: Config, outputs: RunOutputs) -> dict[str, Any]:

@@ -4,6 +4,8 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from kithara_lite.api.trainable import Trainable
 from kithara_lite.config.schema import ReportConfig
 from kithara_lite.console import say
@@ -14,9 +16,10 @@ from kithara_lite.models.network import Network
 from kithara_lite.parallel.sharding import row_shards
 from kithara_lite.reporting.events import Sample
 from kithara_lite.training.batch_shape import BatchShape
-from kithara_lite.training.evaluation import Evaluator, WithReference, sequence_log_probs
+from kithara_lite.training.evaluation import Evaluator, sequence_log_probs
 from kithara_lite.training.feed import BatchSource
 from kithara_lite.training.objectives import DPO, CustomLoss, Objective
+from kithara_lite.training.references import KeptReferences, WithReference
 
 SPARE_ANSWER_TOKENS = 4
 
@@ -48,13 +51,17 @@ class Rows:
         self.shape = BatchShape(mesh, rows, loader.per_device_batch_size, plan.row_length, 1, extra_fields)
         self._model, self._loader, self._max_examples = model, loader, max_examples
 
-    def source(self) -> BatchSource:
-        """Call this while the model still has its first weights."""
+    def source(self, kept: KeptReferences | None = None) -> BatchSource:
+        """Unless the reference is kept, call this while the model still has its first weights."""
         if not self.shape.extra_fields:
             return self.plan
+        name = f"{self._loader.dataset.fingerprint}-{self._max_examples or 'all'}"
+        return WithReference(self.plan, kept.get(name, self._score) if kept else self._score())
+
+    def _score(self) -> np.ndarray:
         say("Computing the reference log-probabilities.")
         one_pass = Rows(self._model, self._loader, max_examples=self._max_examples)
-        log_probs = sequence_log_probs(
+        return sequence_log_probs(
             self.network,
             self._model.frozen | self._model.trained,
             one_pass.plan,
@@ -62,17 +69,20 @@ class Rows:
             one_pass.plan.steps_per_epoch,
             one_pass.plan.sequence_count,
         )
-        return WithReference(self.plan, log_probs)
 
 
 def make_evaluator(
-    model: Trainable, loader: Dataloader, objective: Objective, max_examples: int | None = None
+    model: Trainable,
+    loader: Dataloader,
+    objective: Objective,
+    max_examples: int | None = None,
+    kept: KeptReferences | None = None,
 ) -> Evaluator:
     model._accept(loader.dataset, for_training=False)
     rows = Rows(model, loader, max_examples=max_examples)
     if rows.plan.steps_per_epoch is None:
         raise UserError("Held-out data can't be streamed: an evaluation has to reach its end.")
-    return Evaluator(rows.network, objective, rows.source(), rows.shape, rows.plan.steps_per_epoch)
+    return Evaluator(rows.network, objective, rows.source(kept), rows.shape, rows.plan.steps_per_epoch)
 
 
 def exact_match_share(model: Trainable, dataset: Dataset) -> float:

@@ -29,7 +29,7 @@ from kithara_lite.models.adapter import initial_factors, untrained_tokens
 from kithara_lite.models.decoder import Decoder
 from kithara_lite.models.families import UnknownFamily
 from kithara_lite.models.network import Weights
-from kithara_lite.models.precision import OVERFLOW_IN_FLOAT16
+from kithara_lite.models.precision import OVERFLOW_IN_FLOAT16, true_products
 from kithara_lite.parallel.mesh import build_mesh
 from kithara_lite.parallel.sharding import replicated, row_shards, shardings_of
 from kithara_lite.parallel.startup import start_runtime
@@ -76,12 +76,14 @@ class Model(Trainable):
         sharding_strategy: str | Mapping[str, int] | None = None,
         *,
         lora: Mapping[str, Any] | None = None,
+        seed: int = 0,
         **settings: Any,
     ) -> Self:
         """Load a model from the hub, a folder or a KerasHub preset.
 
         `lora_rank` gives Kithara's LoRA: on q and v, with alpha equal to the rank. `lora` takes any keys of
         the config's `lora` section, and `settings` any of its `model` section, such as `quantize="int8"`.
+        `seed` draws a new adapter's first values.
         """
         handle = handle or settings.pop("model_handle", None) or settings.pop("preset_handle", None)
         if not handle:
@@ -90,6 +92,7 @@ class Model(Trainable):
         config = {
             "model": {"name": os.fspath(handle), "precision": precision, **settings},
             "lora": lora if lora_rank is None else kithara_lora | dict(lora or {}),
+            "train": {"seed": seed},
             "mesh": mesh_config(sharding_strategy).model_dump(),
         }
         try:
@@ -249,11 +252,12 @@ class Model(Trainable):
             "stop_ids": self._trained_stop_ids,
         }
 
-    def _adopt(self, notes: Mapping[str, Any]) -> None:
-        """Become the model that `_notes` described, ready for that checkpoint's weights."""
-        self._chat_template, self._trained_stop_ids = notes["chat_template"], tuple(notes["stop_ids"])
-        if lora := self._network.lora:
+    def _adopt(self, notes: Mapping[str, Any]) -> Weights:
+        if notes:
+            self._chat_template, self._trained_stop_ids = notes["chat_template"], tuple(notes["stop_ids"])
+        if notes and (lora := self._network.lora):
             self._network = replace(self._network, lora=replace(lora, token_ids=tuple(notes["token_ids"])))
+        return super()._adopt(notes)
 
     def _network_for(self, longest_example: int, trained_share: float) -> Decoder:
         return replace(
@@ -321,5 +325,6 @@ KerasHubModel = Model
 def _logits(decoder: Decoder, weights: Weights, tokens: jax.Array) -> jax.Array:
     positions = np.broadcast_to(np.arange(tokens.shape[1]), tokens.shape)
     batch: Any = {"tokens": tokens, "positions": positions, "segments": np.ones(tokens.shape, np.int32)}
-    logits = replace(decoder, remat="none", unroll=False).predict(weights, batch).logits()
+    with true_products(decoder.precision, decoder.mesh):
+        logits = replace(decoder, remat="none", unroll=False).predict(weights, batch).logits()
     return jax.lax.with_sharding_constraint(logits, replicated(decoder.mesh))

@@ -16,7 +16,7 @@ from kithara_lite.api.run_plan import RunPlan, plan_run
 from kithara_lite.api.summary import run_info, warn_of_waste
 from kithara_lite.api.trainable import Trainable
 from kithara_lite.config.schema import TrainConfig
-from kithara_lite.console import say
+from kithara_lite.console import say, warn
 from kithara_lite.data.dataloader import Dataloader
 from kithara_lite.errors import UserError
 from kithara_lite.models.network import Batch
@@ -32,6 +32,7 @@ from kithara_lite.training.history import History, Tally
 from kithara_lite.training.loop import Loop
 from kithara_lite.training.objectives import Objective
 from kithara_lite.training.profiler import Profiler
+from kithara_lite.training.references import KeptReferences
 from kithara_lite.training.state import TrainState, initial_state
 from kithara_lite.training.step import Metrics, TrainStep
 from kithara_lite.training.stopping import StopRequests
@@ -55,11 +56,12 @@ class Run:
     checkpointer: Checkpointer | None
     outputs: RunOutputs | None = None
     started: float | None = None  # when the time limit began, if before train()
+    model_is_wanted: bool = True  # after train(), even if the run had already finished
 
     def __post_init__(self) -> None:
         self.history = History()
         self._state: TrainState | None = None
-        self._last_step = 0
+        self._last_step, self._is_over = 0, False
         if self.checkpointer and self.checkpointer.model is None:
             self.checkpointer.model = self.model
 
@@ -68,14 +70,13 @@ class Run:
             if self.outputs:
                 stack.enter_context(self.outputs.folder.claim())
                 if finished := self.outputs.finished_result(self._plan.steps):
-                    say(f"This run finished at step {finished.steps}, and left {finished.export_dir}.")
-                    say("Nothing was changed. To train on, raise train.steps or train.epochs.")
-                    return finished
+                    return self._recall(finished)
             stack.enter_context(explaining_out_of_memory(lambda: self._step))
             if self._state is None:
                 self._set_up()
-            elif self.history.tally.step == self._last_step and not self.outputs:
-                self._last_step += self._plan.steps
+            elif self._is_over and not self.outputs:
+                self._last_step = self.history.tally.step + self._plan.steps
+                self.history.tally.evaluations_since_best = 0
             self.history.callbacks = [*self._sinks(), *callbacks]
             self.history.stop_asked, self.history.skipped_in_a_row = False, 0
             info = run_info(
@@ -95,10 +96,20 @@ class Run:
         return self._evaluator(self.model.trained, self.model.frozen)
 
     @cached_property
+    def _notes(self) -> dict[str, Any]:
+        return (self.checkpointer.latest_notes() or {}) if self.checkpointer else {}
+
+    @cached_property
     def _plan(self) -> RunPlan:
-        notes = self.checkpointer and self.checkpointer.latest_notes()
-        settings = (self.settings, self.eval_epochs)
-        return plan_run(self.model, self.optimizer, self.train_loader, *settings, notes or {})
+        compares = self.settings.early_stopping or (self.checkpointer and self.checkpointer.keep_best)
+        settings = (self.settings, self.eval_epochs, self.eval_loader if compares else None)
+        return plan_run(self.model, self.optimizer, self.train_loader, *settings, self._notes)
+
+    @property
+    def _kept_references(self) -> KeptReferences | None:
+        return (
+            KeptReferences(self.checkpointer.checkpoint_dir, bool(self._notes)) if self.checkpointer else None
+        )
 
     @cached_property
     def _rows(self) -> Rows:
@@ -126,12 +137,14 @@ class Run:
         self._rows  # noqa: B018 - the training data may add rows to the model
         if self.eval_loader is None:
             return None
-        return make_evaluator(self.model, self.eval_loader, self.objective, self.max_eval_examples)
+        return make_evaluator(
+            self.model, self.eval_loader, self.objective, self.max_eval_examples, self._kept_references
+        )
 
     def _set_up(self) -> None:
         self._last_step = self._plan.steps
         # Both may score a reference with the first weights, so they come before any checkpoint is read.
-        self._source, _ = self._rows.source(), self._evaluator
+        self._source, _ = self._rows.source(self._kept_references), self._evaluator
         warn_of_waste(self._step)
         self._step, self._compiled = compile_to_fit(self._step)
         restored = self.checkpointer and self.checkpointer.restore_state(self._step.abstract_state)
@@ -151,7 +164,10 @@ class Run:
             )
         change = f", which was {planned_steps} steps long" if planned_steps != self._last_step else ""
         say(f"Resuming from step {tally.step} of {self._last_step}{change}.")
-        self.history = History(tally, self.outputs.history(tally.step) if self.outputs else [])
+        if change:  # a run that stopped early is given new patience along with its new length
+            tally.evaluations_since_best = 0
+        if tally.step:  # step 0 is evaluated afresh
+            self.history = History(tally, self.outputs.history(tally.step) if self.outputs else [])
 
     def _sinks(self) -> list[Callback]:
         sinks = self.outputs.begin(self._plan, self._step.network.precision) if self.outputs else []
@@ -165,6 +181,8 @@ class Run:
         if tally.step == 0 and self._evaluator:
             self.history.add_evaluation(self.evaluate())
             tally.answers_before = self._samples.answers() if self._samples else None
+            if checkpointer and checkpointer.keep_best:  # no later step may beat it
+                self._save()
         feed, began = Feed(self._source, self._step.shape), tally.seconds
         loop = Loop(
             dispatch=self._dispatch,
@@ -206,13 +224,30 @@ class Run:
                 self.history.tally.step, self._state, notes, self.history.current_eval_loss()
             )
 
+    def _load_result(self) -> int:
+        assert self.checkpointer is not None
+        like, _ = self._rows.network.abstract_weights()
+        if not (found := self.checkpointer.restore_weights(like, best=self.checkpointer.keep_best)):
+            raise UserError(f"{self.checkpointer.checkpoint_dir} has no checkpoint left to load.")
+        step, self.model.trained, _ = found
+        return step
+
+    def _recall(self, finished: TrainResult) -> TrainResult:
+        say(f"This run finished at step {finished.steps}, and left {finished.export_dir}.")
+        say("Nothing was changed. To train on, raise train.steps or train.epochs.")
+        if self._state is None and self.model_is_wanted:
+            self._evaluator  # noqa: B018 - it may score a reference with the first weights
+            self._load_result()
+        return finished
+
     def _finish(self, result: TrainResult) -> TrainResult:
         is_over = result.stop_reason not in PAUSED
+        self._is_over = result.stop_reason in ("finished", "early_stopping")
         if is_over and self.checkpointer and self.checkpointer.keep_best:
-            best = self.checkpointer.restore_weights(self._step.abstract_state.weights, best=True)
-            assert best is not None
-            step, self.model.trained, _ = best
+            step = self._load_result()
             say(f"Keeping the weights of step {step}, which had the lowest held-out loss.")
+            if step == 0:
+                warn("Training never lowered the held-out loss, so the result is the model as it began.")
         if self.outputs:
             result.output_dir = os.fspath(self.outputs.path)
             result.export_dir = self.outputs.export(self.model) if is_over else None
@@ -220,7 +255,7 @@ class Run:
             result.samples = self._samples.compared_with(self.history.tally.answers_before or [])
         for callback in self.history.callbacks:
             callback.on_end(result)
-        if self.outputs and is_over and result.stop_reason != "callback":
+        if self.outputs and self._is_over:
             self.outputs.mark_finished(result, self._last_step)
         return result
 

@@ -32,9 +32,13 @@ def plan_run(
     loader: Dataloader,
     settings: TrainConfig,
     eval_epochs: int | None,
+    compared: Dataloader | None,
     notes: dict[str, Any],
 ) -> RunPlan:
-    """`notes` are the latest checkpoint's, or empty. They settle what was left to a default."""
+    """`notes` are the latest checkpoint's, or empty. They settle what was left to a default.
+
+    `compared` is the held-out data, if its losses at different steps decide anything.
+    """
     stored = notes.get("identity", {})
     one_pass = loader.per_device_batch_size * row_shards(model._network.mesh)
     rows = loader.batch_size or stored.get("train.batch_size", one_pass)
@@ -62,7 +66,13 @@ def plan_run(
     }
     if notes.get("diverged") and config:  # a lower rate is the usual cure
         stored = stored | {"optimizer.learning_rate": config.learning_rate}
+    if compared:
+        identity["data.eval"] = compared.dataset.fingerprint
     if stored:
+        # Early stopping and keeping the best may be turned on or off, but not moved to other data.
+        stored = stored | (
+            {} if compared and "data.eval" in stored else {"data.eval": identity.get("data.eval")}
+        )
         check_same_run(stored, identity)
     return RunPlan(
         rows,

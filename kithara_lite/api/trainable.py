@@ -39,6 +39,10 @@ class Trainable(ABC):
         """What a checkpoint must hold, beside weights, for the model to be used without the data."""
         return {}
 
+    def _adopt(self, notes: Mapping[str, Any]) -> Weights:
+        """Become the model that `_notes` described, and return the shapes of its trained weights."""
+        return self._network.abstract_weights()[0]
+
     def _answer(self, prompts: Sequence[list[int]], most_tokens: int, dataset: Dataset) -> list[str]:
         """Greedy answers to the data set's prompts."""
         raise UserError("Only the built-in decoder generates here. Use the model's own generation.")

@@ -63,7 +63,8 @@ class Trainer:
         if misplaced := sorted(settings.keys() & NOT_TRAINER_SETTINGS):
             raise UserError(
                 f"Trainer takes no {misplaced[0]}. Batch sizes belong to the Dataloader, the objective "
-                "follows from the data set, and evaluations are spaced by eval_steps_interval."
+                "follows from the data set, evaluations are spaced by eval_steps_interval, "
+                "and memory is checked before loading only by from_config."
             )
         for name, loader in {
             "train_dataloader": train_dataloader,
@@ -83,6 +84,8 @@ class Trainer:
         held_out_only["keep_best"] = checkpointer is not None and checkpointer.keep_best
         if eval_dataloader is None and (idle := [name for name, value in held_out_only.items() if value]):
             raise UserError(f"{idle[0]} needs held-out data. Pass eval_dataloader too.")
+        if held_out_only["early_stopping"] and not (eval_steps_interval or eval_epochs_interval):
+            raise UserError("early_stopping needs eval_steps_interval or eval_epochs_interval.")
         if eval_steps_interval and eval_epochs_interval:
             raise UserError("Give eval_steps_interval or eval_epochs_interval, not both.")
         if (

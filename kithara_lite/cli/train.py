@@ -21,7 +21,7 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
     from kithara_lite.training.stopping import process_start
 
     trainer = Trainer.from_config(args.config)
-    trainer._run.started = process_start()
+    trainer._run.started, trainer._run.model_is_wanted = process_start(), False
     result = trainer.train()
     if result.stop_reason in PAUSED:
         raise SystemExit(RUN_AGAIN)

@@ -18,6 +18,7 @@ NEEDS: list[_Need] = [
         "model.attention: auto or splash",
         lambda c: c.model.attention in ("auto", "splash"),
     ),
+    ("model.offload_activations", "a model.remat other than none", lambda c: c.model.remat != "none"),
     ("train.beta", "train.objective: dpo", lambda c: c.train.objective == "dpo"),
     ("train.eval_every", "data.eval", lambda c: c.data.eval),
     ("train.early_stopping", "data.eval and train.eval_every", lambda c: c.data.eval and c.train.eval_every),

@@ -13,6 +13,7 @@ from kithara_lite.inference.kv_cache import read_prompts, read_token
 from kithara_lite.inference.sampling import Sampling, next_tokens
 from kithara_lite.models.decoder import Decoder
 from kithara_lite.models.network import Weights
+from kithara_lite.models.precision import true_products
 from kithara_lite.parallel.sharding import replicated, row_shards
 
 SMALLEST_BUCKET = 32
@@ -43,20 +44,9 @@ def generate_tokens(
         for row, index in enumerate(chosen):
             starts[row], row_limits[row], numbers[row] = width - len(prompts[index]), limits[index], index
             tokens[row, starts[row] :] = prompts[index]
-        new, lengths = jax.device_get(
-            _generate(
-                decoder,
-                room,
-                weights,
-                tokens,
-                starts,
-                row_limits,
-                numbers,
-                is_stop,
-                sampling,
-                np.uint32(seed),
-            )
-        )
+        request = (tokens, starts, row_limits, numbers, is_stop, sampling, np.uint32(seed))
+        with true_products(decoder.precision, decoder.mesh):
+            new, lengths = jax.device_get(_generate(decoder, room, weights, *request))
         for row, index in enumerate(chosen):
             answers[index] = new[row, : lengths[row]].tolist()
     return answers

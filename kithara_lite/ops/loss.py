@@ -95,7 +95,7 @@ class Head:
         if self.sparse:
             order = jnp.argsort(inputs[2] == 0, stable=True)
             inputs = [x[order] for x in inputs]
-            chunks = lax.pmax(-(-jnp.count_nonzero(weights) // size), pool)
+            chunks = lax.pmax(-(-jnp.count_nonzero(weights) // size), ROWS)  # the loop has collectives
         inputs = [jnp.pad(x, [(0, -positions % size)] + [(0, 0)] * (x.ndim - 1)) for x in inputs]
 
         def add_chunk(index: Array, done: _Sweep) -> _Sweep:

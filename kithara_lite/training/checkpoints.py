@@ -72,12 +72,15 @@ class Checkpointer:
         self.keep_best = keep_best
         self.longest_save_seconds = 0.0
         self._last_save = time.monotonic()
+        self._loaded_step: int | None = None
         self._damaged: set[int] = set()
         self._pending: Future[None] | None = None
 
     def save(self, step: int, blocking: bool = False) -> None:
         """Save the model's trained weights: with LoRA, the adapter alone."""
-        self._save(step, files.flatten({"weights": self._model().trained}), notes={}, eval_loss=None)
+        model = self._model()
+        notes = {"model": model._notes()} | self._first_notes([step])  # a trainer's notes of this step stay
+        self._save(step, files.flatten({"weights": model.trained}), notes, eval_loss=None)
         if blocking:
             self.wait()
 
@@ -88,9 +91,11 @@ class Checkpointer:
             found = f"It has steps {', '.join(map(str, sorted(steps)))}." if steps else "It has none."
             which = "to load" if step is None else f"of step {step}"
             raise UserError(f"There is no checkpoint {which} in {self.checkpoint_dir}. {found}")
-        step, tree, _ = self._restore({"weights": model.trained}, steps if step is None else [step])
+        steps = steps if step is None else [step]
+        like = model._adopt(self._first_notes(steps).get("model", {}))
+        self._loaded_step, tree, _ = self._restore({"weights": like}, steps)
         model.trained = tree["weights"]
-        return step
+        return self._loaded_step
 
     def save_state(
         self, step: int, state: Any, notes: dict[str, Any], eval_loss: float | None = None
@@ -99,13 +104,17 @@ class Checkpointer:
         self._save(step, files.flatten(state), notes, eval_loss)
 
     def latest_notes(self) -> dict[str, Any] | None:
-        """The notes of the latest checkpoint whose record can be read. No array is loaded."""
-        steps = self._steps()
-        return from_first_host(lambda: next((record["notes"] for _, record in self._records(steps)), None))
+        """The notes of the latest state whose record can be read. No array is loaded."""
+        return self._first_notes(self._state_steps()) or None
 
     def restore_state(self, abstract_state: Any) -> tuple[Any, dict[str, Any]] | None:
         """The latest good state, sharded as `abstract_state` is, and its notes."""
-        steps = self._steps()
+        steps = self._state_steps()
+        if steps and self._loaded_step not in (None, steps[0]):
+            raise UserError(
+                f"Step {self._loaded_step} was loaded, but training would resume from step {steps[0]} in "
+                f"{self.checkpoint_dir}. To train on from the loaded weights, give the Trainer a new folder."
+            )
         return self._restore(abstract_state, steps)[1:] if steps else None
 
     def restore_weights(
@@ -151,6 +160,16 @@ class Checkpointer:
         """Committed steps, latest first. Host 0 lists them, so that all hosts try the same ones."""
         self.wait()
         return from_first_host(lambda: sorted(files.list_folders(self.checkpoint_dir)[0], reverse=True))
+
+    def _state_steps(self) -> list[int]:
+        """The same, without those that `save` wrote: they hold weights alone, and no run to resume."""
+        steps = self._steps()
+        bare = from_first_host(lambda: [step for step, one in self._records(steps) if _is_weights_alone(one)])
+        return [step for step in steps if step not in bare]
+
+    def _first_notes(self, steps: list[int]) -> dict[str, Any]:
+        there = [step for step in self._steps() if step in steps]
+        return from_first_host(lambda: next((record["notes"] for _, record in self._records(there)), {}))
 
     def _records(self, steps: list[int]) -> Iterator[tuple[int, Record]]:
         for step in steps:
@@ -263,6 +282,10 @@ class Checkpointer:
             if found != record["arrays"][name]:
                 raise DamagedCheckpoint(f"the checksum of {name} is wrong")
         return arrays, record
+
+
+def _is_weights_alone(record: Record) -> bool:
+    return all(name.startswith("weights.") for name in record["arrays"])
 
 
 def _check_fit(place: str, stored: dict[str, Any], wanted: Arrays) -> None:

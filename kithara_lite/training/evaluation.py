@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +9,7 @@ import numpy as np
 from jax import Array
 
 from kithara_lite.models.network import Batch, Network, Weights
+from kithara_lite.models.precision import true_products
 from kithara_lite.parallel.sharding import replicated
 from kithara_lite.training.batch_shape import BatchShape
 from kithara_lite.training.feed import BatchSource, Feed, Span
@@ -32,7 +32,8 @@ class Evaluator:
     ) -> None:
         def totals(trained: Weights, frozen: Weights, batches: Batch) -> Sums:
             batch = _only_pass(batches)
-            sums = objective.sums(Forward(network, trained, frozen), batch)
+            with true_products(network.precision, network.mesh):
+                sums = objective.sums(Forward(network, trained, frozen), batch)
             return sums | {"count": objective.count(batch), "tokens": jnp.count_nonzero(batch["weights"])}
 
         self._totals = jax.jit(totals, out_shardings=replicated(network.mesh))
@@ -55,7 +56,8 @@ def sequence_log_probs(
 
     def log_probs(weights: Weights, batches: Batch) -> Array:
         batch = _only_pass(batches)
-        return network.predict(weights, batch).log_probs()
+        with true_products(network.precision, network.mesh):
+            return network.predict(weights, batch).log_probs()
 
     score = jax.jit(log_probs, out_shardings=replicated(network.mesh))
     totals = np.zeros(sequences + 1)  # padding, numbered -1, adds its zeros to the spare last entry
@@ -63,16 +65,3 @@ def sequence_log_probs(
         owners = source.batch(span.start, np.arange(shape.rows))["sequences"]
         np.add.at(totals, owners, np.asarray(score(weights, batches)))
     return totals[:-1].astype(np.float32)
-
-
-@dataclass(frozen=True)
-class WithReference:
-    """Preference batches that carry each sequence's reference log-probability at its first position."""
-
-    source: BatchSource
-    log_probs: np.ndarray
-
-    def batch(self, step: int, rows: np.ndarray) -> dict[str, np.ndarray]:
-        batch = self.source.batch(step, rows)
-        is_first = (batch["positions"] == 0) & (batch["segments"] > 0)
-        return batch | {"reference": np.where(is_first, self.log_probs[batch["sequences"]], 0)}

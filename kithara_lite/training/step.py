@@ -11,6 +11,7 @@ import optax
 from jax import Array
 
 from kithara_lite.models.network import Batch, Network, Weights
+from kithara_lite.models.precision import true_products
 from kithara_lite.parallel.sharding import replicated, shardings_of
 from kithara_lite.training.batch_shape import BatchShape
 from kithara_lite.training.objectives import Forward, Objective, Sums
@@ -142,12 +143,16 @@ class TrainStep:
     def lower(self) -> jax.stages.Lowered:
         mesh = self.network.mesh
         steps = jax.ShapeDtypeStruct((), jnp.int32, sharding=replicated(mesh))
-        return jax.jit(
+        program = jax.jit(
             self.dispatch,
             out_shardings=(shardings_of(self.abstract_state), replicated(mesh)),
             donate_argnums=0,
             compiler_options=self.network.compiler_options() | dict(self.compiler_options),
-        ).lower(self.abstract_state, self.network.abstract_weights()[1], self.shape.abstract(), steps)
+        )
+        with true_products(self.network.precision, mesh):
+            return program.lower(
+                self.abstract_state, self.network.abstract_weights()[1], self.shape.abstract(), steps
+            )
 
 
 def _take(batch: Batch, index: Array | int) -> Batch:

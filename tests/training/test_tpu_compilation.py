@@ -13,18 +13,30 @@ from tests.support.training import make_trainer, uneven_rows
 pytest.importorskip("libtpu")
 
 
-def test_the_step_compiles_for_v5e_with_splash_and_no_host_transfer(tmp_path, monkeypatch):
+def step_for_v5e(precision, tmp_path, monkeypatch):
     mesh = build_mesh(MeshConfig(), topologies.get_topology_desc("v5e:2x2", platform="tpu").devices)
     monkeypatch.setattr("tests.support.training.build_mesh", lambda *_: mesh)
     monkeypatch.setattr("kithara_lite.ops.attention.Attention.checked", lambda self, *_: self)
     model = tiny_model(tmp_path / "model", "gemma2", hidden_size=128, head_dim=128, num_hidden_layers=2)
     overrides = {
-        "model.precision": "auto",
+        "model.precision": precision,
         "data.seq_len": 256,
         "data.packing": True,
         "train": {"batch_size": 8, "per_device_batch_size": 1, "steps_per_dispatch": 2},
     }
-    step = make_trainer(tmp_path, model, uneven_rows(), overrides)._run._step
+    return make_trainer(tmp_path, model, uneven_rows(), overrides)._run._step
+
+
+def test_float32_products_are_asked_for_in_full(tmp_path, monkeypatch):
+    products = re.findall(
+        r"stablehlo\.dot_general.*", step_for_v5e("float32", tmp_path, monkeypatch).lower().as_text()
+    )
+    assert products
+    assert all("HIGHEST" in product for product in products)
+
+
+def test_the_step_compiles_for_v5e_with_splash_and_no_host_transfer(tmp_path, monkeypatch):
+    step = step_for_v5e("auto", tmp_path, monkeypatch)
     compiled = step.lower().compile()
     text = compiled.as_text()
 
