@@ -32,12 +32,13 @@ def _hardware_row(title: str, method: str) -> list[object]:
     config = load_config({"model": {"name": MODELS[title]}}, METHODS[method])
     job = Job.from_config(config, spec_for_planning(config), lora_from_config(config))
     slices = [advice.smallest_slice(job, config.mesh, chip) for chip in CHIPS.values()]
-    theirs = advice.kithara_slice(advice.parameter_count(job.spec), bool(job.lora), CHIPS["v6e"])
+    parameters = advice.parameter_count(job.spec)
+    theirs = [advice.kithara_slice(parameters, bool(job.lora), CHIPS[name]) for name in ("v5e", "v6e")]
     return [
         title,
         method,
         *(f"{tpu.chips} ({tpu.topology})" if tpu else "none" for tpu in slices),
-        "" if job.quantize else theirs.chips if theirs else "none",
+        "" if job.quantize else ", ".join(str(tpu.chips) if tpu else "none" for tpu in theirs),
         *(advice.fewest_gpus(job, config.mesh, size) or "none" for size in (24, 80)),
     ]
 
@@ -62,7 +63,7 @@ def current_page() -> str:
     results = compiled.stored_results()
     tables = {
         "slices": _markdown(
-            ["Model", "Method", *CHIPS, "v6e by Kithara's rule", "24 GB GPUs", "80 GB GPUs"],
+            ["Model", "Method", *CHIPS, "Kithara's rule: v5e, v6e", "24 GB GPUs", "80 GB GPUs"],
             (_hardware_row(title, method) for title in MODELS for method in METHODS),
         ),
         "compiler": _markdown(

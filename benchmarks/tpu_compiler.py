@@ -68,7 +68,7 @@ CASES = {
     "offload-optimizer": Case(LLAMA_1B, "v5e:1x1", 1024, "optimizer.offload=true train.steps_per_dispatch=2"),
     "offload-activations": Case(LLAMA_1B, "v5e:2x2", 8192, f"{LORA} model.offload_activations=true"),
     "accumulation": Case(LLAMA_1B, "v5e:2x2", 1024, "train.batch_size=16 optimizer.name=adafactor"),
-    "tensor": Case(LLAMA_1B, "v6e:2x2", 2048, f"{ALL_LINEAR} mesh.tensor=2 model.remat=qkv"),
+    "tensor": Case(LLAMA_1B, "v6e:2x2", 2048, f"{ALL_LINEAR} mesh.tensor=2 model.remat=qkv", calibrated=True),
     "v4-dpo": Case(FIRST_GEMMA, "v4:2x2x1", 1024, f"{ALL_LINEAR} train.objective=dpo"),
     "pod": Case(LLAMA_8B, "v5e:8x8", 2048),
     "v5p-rows": Case(LLAMA_1B, "v5p:2x2x1", 1024, f"{LORA} lora.train_tokens=[a,b]"),

@@ -10,7 +10,7 @@ from kithara_lite.console import format_bytes
 from kithara_lite.errors import UserError
 from kithara_lite.models import layout
 from kithara_lite.models.spec import LoraSpec, ModelSpec
-from kithara_lite.planning.hardware import CHIPS, Chip, Slice, slices_of
+from kithara_lite.planning.hardware import CHIPS, LANES, SUBLANES, Chip, Slice, slices_of
 from kithara_lite.planning.job import Job
 from kithara_lite.planning.memory import AUTO_LEVELS, estimate, fits
 
@@ -19,7 +19,6 @@ _GPU_COUNTS = tuple(2**power for power in range(11))
 _GPU_SHARE = 0.75  # of a card's memory, which JAX takes by default
 _SHORTEST_ADVISED = 256
 _MOST_CHANGES = 4
-_LANES, _SUBLANES = 128, 8
 
 
 @dataclass(frozen=True)
@@ -137,11 +136,11 @@ def padding_lines(job: Job) -> list[str]:
     """The sizes that a TPU rounds up, and the share of that dimension's work which is then wasted."""
     spec, tensor = job.spec, job.mesh["tensor"]
     sizes = [
-        ("data.seq_len", job.row_length, _LANES, job.row_length // job.seq_len),
-        ("lora.rank", job.lora.rank if job.lora else _SUBLANES, _SUBLANES, 1),
-        ("The head size", spec.head_size, _LANES, 0),
-        ("The hidden size", spec.hidden_size, _LANES, 0),
-        ("A device's share of the MLP size", spec.mlp_size // tensor, _LANES, 0),
+        ("data.seq_len", job.row_length, LANES, job.row_length // job.seq_len),
+        ("lora.rank", job.lora.rank if job.lora else SUBLANES, SUBLANES, 1),
+        ("The head size", spec.head_size, LANES, 0),
+        ("The hidden size", spec.hidden_size, LANES, 0),
+        ("A device's share of the MLP size", spec.mlp_size // tensor, LANES, 0),
     ]
     lines = []
     for name, size, multiple, per_setting in sizes:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from kithara_lite.errors import UserError, suggest
 
+LANES, SUBLANES = 128, 8  # an array's last two dimensions are padded to multiples of these
 _GIB = 2**30
 _FLAT_SHAPES = ("1x1", "2x2", "2x4", "4x4", "4x8", "8x8", "8x16", "16x16")
 _CUBIC_SHAPES = ("2x2x1", "2x2x2", "2x2x4", "2x4x4", "4x4x4", "4x4x8", "4x8x8", "8x8x8", "8x8x16", "8x16x16")

@@ -10,6 +10,7 @@ from kithara_lite.ops.embedding import goes_by_columns
 from kithara_lite.ops.loss import chunk_size
 from kithara_lite.ops.quantization import BLOCK_ROWS
 from kithara_lite.parallel.sharding import ROWS, partition
+from kithara_lite.planning.hardware import LANES
 from kithara_lite.planning.job import Job
 
 # What `auto` chooses from. `none` is left out: it also keeps gathered weights and float32 copies.
@@ -99,10 +100,11 @@ def _kept(job: Job) -> float:
     """What all the layers hold from the forward pass for the backward pass."""
     spec = job.spec
     queries, keys_and_values, mlp = _widths(job)
+    padding = math.ceil(spec.head_size / LANES) * LANES / spec.head_size if job.platform == "tpu" else 1
     widths = {
         "lora": job.lora.rank * len(job.lora.targets) if job.lora else 0,
-        "attention": queries,
-        "qkv": queries + keys_and_values,
+        "attention": queries * padding,
+        "qkv": (queries + keys_and_values) * padding,
         "residual": spec.hidden_size * (2 if spec.post_norms else 1),
         "gate": mlp,
         "up": mlp,
@@ -113,7 +115,7 @@ def _kept(job: Job) -> float:
     width: float = sum(widths[name] for name in KEPT[job.remat])
     width += 0 if job.offload_activations else spec.hidden_size
     if _is_unrolled(job) and KEPT[job.remat]:  # splash's row sums stay as it wrote them, 128 lanes wide
-        width += queries / spec.head_size * 128 * 4 / job.number_bytes
+        width += queries / spec.head_size * LANES * 4 / job.number_bytes
     return len(spec.layers) * token_bytes * width
 
 
