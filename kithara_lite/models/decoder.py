@@ -149,19 +149,23 @@ class Decoder:
         infos = layout.base_weights(self.spec)
         infos |= layout.adapter_weights(self.spec, self.lora) if self.lora else {}
 
-        def for_use(name: str, stored: Any) -> Array:
-            collect = (
-                partial(gathered, axes=infos[name].axes[1:], mesh=self.mesh) if gather else lambda part: part
-            )
-            if isinstance(stored, Quantized):
-                return dequantize(jax.tree.map(collect, stored), self.dtype)
-            return collect(_narrowed(stored, self.dtype) if infos[name].is_layer_matrix else stored)
+        def collect(name: str, part: Array) -> Array:
+            return gathered(part, infos[name].axes[1:], self.mesh) if gather else part
 
-        context = replace(context, on_cpu=first_device(self.mesh).platform == "cpu")
-        ready = {name: for_use(name, stored) for name, stored in weights.items()}
-        return by_rows(
-            abstract_layer(self.spec, self.lora, self.dtype.name).apply(ready, x, context), self.mesh
+        def for_use(name: str, stored: Any) -> Array:
+            if isinstance(stored, Quantized):
+                return dequantize(jax.tree.map(partial(collect, name), stored), self.dtype)
+            return collect(name, _narrowed(stored, self.dtype) if infos[name].is_layer_matrix else stored)
+
+        late = {f"{layout.LAYERS}{linear}.weight": linear for linear in self._gathered_twice() if gather}
+        ready = {name: stored if name in late else for_use(name, stored) for name, stored in weights.items()}
+        context = replace(
+            context,
+            on_cpu=first_device(self.mesh).platform == "cpu",
+            late_gathers={linear: partial(collect, name) for name, linear in late.items()},
         )
+        layer = abstract_layer(self.spec, self.lora, self.dtype.name)
+        return by_rows(layer.apply(ready, x, context), self.mesh)
 
     def finish(self, weights: Weights, x: Array, batch: Batch) -> DecoderPredictions:
         """From the last layer's output."""
@@ -200,6 +204,13 @@ class Decoder:
         if self.lora and self.lora.token_ids:
             return table.astype(jnp.float32).at[np.array(self.lora.token_ids)].set(weights[f"{name}.rows"])
         return table
+
+    def _gathered_twice(self) -> tuple[str, ...]:
+        """A LoRA run peaks in the MLP's gradient, holding a whole layer's gathered matrices. When memory is
+        what counts, a wide model drops these after their products, and fetches them again to go back."""
+        is_tight = self.remat == "full" and self.spec.hidden_size > NARROW and self.mesh.shape["fsdp"] > 1
+        linears = ("self_attn.q_proj", "self_attn.o_proj", "mlp.gate_proj")
+        return linears if is_tight and self.lora and not self.quantize else ()
 
     def _window(self, window: int | None, row_length: int) -> int | None:
         """No token sees past its own example, so the longest example is a window too."""

@@ -2,8 +2,8 @@
 
 import functools
 import zlib
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import jax
@@ -31,6 +31,8 @@ class LayerContext:
     attend: Callable[[Array, Array, Array], Array]  # q, k, v -> out, each [rows, heads, seq, head_size]
     dropout_keys: Array | None = None  # one a row, so that a row's noise doesn't depend on the mesh
     on_cpu: bool = False
+    # For matrices that are lent still sharded, by layer name: how to gather each.
+    late_gathers: Mapping[str, Callable[[Array], Array]] = field(default_factory=dict)
 
 
 def rms_norm(x: Array, weight: Array, spec: ModelSpec) -> Array:
@@ -68,7 +70,10 @@ class Linear(keras.layers.Layer):
 
     def call(self, x: Array, context: LayerContext) -> Array:
         product = _flat_product if context.on_cpu else _product
-        y = product(x, self.weight.value)
+        if gather := context.late_gathers.get(self.name):  # once for the product, and again for its gradient
+            y = jax.checkpoint(lambda x, shard: product(x, gather(shard)))(x, self.weight.value)
+        else:
+            y = product(x, self.weight.value)
         if self.bias is not None:
             y += self.bias.value
         if self.lora and self.lora_a is not None and self.lora_b is not None:

@@ -70,6 +70,15 @@ def test_the_curves_are_the_same(devices, overrides, plain, model, tmp_path):
     np.testing.assert_allclose(curve(result, "eval_loss")[[0, -1]], curve(plain, "eval_loss"), atol=1e-4)
 
 
+def test_gathering_matrices_again_for_the_gradient_changes_nothing(model, tmp_path, monkeypatch):
+    overrides = {"lora": {"rank": 2}, "model.remat": "full", "train.steps": 3}
+    once = make_trainer(tmp_path / "once", model, ROWS, overrides, devices=2).train()
+    monkeypatch.setattr("kithara_lite.models.decoder.NARROW", 0)
+    trainer = make_trainer(tmp_path / "twice", model, ROWS, overrides, devices=2)
+    np.testing.assert_allclose(curve(trainer.train(), "grad_norm"), curve(once, "grad_norm"), rtol=1e-5)
+    assert trainer._run._step.network._gathered_twice()
+
+
 def test_the_first_loss_is_taken_before_the_update_and_by_token(plain):
     assert plain.history[0] == {"step": 0, "eval_loss": pytest.approx(curve(plain)[0], abs=1e-5)}
     tokens = sum(len(row["prompt"] + row["completion"]) + 2 for row in ROWS)  # with BOS and EOS
