@@ -189,7 +189,7 @@ def main():
     speed = jobs.add_parser("gsm8k")
     speed.add_argument("train")
     speed.add_argument("--full", action="store_true", help="a full fine-tune instead of LoRA")
-    speed.add_argument("--steps", type=int, default=7)
+    speed.add_argument("--steps", type=int, default=6)
     speed.set_defaults(job=gsm8k)
     intents = jobs.add_parser("banking77")
     intents.add_argument("train")
