@@ -2,7 +2,9 @@
 PYTHON ?= python3
 # tpu or cuda, where this machine has one.
 ACCELERATOR ?= $(if $(wildcard /dev/accel[0-9]* /dev/vfio/[0-9]*),tpu,$(if $(wildcard /dev/nvidia[0-9]*),cuda))
-INSTALL = -m pip install --quiet --constraint constraints.txt
+# Bytecode is made on first use: compiling all of it would double the time that installing takes.
+unexport PYTHONDONTWRITEBYTECODE
+INSTALL = -m pip install --quiet --no-compile --constraint constraints.txt
 PYTEST = -m pytest --numprocesses 2 --dist loadfile --quiet
 
 .PHONY: run test test-reference test-extras lint benchmark benchmark-trl constraints
