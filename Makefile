@@ -2,9 +2,9 @@
 PYTHON ?= python3
 # tpu or cuda, where this machine has one.
 ACCELERATOR ?= $(if $(wildcard /dev/accel[0-9]* /dev/vfio/[0-9]*),tpu,$(if $(wildcard /dev/nvidia[0-9]*),cuda))
-# Bytecode is made on first use: compiling all of it would double the time that installing takes.
+UV = .venv-uv/bin/uv --quiet --native-tls
+# uv compiles no bytecode, so let Python keep what it compiles on first use.
 unexport PYTHONDONTWRITEBYTECODE
-INSTALL = -m pip install --quiet --no-compile --constraint constraints.txt
 PYTEST = -m pytest --numprocesses 2 --dist loadfile --quiet
 
 .PHONY: run test test-reference test-extras lint benchmark benchmark-trl constraints
@@ -33,24 +33,26 @@ benchmark: .venv/ready
 benchmark-trl: .venv-reference/ready
 	.venv-reference/bin/python benchmarks/beside_trl.py $(ARGS)
 
-constraints:
-	uv pip compile --quiet --universal --python-version 3.11 --all-extras --no-header --no-annotate \
+constraints: .venv-uv/ready
+	$(UV) pip compile --universal --python-version 3.11 --all-extras --no-header --no-annotate \
 		pyproject.toml tests/reference/requirements.txt --no-emit-package torch --output-file constraints.txt
 
-.venv/ready: pyproject.toml constraints.txt
-	@echo "Installing into .venv. This takes a few minutes, once."
-	$(PYTHON) -m venv .venv
-	.venv/bin/python $(INSTALL) --editable '.$(if $(ACCELERATOR),[$(ACCELERATOR)])'
+.venv-uv/ready:
+	$(PYTHON) -m venv .venv-uv
+	.venv-uv/bin/python -m pip install --quiet uv
 	touch $@
 
-# The others lie over .venv and hold only what they add, so that neither torch nor libtpu is ever in a plain run.
-SITE_PACKAGES = -c 'import sysconfig; print(sysconfig.get_path("purelib"))'
-ADDS_test = --editable '.[test,tpu-compiler]'
-ADDS_reference = --editable '.[test]' --requirement tests/reference/requirements.txt
-ADDS_extras = --editable '.[test,datasets,gcs,keras-hub,ray,wandb]' gcp-storage-emulator
+# They are kept apart so that neither torch nor libtpu is ever in a plain run. uv shares their files on disk.
+ENVIRONMENTS = .venv/ready .venv-test/ready .venv-reference/ready .venv-extras/ready
+.venv/ready: PACKAGES = --editable '.$(if $(ACCELERATOR),[$(ACCELERATOR)])'
+.venv-test/ready: PACKAGES = --editable '.[test,tpu-compiler]'
+.venv-extras/ready: PACKAGES = --editable '.[test,datasets,gcs,keras-hub,ray,wandb]' gcp-storage-emulator
+.venv-reference/ready: PACKAGES = --editable '.[test]' --requirement tests/reference/requirements.txt
+# torch comes through pip, which honours a machine's own choice of build.
+.venv-reference/ready: FIRST = $(@D)/bin/python -m pip install --quiet --no-compile torch==2.13.0
 
-.venv-%/ready: .venv/ready tests/reference/requirements.txt
-	$(PYTHON) -m venv .venv-$*
-	.venv/bin/python $(SITE_PACKAGES) > "$$(.venv-$*/bin/python $(SITE_PACKAGES))/base.pth"
-	.venv-$*/bin/python $(INSTALL) $(ADDS_$*)
+$(ENVIRONMENTS): pyproject.toml constraints.txt tests/reference/requirements.txt .venv-uv/ready
+	$(PYTHON) -m venv $(@D)
+	$(FIRST)
+	$(UV) pip install --python $(@D)/bin/python --constraint constraints.txt $(PACKAGES)
 	touch $@
