@@ -3,7 +3,7 @@
     python benchmarks/tpu_compiler.py [CASE ...]   # compile what this source has no result for, then print
     python benchmarks/tpu_compiler.py --stored     # print the latest results, and compile nothing
 
-A case takes one to four minutes of one core. Compare figures only within one version of libtpu.
+A case takes one to six minutes of one core. Compare figures only within one version of libtpu.
 """
 
 import argparse
