@@ -43,10 +43,6 @@ class Rows:
         self.network: Network = model._network_for(plan.longest_example, plan.trained_share)
         # With no adapter to switch off, the reference model is gone after the first update.
         needs_reference = loader.dataset.is_preference and self.network.without_adapter() is None
-        if needs_reference and plan.steps_per_epoch is None:
-            raise UserError(
-                "DPO without LoRA scores every pair first, so it can't stream. Use LoRA, or don't stream."
-            )
         extra_fields = ("reference",) if needs_reference else ()
         self.shape = BatchShape(mesh, rows, loader.per_device_batch_size, plan.row_length, 1, extra_fields)
         self._model, self._loader, self._max_examples = model, loader, max_examples
@@ -61,13 +57,15 @@ class Rows:
     def _score(self) -> np.ndarray:
         say("Computing the reference log-probabilities.")
         one_pass = Rows(self._model, self._loader, max_examples=self._max_examples)
+        steps, sequences = one_pass.plan.steps_per_epoch, one_pass.plan.sequence_count
+        assert steps and sequences, "preference data is never streamed"
         return sequence_log_probs(
             self.network,
             self._model.frozen | self._model.trained,
             one_pass.plan,
             replace(one_pass.shape, extra_fields=()),
-            one_pass.plan.steps_per_epoch,
-            one_pass.plan.sequence_count,
+            steps,
+            sequences,
         )
 
 

@@ -8,6 +8,7 @@ import jax
 
 from kithara_lite.api.model import Model
 from kithara_lite.api.run_plan import RunPlan
+from kithara_lite.api.trainable import Trainable
 from kithara_lite.config.loading import dump_config
 from kithara_lite.config.schema import Config
 from kithara_lite.errors import UserError
@@ -66,7 +67,8 @@ class RunOutputs:
         if self._metrics:
             self._metrics.flush()
 
-    def export(self, model: Model) -> str:
+    def export(self, model: Trainable) -> str:
+        assert isinstance(model, Model), "a config makes no other kind"
         with_lora = self.export_dir.name == "adapter"
         model.save_in_hf_format(self.export_dir, "auto" if with_lora else self.config.output_dtype, with_lora)
         return os.fspath(self.export_dir)

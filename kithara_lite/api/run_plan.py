@@ -44,8 +44,8 @@ def plan_run(
     rows = loader.batch_size or stored.get("train.batch_size", one_pass)
     if loader.batch_size is None and rows != one_pass:
         say(f"Keeping the checkpoint's batch size of {rows} rows.")
-    epoch = loader.plan(rows).steps_per_epoch
-    if epoch is None and (settings.steps is None or eval_epochs):
+    epoch = loader.plan(rows).steps_per_epoch or 0
+    if not epoch and (settings.steps is None or eval_epochs):
         raise UserError("Streamed data has no known epoch. Give the run's length and intervals in steps.")
     steps = settings.steps or (settings.epochs or 1) * epoch
     is_dpo = loader.dataset.is_preference

@@ -11,7 +11,7 @@ class DataConfig(Section):
     train: str | list[str] | None = None
     """A file, a glob, a list of them, or a hub data set."""
     eval: Annotated[float, Field(gt=0, lt=1)] | str | list[str] | None = Field(
-        None, union_mode="left_to_right"
+        default=None, union_mode="left_to_right"
     )
     """The same, or a fraction held out of `train`."""
     prompt: str | None = None

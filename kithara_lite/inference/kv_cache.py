@@ -28,7 +28,7 @@ def read_prompts(
     ropes, rope_choices = decoder.rope_tables(jnp.maximum(positions, 0))
     attend_with, window_choices = decoder.attention_by_window((positions >= 0).astype(jnp.int32))
 
-    def layer(x: Array, one: tuple[Weights, Array, Array]) -> tuple[Array, Cache]:
+    def layer(x: Array, one: tuple) -> tuple[Array, Cache]:
         layer_weights, rope, window = one
         made = []
 
@@ -52,9 +52,7 @@ def read_token(
     ropes, rope_choices = decoder.rope_tables((slot - starts)[:, None])
     windows = np.array([kind.window or len(slots) for kind in decoder.spec.layers])
 
-    def layer(
-        carry: tuple[Array, Cache], one: tuple[Weights, Array, Array, Array]
-    ) -> tuple[tuple[Array, Cache], None]:
+    def layer(carry: tuple[Array, Cache], one: tuple) -> tuple[tuple[Array, Cache], None]:
         (x, cache), (layer_weights, index, rope, window) = carry, one
 
         def attend(q: Array, k: Array, v: Array) -> Array:

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -93,7 +94,7 @@ class Attention:
         random = np.random.default_rng(0)
         q, k, v, d_out = (random.normal(size=(1, heads, 256, head_size)) for heads in (4, 2, 2, 4))
         q *= (self.cap or 4) / 2 / math.sqrt(head_size)  # scores that reach the cap
-        segments = np.repeat([[1, 2, 3, 0]], [150, 7, 90, 9], axis=1).astype(np.int32)
+        segments: Any = np.repeat([[1, 2, 3, 0]], [150, 7, 90, 9], axis=1).astype(np.int32)
 
         @jax.jit
         def run(q: Array, k: Array, v: Array, d_out: Array) -> tuple[Array, ...]:

@@ -45,7 +45,7 @@ class History:
         metrics, began = jax.device_get(stacked), self.tally.seconds
         self.mark_time()
         for offset, step in enumerate(range(span.start + 1, span.stop + 1)):
-            values = {
+            values: Record = {
                 name: None if stack is None else stack[offset].item() for name, stack in metrics.items()
             }
             self.skipped_in_a_row = values.pop("skipped_in_a_row")

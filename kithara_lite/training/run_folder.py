@@ -27,7 +27,7 @@ def resolve_folder(path: str | os.PathLike[str]) -> epath.Path:
     if not text.startswith("gs://"):
         raise UserError(f"Can't write to {text}. Use a local folder or a gs:// one.")
     folder = epath.Path(text)
-    if client_for := getattr(folder._backend, "fs", None):  # type: ignore[attr-defined]
+    if client_for := getattr(folder._backend, "fs", None):
         try:
             # gcsfs would remember listings for ever, and miss what TensorStore and other hosts write.
             listings = client_for(text).dircache

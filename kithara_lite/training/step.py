@@ -18,7 +18,7 @@ from kithara_lite.training.objectives import Forward, Objective, Sums
 from kithara_lite.training.optimizers import last_learning_rate
 from kithara_lite.training.state import TrainState, abstract_state
 
-Metrics = dict[str, Array]
+Metrics = dict[str, Any]  # arrays, but for a learning rate that the optimizer doesn't tell
 _Applied = tuple[Weights, Any, Array | None]  # the weights, the optimizer's state, and the rate used
 
 
@@ -60,12 +60,13 @@ class TrainStep:
             "tokens": jnp.count_nonzero(batch["segments"]),
             "skipped_in_a_row": new_state.skipped_in_a_row,
         }
-        return new_state, metrics | ({"loss_scale": scale} if scales_loss else {})  # type: ignore[return-value]
+        return new_state, metrics | ({"loss_scale": scale} if scales_loss else {})
 
     def _apply(self, gradients: Weights, weights: Weights, optimizer: Any, finite: Array) -> _Applied:
         changes, after = self.optimizer.update(gradients, optimizer, weights)
         updated = (optax.apply_updates(weights, changes), after)
-        return *optax.tree.where(finite, updated, (weights, optimizer)), last_learning_rate(after)
+        weights, optimizer = optax.tree.where(finite, updated, (weights, optimizer))
+        return weights, optimizer, last_learning_rate(after)
 
     def _apply_offloaded(
         self, gradients: Weights, weights: Weights, optimizer: Any, finite: Array
