@@ -206,11 +206,10 @@ class Decoder:
         return table
 
     def _gathered_twice(self) -> tuple[str, ...]:
-        """A LoRA run peaks in the MLP's gradient, holding a whole layer's gathered matrices. When memory is
-        what counts, a wide model drops these after their products, and fetches them again to go back."""
+        """A LoRA run peaks in the MLP's gradient, with all three of its matrices gathered. When memory is
+        what counts, a wide model drops one after its product, and fetches it again on the way back."""
         is_tight = self.remat == "full" and self.spec.hidden_size > NARROW and self.mesh.shape["fsdp"] > 1
-        linears = ("self_attn.q_proj", "self_attn.o_proj", "mlp.gate_proj")
-        return linears if is_tight and self.lora and not self.quantize else ()
+        return ("mlp.gate_proj",) if is_tight and self.lora and not self.quantize else ()
 
     def _window(self, window: int | None, row_length: int) -> int | None:
         """No token sees past its own example, so the longest example is a window too."""
