@@ -28,7 +28,7 @@ from kithara_lite.parallel.mesh import first_device
 from kithara_lite.parallel.sharding import abstract_array, by_rows, gathered
 
 # For v5e and v6e, which have 128 MiB of vector memory. The compiler keeps whole arrays in the rest.
-SCRATCH_KIB = {"TPU v5 lite": 49152, "TPU v6 lite": 65536}
+SCRATCH_KIB = {"TPU v5 lite": 32768, "TPU v6 lite": 65536}
 
 
 @dataclass(frozen=True)
