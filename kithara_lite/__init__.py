@@ -10,6 +10,8 @@ from typing import TYPE_CHECKING, Any
 
 # Keras reads this once, when it is first imported, and wants TensorFlow without it.
 os.environ.setdefault("KERAS_BACKEND", "jax")
+# Where TensorFlow is installed, etils and so Orbax would load it for gs:// paths, and sign in another way.
+os.environ.setdefault("EPATH_USE_TF", "false")
 
 if TYPE_CHECKING:
     from kithara_lite.api.custom_model import CustomModel
