@@ -7,7 +7,7 @@ UV = .venv-uv/bin/uv --quiet --native-tls
 unexport PYTHONDONTWRITEBYTECODE
 PYTEST = -m pytest --numprocesses 2 --dist loadfile --quiet
 
-.PHONY: run test test-reference test-extras lint benchmark benchmark-trl constraints
+.PHONY: run test test-reference test-extras test-ray lint benchmark benchmark-trl constraints
 
 run: .venv/ready
 	.venv/bin/python -m kithara_lite.train --config quickstart.yaml
@@ -19,7 +19,10 @@ test-reference: .venv-reference/ready
 	.venv-reference/bin/python $(PYTEST) tests/reference
 
 test-extras: .venv-extras/ready
-	.venv-extras/bin/python $(PYTEST) tests/extras
+	.venv-extras/bin/python $(PYTEST) tests/extras --ignore-glob '*/test_ray*'
+
+test-ray: .venv-extras/ready
+	.venv-extras/bin/python -m pytest --quiet tests/extras/test_ray*.py
 
 lint: .venv-test/ready
 	.venv-test/bin/ruff check .
