@@ -1,6 +1,6 @@
 """Kill a run with SIGKILL at random moments, rerun it each time, and compare it with an unbroken run.
 
-    python benchmarks/kill_and_resume.py --folder /tmp/kills --config tiny.yaml train.steps=300
+    python benchmarks/kill_and_resume.py --folder runs/kills --config tiny.yaml train.steps=300
 
 With several `--devices`, the broken run takes them in turn as its number of CPU devices, so that each resume
 is on another mesh. Kills are aimed at training, at saves and at start-up, and the last at the export.

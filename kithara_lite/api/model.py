@@ -1,5 +1,6 @@
 """A pretrained model on the mesh."""
 
+import math
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
@@ -260,10 +261,10 @@ class Model(Trainable):
         return super()._adopt(notes)
 
     def _network_for(self, longest_example: int, trained_share: float) -> Decoder:
+        rounded = math.ceil(longest_example / 128) * 128  # so that similar data shares a program
         return replace(
             self._network,
-            longest_example=-(-longest_example // 128)
-            * 128,  # rounded, so that similar data shares a program
+            longest_example=rounded,
             few_trained_positions=trained_share < FEW_TRAINED_POSITIONS,
         )
 
@@ -289,10 +290,8 @@ class Model(Trainable):
 
     def _tokens_to_learn(self, dataset: Dataset) -> set[int]:
         """Tokens that an adapter alone could neither read nor write."""
-        asked, vocabulary = (
-            self._config.lora.train_tokens if self._config.lora else "auto",
-            dataset.tokenizer.get_vocab(),
-        )
+        asked = self._config.lora.train_tokens if self._config.lora else "auto"
+        vocabulary = dataset.tokenizer.get_vocab()
         named = self._config.model.new_tokens + (asked if isinstance(asked, list) else [])
         if unknown := [token for token in named if token not in vocabulary]:
             raise UserError(
