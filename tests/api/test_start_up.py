@@ -1,0 +1,55 @@
+"""What a run finds out, says and refuses before its first update."""
+
+import pytest
+from safetensors.numpy import load_file, save_file
+
+from kithara_lite import UserError
+from kithara_lite.api.summary import run_info, warn_of_waste
+from tests.support.tiny_models import tiny_model
+from tests.support.training import make_trainer, uneven_rows
+
+ROWS = uneven_rows(4)
+CHAT_LORA = {"lora": {"rank": 2}, "data.chat": True, "data.seq_len": 96}
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return tiny_model(tmp_path / "model", num_hidden_layers=1)
+
+
+def test_chat_tokens_that_the_model_never_learned_get_trained_rows(folder, tmp_path, capsys):
+    assert make_trainer(tmp_path, folder, ROWS, CHAT_LORA)._run._step.network.lora.token_ids == ()
+    tensors = load_file(folder / "model.safetensors")
+    tensors["lm_head.weight"][4] = tensors["lm_head.weight"][280]
+    save_file(tensors, folder / "model.safetensors")
+
+    trainer = make_trainer(tmp_path, folder, ROWS, CHAT_LORA)
+    assert trainer._run._step.network.lora.token_ids == (4,)
+    assert "embedding rows of <|im_end|>" in capsys.readouterr().out
+    assert trainer.model.trained["lm_head.rows"].tolist() == [tensors["lm_head.weight"][4].tolist()]
+
+
+def test_token_ids_past_the_embedding_are_refused(folder, tmp_path):
+    trainer = make_trainer(tmp_path, folder, [{"prompt": "a", "completion": "b"}])
+    trainer._run.train_loader.dataset.store.token_ids = [2, 288]
+    with pytest.raises(UserError, match="Token id 288 is outside the model's embedding of 288 rows"):
+        trainer.train()
+
+
+def test_a_stream_needs_a_length_in_steps(folder, tmp_path):
+    with pytest.raises(UserError, match="no known epoch"):
+        make_trainer(tmp_path, folder, ROWS, {"data.streaming": True, "train.epochs": 1}).train()
+
+
+@pytest.mark.parametrize(("mesh", "warns"), [({"fsdp": 4}, False), ({"data": 4, "fsdp": 1}, True)])
+def test_the_summary_and_the_warning_of_a_large_unsharded_array(
+    mesh, warns, folder, tmp_path, monkeypatch, capsys
+):
+    monkeypatch.setattr("kithara_lite.api.summary.LARGE_ARRAY_BYTES", 288 * 48 * 4)
+    run = make_trainer(tmp_path, folder, ROWS, {"mesh": mesh}, devices=4)._run
+    warn_of_waste(run._step)
+    assert ("2 large array(s) are left unsharded" in capsys.readouterr().err) == warns
+    count = sum(tensor.size for tensor in load_file(folder / "model.safetensors").values())
+    summary = run_info(run._step, run.train_loader, None, 0, 6).summary
+    assert summary["Parameters"] == f"{count:,} trained, 0 frozen"
+    assert f"{count * (4 if warns else 1) / 1024:.2f} KiB trained" in summary["Bytes a device"]
