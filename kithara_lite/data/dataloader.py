@@ -69,7 +69,7 @@ class BatchPlan:
         if dataset.stream:
             self.steps_per_epoch = self.sequence_count = None
             self.longest_example = self.row_length
-            bookmarks = dataset.cache / f"{dataset.fingerprint}-{seed}.json"
+            bookmarks = dataset.bookmarks(seed)
             self._stream = StreamRows(dataset.stream, self.row_length, dataset.packed, seed, bookmarks)
 
     def batch(self, step: int, rows: np.ndarray) -> dict[str, np.ndarray]:

@@ -5,6 +5,7 @@ import hashlib
 import json
 import os
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -62,7 +63,6 @@ class Dataset:
             raise UserError("Preference pairs can't be streamed. Set data.streaming=false.")
         self.tokenizer = choose_tokenizer(tokenizer, tokenizer_handle)
         self.max_seq_len, self.packed = max_seq_len, False
-        self.cache = cache_folder(os.fspath(cache_dir) if cache_dir else None) / "tokens"
 
         template = find_template(self.tokenizer, chat_template)
         mapping = tuple(sorted((column_mapping or {}).items()))
@@ -79,14 +79,16 @@ class Dataset:
 
         self._encoder, self._weights = encoder, weights
         self._source_names = [one.name for one in sources]
-        self._content = _hash(encoder.digest(), encoding, [[p.digest() for p in s.parts] for s in sources])
+        self._source_digests = [[part.digest() for part in one.parts] for one in sources]
+        cache = cache_folder(os.fspath(cache_dir) if cache_dir else None) / "tokens"
+        self._cache_entry = cache / _hash(encoder.digest(), encoding, self._source_digests)
         self._selection_notes: list[str] = []
         self.stream = Stream(sources, weights, encoder) if streaming else None
         if self.stream:  # its first window stands in for the whole in summaries
             self.store = self.stream.tokenise(next(self.stream.windows(0, Notes())))
         else:
             self.store = TokenStore.cached(
-                self.cache / self._content, lambda notes: encoder.encode(read_all(sources, notes), notes)
+                self._cache_entry, lambda notes: encoder.encode(read_all(sources, notes), notes)
             )
         examples = np.arange(len(self.store.index) // self.sequences_per_example)
         if not len(examples):
@@ -192,9 +194,15 @@ class Dataset:
 
     @property
     def fingerprint(self) -> str:
-        """The same for the same tokens, on every host and wherever the files lie."""
+        """The same for the same tokens. Checkpoints hold it, so it must not change with any version."""
         selected = hashlib.sha256(self.examples.astype("<i8").tobytes()).hexdigest()
-        return _hash(self._content, selected, self.packed, bool(self.stream), self._weights)
+        unread = [self._source_digests, self._weights] if self.stream else None
+        rows = [self.max_seq_len, self.sequences_per_example, self.packed]
+        return _hash(self.store.digest(), selected, rows, unread)
+
+    def bookmarks(self, seed: int | None) -> Path:
+        """The file in the cache where a stream notes how far each window reaches."""
+        return self._cache_entry.with_suffix(f".{self.fingerprint}-{seed}.json")
 
     @property
     def chat_template(self) -> str | None:

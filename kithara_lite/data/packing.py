@@ -73,9 +73,8 @@ class Packing:
             random.shuffle(self._row_order)
         self._examples = examples.copy()
         if self._slots_by_length is not None:
-            self._examples[self._slots_by_length] = examples[
-                np.argsort(self._lengths[examples], kind="stable")
-            ]
+            by_length = np.argsort(self._lengths[examples], kind="stable")
+            self._examples[self._slots_by_length] = examples[by_length]
 
     def row(self, number: int) -> np.ndarray:
         """The examples of a row. Rows past the end are empty."""

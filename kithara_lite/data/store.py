@@ -1,6 +1,7 @@
 """Tokenised sequences, in memory or in the memory-mapped cache."""
 
 import dataclasses
+import hashlib
 import itertools
 import json
 import os
@@ -24,8 +25,10 @@ Encode = Callable[[Notes], Iterable[list[Sequence]]]
 class TokenStore:
     """`words` [all tokens] holds the sequences end to end, and `index` [sequences] describes each."""
 
-    def __init__(self, words: np.ndarray, index: np.ndarray, token_ids: list[int], notes: Notes) -> None:
-        self._words, self.index, self.notes = words, index, notes
+    def __init__(
+        self, words: np.ndarray, index: np.ndarray, token_ids: list[int], notes: Notes, words_digest: str
+    ) -> None:
+        self._words, self.index, self.notes, self._words_digest = words, index, notes, words_digest
         self.token_ids = token_ids  # every id that occurs, in order
         self._starts = np.concatenate([[0], np.cumsum(index["length"], dtype=np.int64)])
 
@@ -34,11 +37,15 @@ class TokenStore:
         words = self._words[self._starts[sequence] : self._starts[sequence + 1]]
         return (words & ~_TRAINED).astype(np.int32), words >= _TRAINED
 
+    def digest(self) -> str:
+        """Of the sequences themselves, whatever files and versions of libraries they came from."""
+        return hashlib.sha256(self._words_digest.encode() + self.index["length"].tobytes()).hexdigest()
+
     @classmethod
     def in_memory(cls, encode: Encode) -> "TokenStore":
         notes = Notes()
         words, index = map(np.concatenate, zip(*map(_to_arrays, encode(notes)), strict=True))
-        return cls(words, index, _distinct_ids(words), notes)
+        return cls(words, index, _distinct_ids(words), notes, hashlib.sha256(words.tobytes()).hexdigest())
 
     @classmethod
     def cached(cls, folder: Path, encode: Encode) -> "TokenStore":
@@ -81,7 +88,7 @@ class TokenStore:
         if len(index) != about["sequences"] or size != 4 * index["length"].sum(dtype=np.int64):
             raise OSError(f"{folder} is cut short")
         words = np.memmap(folder / "tokens.bin", "<u4", "r") if size else np.zeros(0, "<u4")
-        return cls(np.asarray(words), index, about["token_ids"], Notes(**about["notes"]))
+        return cls(np.asarray(words), index, about["token_ids"], Notes(**about["notes"]), about["digest"])
 
 
 def trained_spans(trained: np.ndarray) -> list[list[int]]:
@@ -107,16 +114,17 @@ def _to_arrays(sequences: list[Sequence]) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _write(folder: Path, encode: Encode) -> None:
-    notes, count = Notes(), 0
+    notes, count, digest = Notes(), 0, hashlib.sha256()
     token_ids: set[int] = set()
     with open(folder / "tokens.bin", "wb") as tokens_file, open(folder / "index.bin", "wb") as index_file:
         for words, index in map(_to_arrays, encode(notes)):
             tokens_file.write(words.tobytes())
             index_file.write(index.tobytes())
+            digest.update(words.tobytes())
             token_ids.update(_distinct_ids(words))
             count += len(index)
         for file in (tokens_file, index_file):
             file.flush()
             os.fsync(file.fileno())
     about = {"sequences": count, "token_ids": sorted(token_ids), "notes": dataclasses.asdict(notes)}
-    (folder / "about.json").write_text(json.dumps(about), encoding="utf-8")
+    (folder / "about.json").write_text(json.dumps(about | {"digest": digest.hexdigest()}), encoding="utf-8")

@@ -1,6 +1,8 @@
 """A pretrained model by name. Nothing is fetched until it is asked for."""
 
+import dataclasses
 import hashlib
+import json
 import os
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
@@ -110,8 +112,11 @@ class ModelSource:
         return tuple(dict.fromkeys(found))
 
     def fingerprint(self) -> str:
-        """A digest of the architecture and of a row of each tensor, so the same wherever the model lies."""
-        digest = hashlib.sha256(repr(self.spec).encode())
+        """A digest of the architecture and of a row of each tensor, so the same wherever the model lies.
+
+        Checkpoints hold it, so it must not change with any version.
+        """
+        digest = hashlib.sha256(json.dumps(self.spec, default=_fields_in_use, sort_keys=True).encode())
         for _, tensor in sorted(self.tensors.items()):
             middle = tensor.shape[0] // 2
             rows = range(tensor.shape[0]) if len(tensor.shape) == 1 else range(middle, middle + 1)
@@ -128,9 +133,8 @@ class ModelSource:
         if self._new_tokens:
             tokenizer.add_tokens(self._new_tokens, special_tokens=True)
         for token in self._new_tokens:
-            if (
-                token_id := tokenizer.convert_tokens_to_ids(token)
-            ) is None or token_id >= self.spec.vocab_size:
+            token_id = tokenizer.convert_tokens_to_ids(token)
+            if token_id is None or token_id >= self.spec.vocab_size:
                 raise UserError(
                     f"model.new_tokens: the {self.spec.vocab_size:,} rows of {self.name}'s embedding have "
                     f"none to spare for {token!r}. Use one of its reserved tokens, or plain text."
@@ -144,3 +148,9 @@ class ModelSource:
             if any(fnmatchcase(name, pattern) for pattern in _TOKENIZER_FILES):
                 self.folder.fetch(name)
         return self.folder.path
+
+
+def _fields_in_use(spec: Any) -> dict[str, Any]:
+    """Without those at their defaults, so that a switch added for a new family changes no other model."""
+    defaults = {field.name: field.default for field in dataclasses.fields(spec)}
+    return {name: value for name, value in vars(spec).items() if value != defaults[name]}

@@ -66,6 +66,18 @@ def test_twelve_steps_equal_seven_and_five_bit_for_bit(train, unbroken, stopped_
     assert_same_run(folder, unbroken)
 
 
+def test_so_do_those_of_a_stream_without_its_cache(train, tmp_path, monkeypatch):
+    monkeypatch.setattr("kithara_lite.data.streaming.WINDOW_RECORDS", 3)
+    stream = {"data.streaming": True, "cache_dir": str(tmp_path / "cache")}
+    train(tmp_path / "unbroken", stream)
+    assert (
+        train(tmp_path / "resumed", stream, [At(6, lambda: signal.raise_signal(signal.SIGUSR1))]).steps == 7
+    )
+    shutil.rmtree(tmp_path / "cache/tokens")
+    train(tmp_path / "resumed", stream)
+    assert_same_run(tmp_path / "resumed", tmp_path / "unbroken")
+
+
 def test_a_damaged_latest_checkpoint_costs_only_its_steps(
     train, unbroken, stopped_at_seven, tmp_path, capsys
 ):

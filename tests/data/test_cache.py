@@ -47,6 +47,28 @@ def test_whatever_changes_the_tokens_changes_the_key(load):
     assert load().to_packed_dataset().fingerprint != variants[0].fingerprint
 
 
+@pytest.mark.parametrize("streaming", [False, True])
+def test_the_fingerprint_outlives_an_upgrade_that_gives_the_same_tokens(load, monkeypatch, streaming):
+    rows = [{"prompt": "Q" * count, "completion": "A"} for count in range(1, 6)]
+    before = load(rows=rows, streaming=streaming).fingerprint
+    monkeypatch.setattr("kithara_lite.data.encoder._VERSION", -1)
+    monkeypatch.setattr("kithara_lite.data.encoder._BATCH_RECORDS", 2)
+    assert load(rows=rows, streaming=streaming).fingerprint == before
+    assert load(rows=rows, streaming=streaming, max_seq_len=512).fingerprint != before
+
+
+def test_the_fingerprint_sees_which_tokens_are_trained_and_where_examples_end(load):
+    cuts = [[("ab", "c")], [("a", "bc")], [("a", "b"), ("c", "d")], [("c", "d"), ("a", "b")]]
+    rows = [[{"prompt": prompt, "completion": answer} for prompt, answer in cut] for cut in cuts]
+    assert len({load(rows=one).fingerprint for one in rows}) == len(cuts)
+
+
+def test_a_streams_fingerprint_covers_rows_past_its_first_window(load, monkeypatch):
+    monkeypatch.setattr("kithara_lite.data.streaming.WINDOW_RECORDS", 1)
+    streams = [load(rows=[ROWS[0], {"prompt": last, "completion": "A"}], streaming=True) for last in "xy"]
+    assert streams[0].fingerprint != streams[1].fingerprint
+
+
 def test_a_tokenizer_left_with_truncation_on_gives_the_same_tokens(load):
     expected = load(prompt="{prompt}12345")
     make_tokenizer()("a b c", truncation=True, max_length=2, padding="max_length")

@@ -1,3 +1,4 @@
+import dataclasses
 import json
 import shutil
 import subprocess
@@ -7,6 +8,7 @@ import pytest
 
 from kithara_lite.errors import UserError
 from kithara_lite.formats.source import ModelSource
+from kithara_lite.models.spec import ModelSpec
 from tests.support.memory_bucket import bucket_in_memory
 from tests.support.mock_hub import mock_hub
 from tests.support.tiny_models import tiny_model
@@ -103,6 +105,16 @@ def test_the_fingerprint_tells_models_apart_but_not_places(model, tmp_path):
     ]
     assert prints[0] == prints[1]
     assert len(set(prints)) == 3
+
+
+def test_a_switch_for_a_new_family_changes_no_fingerprint(model):
+    source = ModelSource(model)
+    before = source.fingerprint()
+    later = dataclasses.make_dataclass("Later", [("experts", int, 1)], bases=(ModelSpec,), frozen=True)
+    source.spec = later(**vars(source.spec))
+    assert source.fingerprint() == before
+    source.spec = dataclasses.replace(source.spec, experts=8)
+    assert source.fingerprint() != before
 
 
 def test_stop_tokens_come_from_both_configs(model):
