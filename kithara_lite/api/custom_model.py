@@ -103,17 +103,21 @@ class CustomModel(Trainable):
                 f"For token ids of shape (2, {dataset.max_seq_len}) the model returns "
                 f"{jax.tree.map(jnp.shape, logits)}. It must return logits [rows, seq, vocab] alone."
             )
-        if dataset.largest_token_id >= logits.shape[-1]:
-            raise UserError(
-                f"The data has token id {dataset.largest_token_id}, and the model has {logits.shape[-1]} "
-                "logits. Use the model's own tokenizer, and a model with its output head."
-            )
+        self._vocab_size = logits.shape[-1]
+        self._check_ids(0, dataset.largest_token_id)
         if for_training and self._module.has_own_losses:
             warn("The model's regularizers and add_loss terms are left out. Only the token loss is trained.")
         types = set(re.findall(r"\b(b?f16)\[", program))  # float16 anywhere calls for loss scaling
         precision = "mixed_float16" if "f16" in types else "mixed_bfloat16" if types else "float32"
         self._network = replace(self._network, precision=precision, pairs=dataset.is_preference)
         self.tokenizer = dataset.tokenizer
+
+    def _check_ids(self, smallest: int, largest: int) -> None:
+        if largest >= self._vocab_size:
+            raise UserError(
+                f"The data has token id {largest}, and the model has {self._vocab_size} logits. Use the "
+                "model's own tokenizer, and a model with its output head."
+            )
 
     def _trace(self, length: int) -> tuple[str, Any]:
         """The text of a forward pass in training, and the shape of its result. Nothing is computed."""

@@ -1,7 +1,7 @@
 """Scoring a model on data: the objective that the data calls for, and the held-out loss."""
 
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -30,6 +30,19 @@ def choose_objective(dataset: Dataset, beta: float, loss: Callable[..., Any] | N
     return DPO(beta) if dataset.is_preference else CustomLoss(loss) if loss else Objective()
 
 
+@dataclass(frozen=True)
+class _CheckedStream:
+    """Only a stream's first window is seen before the run."""
+
+    source: BatchSource
+    model: Trainable
+
+    def batch(self, step: int, rows: np.ndarray) -> dict[str, np.ndarray]:
+        batch = self.source.batch(step, rows)
+        self.model._check_ids(0, batch["tokens"].max())
+        return batch
+
+
 class Rows:
     """A dataloader's rows, as one model takes them."""
 
@@ -49,6 +62,8 @@ class Rows:
 
     def source(self, kept: KeptReferences | None = None) -> BatchSource:
         """Unless the reference is kept, call this while the model still has its first weights."""
+        if self._loader.dataset.stream:
+            return _CheckedStream(self.plan, self._model)
         if not self.shape.extra_fields:
             return self.plan
         name = f"{self._loader.dataset.fingerprint}-{self._max_examples or 'all'}"

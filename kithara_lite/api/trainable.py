@@ -31,6 +31,10 @@ class Trainable(ABC):
     def _accept(self, dataset: Dataset, for_training: bool) -> None:
         """Refuse data that the model can't take, and adopt what an export needs from it."""
 
+    @abstractmethod
+    def _check_ids(self, smallest: int, largest: int) -> None:
+        """Refuse ids that the model has no row for. On a device, they would silently take another's."""
+
     def _network_for(self, longest_example: int, trained_share: float) -> Network:
         """The network, set up for rows like these."""
         return self._network

@@ -36,6 +36,14 @@ def test_token_ids_past_the_embedding_are_refused(folder, tmp_path):
         trainer.train()
 
 
+def test_so_are_those_that_a_stream_brings_later(tmp_path, monkeypatch):
+    monkeypatch.setattr("kithara_lite.data.streaming.WINDOW_RECORDS", 2)
+    narrow = tiny_model(tmp_path / "narrow", num_hidden_layers=1, vocab_size=128)
+    rows = [{"prompt": "a", "completion": answer} for answer in ("b", "c", "d", "e\nf")]
+    with pytest.raises(UserError, match="Token id 203 is outside the model's embedding of 128 rows"):
+        make_trainer(tmp_path, narrow, rows, {"data.streaming": True}).train()
+
+
 def test_a_stream_needs_a_length_in_steps(folder, tmp_path):
     with pytest.raises(UserError, match="no known epoch"):
         make_trainer(tmp_path, folder, ROWS, {"data.streaming": True, "train.epochs": 1}).train()
