@@ -88,9 +88,8 @@ def estimate_beside(name: str, result: dict[str, Any]) -> dict[str, Any]:
 def _fingerprint(case: Case, source: bytes) -> str:
     """Changes with anything that the compiled step depends on."""
     inputs = (case.model, case.tpu, case.length, case.overrides, case.plan()["remat"])
-    return hashlib.sha256(source + repr((inputs, version("jax"), version("libtpu"))).encode()).hexdigest()[
-        :12
-    ]
+    compiler = (version("jax"), version("libtpu"))
+    return hashlib.sha256(source + repr((inputs, *compiler)).encode()).hexdigest()[:12]
 
 
 def _row(name: str, result: dict[str, Any], is_current: bool) -> tuple[str, bool]:

@@ -15,6 +15,7 @@ from kithara_lite.errors import UserError
 from kithara_lite.formats.destination import Destination
 from kithara_lite.parallel.hosts import from_first_host
 from kithara_lite.reporting.events import Callback, Record, TrainResult
+from kithara_lite.reporting.files import write_whole
 from kithara_lite.reporting.report import Report
 from kithara_lite.reporting.sinks import MetricsFile, WeightsAndBiases, read_metrics
 from kithara_lite.training.checkpoints import Checkpointer
@@ -76,7 +77,7 @@ class RunOutputs:
     def mark_finished(self, result: TrainResult, last_step: int) -> None:
         """Written last, so that a run killed during its export does that again."""
         note = json.dumps({"last_step": last_step, "steps": result.steps, "stop_reason": result.stop_reason})
-        from_first_host(lambda: self._finished.write_text(note))
+        from_first_host(lambda: write_whole(self._finished, note))
 
     def finished_result(self, last_step: int) -> TrainResult | None:
         note = from_first_host(self._read_finished)
@@ -103,9 +104,7 @@ class RunOutputs:
                 "another output_dir."
             )
         self._finished.unlink(missing_ok=True)
-        beside = self.path / ".config.yaml.partial"
-        beside.write_text(_HEADER + text)
-        beside.replace(target)
+        write_whole(target, _HEADER + text)
 
 
 _HEADER = "# The resolved config of this run. `kithara-lite train --config` with it repeats the run.\n"

@@ -1,7 +1,6 @@
 """`kithara-lite doctor`: devices, versions, disk space and hub login, and why a TPU is not being used."""
 
 import argparse
-import importlib.metadata
 import json
 import os
 import platform
@@ -33,7 +32,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> Iterator[dict[str, Any]]:
     from huggingface_hub import constants, get_token
 
-    versions = {"python": platform.python_version()} | {name: _version(name) for name in _PACKAGES}
+    installed = {name: machine.installed_version(name) for name in _PACKAGES}
+    versions = {"python": platform.python_version()} | installed
     say(
         "Versions: " + ", ".join(f"{name} {version or 'not installed'}" for name, version in versions.items())
     )
@@ -71,18 +71,11 @@ def _devices() -> tuple[dict[str, Any] | None, str | None]:
         last_line = child.stderr.strip().rpartition("\n")[2]
         return None, f"JAX could not start its devices: {last_line}\n{machine.why_no_accelerator()}"
     devices = json.loads(child.stdout.splitlines()[-1])
-    if devices["platform"] == "cpu" and (unused := machine.accelerators()):
-        return devices, f"This machine has {unused}, but JAX runs on the CPU. {machine.why_no_accelerator()}"
+    if problem := machine.unused_accelerator(devices["platform"]):
+        return devices, problem
     if os.environ.get("KERAS_BACKEND", "jax") != "jax":
         return devices, f"KERAS_BACKEND is {os.environ['KERAS_BACKEND']}. Unset it, or set it to jax."
     return devices, None
-
-
-def _version(package: str) -> str | None:
-    try:
-        return importlib.metadata.version(package)
-    except importlib.metadata.PackageNotFoundError:
-        return None
 
 
 def _free_bytes(folder: Path) -> int:

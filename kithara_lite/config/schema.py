@@ -37,7 +37,8 @@ class ModelConfig(Section):
     new_tokens: list[str] = []
     """Special tokens to add to the tokenizer. They take the embedding's spare rows, which are trained."""
     precision: Precision = "auto"
-    """`auto` is bfloat16 where the hardware has it, float16 on older GPUs, and float32 on the CPU."""
+    """`auto` is bfloat16 on TPUs and newer GPUs, and float16 on older ones. On a CPU it is float32, unless
+    bfloat16 is much faster."""
     remat: Remat = "auto"
     """What a layer keeps for the backward pass, from `full` (its input alone) to `none` (everything).
     `auto` is the least recomputation that fits."""

@@ -124,9 +124,8 @@ class Export:
             for layer, tensor in enumerate(tensor_names(name, weight.shape)):
                 values = self.source.tensors[tensor].read()
                 if f"{stem}.lora_A" in adapter:
-                    values += (lora.scale * adapter[f"{stem}.lora_B"][layer]) @ adapter[f"{stem}.lora_A"][
-                        layer
-                    ]
+                    a, b = (adapter[f"{stem}.lora_{factor}"][layer] for factor in "AB")
+                    values += (lora.scale * b) @ a
                 if f"{stem}.rows" in adapter:
                     values[list(lora.token_ids)] = adapter[f"{stem}.rows"]
                 yield values

@@ -17,6 +17,7 @@ from kithara_lite.errors import UserError
 from kithara_lite.formats.keras_hub.presets import is_kaggle_name
 from kithara_lite.launch.job import Bundle, Job, shell_script
 from kithara_lite.locations import recipes_folder
+from kithara_lite.parallel.machine import installed_version
 
 PYTHON_VERSION = f"{sys.version_info.major}.{sys.version_info.minor}"
 DATA_FOLDER = "launch_data"
@@ -109,10 +110,8 @@ def _requirements(job: Job, data: DataConfig) -> list[str]:
 
 def _pinned(requirement: str) -> str:
     name = re.split("[<>=!~; ]", requirement)[0]
-    try:
-        return f"{name}=={importlib.metadata.version(name.partition('[')[0])}"
-    except importlib.metadata.PackageNotFoundError:
-        return requirement
+    version = installed_version(name.partition("[")[0])
+    return f"{name}=={version}" if version else requirement
 
 
 def _run_script(job: Job) -> str:

@@ -3,15 +3,13 @@
 import os
 import socket
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from kithara_lite.config.loading import load_config
 from kithara_lite.config.schema import Config
 from kithara_lite.console import warn
 from kithara_lite.errors import UserError
-
-if TYPE_CHECKING:
-    from kithara_lite.api.trainer import TrainResult
+from kithara_lite.reporting.events import TrainResult
 
 
 def train_on_ray(
@@ -22,7 +20,7 @@ def train_on_ray(
     resources_per_worker: Mapping[str, float],
     max_restarts: int = 3,
     wait_minutes: float = 30,
-) -> "TrainResult":
+) -> TrainResult:
     """Train on the cluster that `ray.init` joined. When a worker is lost, all start again and resume.
 
         train_on_ray("run.yaml", workers=4, resources_per_worker={"TPU": 4})
@@ -56,7 +54,7 @@ def train_on_ray(
     return result
 
 
-def _attempt(config: Config, workers: int, resources: dict[str, float], wait_minutes: float) -> "TrainResult":
+def _attempt(config: Config, workers: int, resources: dict[str, float], wait_minutes: float) -> TrainResult:
     """Each attempt has new processes, because JAX can join a group only once."""
     import ray
     from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
@@ -107,7 +105,7 @@ class _Worker:
         with socket.create_server((host, 0)) as listener:
             return f"{host}:{listener.getsockname()[1]}"
 
-    def train(self, config: Config, working_folder: str) -> "TrainResult":
+    def train(self, config: Config, working_folder: str) -> TrainResult:
         from kithara_lite.api.trainer import Trainer
 
         if os.path.isdir(working_folder):  # relative paths then mean what they do for the caller

@@ -12,9 +12,7 @@ from kithara_lite.models.network import Weights
 
 # A token that pretraining never saw has an embedding near zero, or the same one as every other such token.
 UNTRAINED_NORM_RATIO = 0.01
-UNTRAINED_TWIN_COSINE = (
-    0.998  # SmolLM2-135M's chat tokens score 1.000 in the base model, and 0.993 once tuned
-)
+UNTRAINED_TWIN_COSINE = 0.998  # SmolLM2-135M's chat tokens score 1.000, and 0.993 once tuned
 
 
 def initial_factors(abstract: Weights, seed: int) -> Weights:

@@ -173,9 +173,8 @@ class CustomNetwork:
     def _logits(self, weights: Weights, tokens: Array, mask: Array, keys: Array | None) -> Array:
         if keys is not None and self.module.is_random:
             # Each row has its own key, so that dropout is the same on any mesh.
-            logits = jax.vmap(self.module, (None, 0, 0, 0))(weights, tokens[:, None], mask[:, None], keys)[
-                :, 0
-            ]
+            by_row = jax.vmap(self.module, (None, 0, 0, 0))
+            logits = by_row(weights, tokens[:, None], mask[:, None], keys)[:, 0]
         else:
             logits = self.module(weights, tokens, mask, None if keys is None else keys[0])
         return by_rows(logits, self.mesh).astype(jnp.float32)

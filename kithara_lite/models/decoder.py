@@ -69,13 +69,7 @@ class Decoder:
     def from_config(
         cls, config: ModelConfig, spec: ModelSpec, lora: LoraSpec | None, mesh: Mesh
     ) -> "Decoder":
-        if spec.heads % mesh.shape["tensor"]:
-            raise UserError(
-                f"mesh.tensor is {mesh.shape['tensor']}, which doesn't divide the model's {spec.heads} "
-                "attention heads. Choose a size that does, or leave it at 1."
-            )
-        if config.quantize and not lora:
-            raise UserError("model.quantize is for frozen weights. Use LoRA, or leave quantize unset.")
+        spec.check_split(mesh.shape["tensor"])
         precision = resolve_precision(config.precision, first_device(mesh), spec.hidden_size)
         kernel = _choose_kernel(config.attention, first_device(mesh).platform, precision, spec)
         attention = Attention(mesh, kernel, spec.attention_cap, config.attention_block)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from kithara_lite.config.schema import LINEAR_LAYERS, LoraConfig
+from kithara_lite.errors import UserError
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,13 @@ class ModelSpec:
     mlp_bias: bool = False
     attention_cap: float | None = None
     logit_cap: float | None = None
+
+    def check_split(self, tensor_axis: int) -> None:
+        if self.heads % tensor_axis:
+            raise UserError(
+                f"mesh.tensor is {tensor_axis}, which doesn't divide the model's {self.heads} attention "
+                "heads. Choose a size that does, or leave it at 1."
+            )
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """What this machine says about itself, in its files and environment. Nothing here uses JAX or the network."""
 
+import importlib.metadata
 import importlib.util
 import os
 from pathlib import Path
@@ -7,6 +8,17 @@ from pathlib import Path
 PCI_DEVICES = Path("/sys/bus/pci/devices")
 _GOOGLE = "0x1ae0"
 _TPU_DEVICE_IDS = ("0x0027", "0x005e", "0x0062", "0x0063", "0x006f", "0x0076")  # v2 and v3, v4 ... 7x
+
+
+def installed_version(package: str) -> str | None:
+    try:
+        return importlib.metadata.version(package)
+    except importlib.metadata.PackageNotFoundError:
+        return None
+
+
+def has_libtpu() -> bool:
+    return importlib.util.find_spec("libtpu") is not None or "TPU_LIBRARY_PATH" in os.environ
 
 
 def attached_tpu_chips() -> int:
@@ -22,6 +34,13 @@ def accelerators() -> str | None:
     return "a GPU" if Path("/dev/nvidia0").exists() and not hidden else None
 
 
+def unused_accelerator(platform: str) -> str | None:
+    """What is wrong, if JAX chose this platform over something faster."""
+    if platform == "cpu" and (unused := accelerators()):
+        return f"This machine has {unused}, but JAX runs on the CPU. {why_no_accelerator()}"
+    return None
+
+
 def why_no_accelerator() -> str:
     """The likeliest reason that JAX failed to start, or fell back to the CPU, and its fix."""
     chosen = os.environ.get("JAX_PLATFORMS")
@@ -29,7 +48,7 @@ def why_no_accelerator() -> str:
         return f"JAX_PLATFORMS is set to {chosen}. Unset it."
     if not attached_tpu_chips():
         return "No TPU is attached. For a GPU, check nvidia-smi and run: pip install 'kithara-lite[cuda]'"
-    if importlib.util.find_spec("libtpu") is None and "TPU_LIBRARY_PATH" not in os.environ:
+    if not has_libtpu():
         return "The TPU library is not installed. Run: pip install 'kithara-lite[tpu]'"
     return (
         "One process at a time can use a TPU: look for another with `sudo lsof /dev/accel* /dev/vfio/*`. "

@@ -86,9 +86,8 @@ def _check_accelerators() -> None:
         raise UserError(
             f"JAX could not start its devices: {error}\n{machine.why_no_accelerator()}"
         ) from error
-    if platform != "cpu" or not (unused := machine.accelerators()):
+    if not (problem := machine.unused_accelerator(platform)):
         return
-    problem = f"This machine has {unused}, but JAX runs on the CPU. {machine.why_no_accelerator()}"
     if machine.attached_tpu_chips() and not os.environ.get("JAX_PLATFORMS", "").startswith("cpu"):
         raise UserError(f"{problem}\nTo use the CPU on purpose, set JAX_PLATFORMS=cpu.")
     warn(problem)

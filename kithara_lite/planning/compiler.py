@@ -1,7 +1,5 @@
 """Asks the real TPU compiler about the step that `train` would run. No TPU is needed, and none is used."""
 
-import importlib.util
-import os
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -10,6 +8,7 @@ from jax.experimental import topologies
 from kithara_lite.config.schema import Config
 from kithara_lite.errors import UserError
 from kithara_lite.models.decoder import Decoder
+from kithara_lite.parallel.machine import has_libtpu
 from kithara_lite.parallel.mesh import build_mesh
 from kithara_lite.planning.dispatch import steps_per_dispatch
 from kithara_lite.planning.fitting import DoesNotFit, compile_to_fit
@@ -62,7 +61,7 @@ def _step_without_data(config: Config, job: Job, tpu: Slice) -> TrainStep:
 
 
 def _described_devices(tpu: Slice) -> list:
-    if importlib.util.find_spec("libtpu") is None and "TPU_LIBRARY_PATH" not in os.environ:
+    if not has_libtpu():
         raise UserError(
             "--compile needs the TPU compiler, which runs on any x86-64 Linux machine: "
             "pip install 'kithara-lite[tpu]'. Without --compile, plan gives an estimate."

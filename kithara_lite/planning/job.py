@@ -5,7 +5,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from kithara_lite.config.schema import Config, MeshConfig, OptimizerConfig
-from kithara_lite.errors import UserError
 from kithara_lite.models.spec import LoraSpec, ModelSpec
 from kithara_lite.parallel.mesh import mesh_shape
 from kithara_lite.parallel.sharding import ROWS
@@ -58,11 +57,7 @@ class Job:
 
     def on(self, mesh: MeshConfig, devices: int, platform: str = "tpu") -> "Job":
         shape = mesh_shape(mesh, devices)
-        if self.spec.heads % shape["tensor"]:
-            raise UserError(
-                f"mesh.tensor is {shape['tensor']}, which doesn't divide the model's {self.spec.heads} "
-                "attention heads. Choose a size that does, or leave it at 1."
-            )
+        self.spec.check_split(shape["tensor"])
         return replace(self, mesh=shape, platform=platform)
 
     @property

@@ -81,9 +81,8 @@ def _chart(title: str, training: _Points, held_out: _Points) -> str:
 
     def place(step: float, value: float) -> tuple[float, float]:
         height = (value - y_ticks[0]) / (y_ticks[-1] - y_ticks[0])
-        return round(_LEFT + (_RIGHT - _LEFT) * step / last_step, 1), round(
-            _BOTTOM - (_BOTTOM - _TOP) * height, 1
-        )
+        x, y = _LEFT + (_RIGHT - _LEFT) * step / last_step, _BOTTOM - (_BOTTOM - _TOP) * height
+        return round(x, 1), round(y, 1)
 
     parts = [f'<text x="8" y="18" font-size="14" font-weight="600" fill="currentColor">{title}</text>']
     for tick in y_ticks:

@@ -1,9 +1,18 @@
 """What a run tells its listeners: the progress bar, the metric sinks, and users' own callbacks."""
 
+import math
 from dataclasses import dataclass, field
 from typing import Any
 
 Record = dict[str, Any]
+
+
+def finite_or_null(record: Record) -> Record:
+    """Strict JSON has no NaN or infinity."""
+    return {
+        key: None if isinstance(value, float) and not math.isfinite(value) else value
+        for key, value in record.items()
+    }
 
 
 @dataclass(frozen=True)

@@ -1,12 +1,11 @@
 """report.html: the whole run on one page, which loads nothing else and runs no script."""
 
-import contextlib
 import html
 import platform
-from importlib import metadata
 
 from kithara_lite import __version__
 from kithara_lite.console import printable
+from kithara_lite.parallel.machine import installed_version
 from kithara_lite.reporting.charts import all_charts, loss_chart
 from kithara_lite.reporting.events import Callback, RunInfo, Sample, TrainResult
 from kithara_lite.reporting.files import PathLike, write_whole
@@ -83,7 +82,4 @@ def _sample(sample: Sample) -> str:
 
 def _versions() -> dict[str, str]:
     versions = {"kithara-lite": __version__, "Python": platform.python_version()}
-    for library in _LIBRARIES:
-        with contextlib.suppress(metadata.PackageNotFoundError):
-            versions[library] = metadata.version(library)
-    return versions
+    return versions | {name: version for name in _LIBRARIES if (version := installed_version(name))}

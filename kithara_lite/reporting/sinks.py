@@ -1,7 +1,6 @@
 """Where metrics go: metrics.jsonl, TensorBoard and Weights & Biases."""
 
 import json
-import math
 import os
 import time
 import uuid
@@ -10,7 +9,7 @@ from typing import Any, TextIO
 from etils import epath
 
 from kithara_lite.errors import UserError
-from kithara_lite.reporting.events import Callback, Record, RunInfo
+from kithara_lite.reporting.events import Callback, Record, RunInfo, finite_or_null
 from kithara_lite.reporting.files import PathLike, is_remote, write_whole
 from kithara_lite.reporting.wording import is_number
 
@@ -155,12 +154,7 @@ class WeightsAndBiases(_Sink):
 
 
 def _json_line(record: Record) -> str:
-    """Strict JSON has no NaN or infinity, so they become null."""
-    finite = {
-        key: None if isinstance(value, float) and not math.isfinite(value) else value
-        for key, value in record.items()
-    }
-    return json.dumps(finite) + "\n"
+    return json.dumps(finite_or_null(record)) + "\n"
 
 
 def _scalars(record: Record) -> dict[str, float]:

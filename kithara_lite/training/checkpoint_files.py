@@ -7,7 +7,6 @@ our record: `format`, `notes`, `eval_loss`, and `arrays`, which gives each array
 import functools
 import json
 import logging
-import os
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -17,11 +16,12 @@ import jax.numpy as jnp
 from etils import epath
 
 from kithara_lite.errors import UserError
+from kithara_lite.reporting.files import is_remote, write_whole
 
 FORMAT_VERSION = 1
 _METADATA = "_CHECKPOINT_METADATA"
 _COMMIT_MARK = "commit_success.txt"
-_OUR_ENTRIES = {"state", "orbax.checkpoint", _METADATA, f"{_METADATA}.new", _COMMIT_MARK}
+_OUR_ENTRIES = {"state", "orbax.checkpoint", _METADATA, f".{_METADATA}.partial", _COMMIT_MARK}
 _STEP_FOLDER = re.compile(r"([0-9]+)(\.orbax-checkpoint-tmp.*)?")
 
 Arrays = dict[str, Any]
@@ -49,7 +49,7 @@ def list_folders(root: epath.Path) -> tuple[dict[int, epath.Path], list[epath.Pa
         if not (match[2] or _METADATA in entries or entries <= _OUR_ENTRIES):
             continue
         # A local checkpoint is committed by renaming it. A bucket has no renaming, and uses a mark.
-        if match[2] or ("://" in os.fspath(root) and _COMMIT_MARK not in entries):
+        if match[2] or (is_remote(root) and _COMMIT_MARK not in entries):
             unfinished.append(folder)
         else:
             committed[int(match[1])] = folder
@@ -72,8 +72,7 @@ def read_record(folder: epath.Path) -> Record:
 
 def replace_record(folder: epath.Path, record: Record) -> None:
     metadata = json.loads((folder / _METADATA).read_text()) | {"custom_metadata": record}
-    (folder / f"{_METADATA}.new").write_text(json.dumps(metadata))
-    (folder / f"{_METADATA}.new").replace(folder / _METADATA)
+    write_whole(folder / _METADATA, json.dumps(metadata))
 
 
 def remove(folder: epath.Path) -> None:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 import jax
 
-from kithara_lite.reporting.events import Callback, Record
+from kithara_lite.reporting.events import Callback, Record, finite_or_null
 from kithara_lite.training.feed import Span
 from kithara_lite.training.step import Metrics
 
@@ -54,7 +54,7 @@ class History:
             record = {
                 "step": step,
                 "loss": None,
-                **_finite(values),
+                **finite_or_null(values),
                 "tokens": self.tally.tokens,
                 "seconds": seconds,
             }
@@ -67,7 +67,7 @@ class History:
         if means["loss"] < (math.inf if tally.best_eval_loss is None else tally.best_eval_loss):
             tally.best_eval_loss, tally.evaluations_since_best = means["loss"], 0
         values = {f"eval_{name}": value for name, value in means.items() if name != "tokens"}
-        self._publish("on_evaluation", {"step": tally.step, **_finite(values)})
+        self._publish("on_evaluation", {"step": tally.step, **finite_or_null(values)})
 
     def current_eval_loss(self) -> float | None:
         """The held-out loss, if it was taken at this very step."""
@@ -77,10 +77,3 @@ class History:
         self.records.append(record)
         for callback in self.callbacks:
             self.stop_asked |= getattr(callback, event)(record) is True
-
-
-def _finite(values: Record) -> Record:
-    """JSON has no NaN."""
-    return {
-        name: value if value is not None and math.isfinite(value) else None for name, value in values.items()
-    }

@@ -8,6 +8,7 @@ import numpy as np
 from etils import epath
 
 from kithara_lite.parallel.hosts import from_first_host
+from kithara_lite.reporting.files import write_whole
 from kithara_lite.training.feed import BatchSource
 
 
@@ -35,14 +36,7 @@ class KeptReferences:
         path = self.folder / f"reference-{name}.npy"
         if self.is_resuming and from_first_host(path.exists):
             return np.load(io.BytesIO(path.read_bytes()))
-        log_probs = score()
-        from_first_host(lambda: _write(path, log_probs))
+        log_probs, contents = score(), io.BytesIO()
+        np.save(contents, log_probs)
+        from_first_host(lambda: write_whole(path, contents.getvalue()))
         return log_probs
-
-
-def _write(path: epath.Path, array: np.ndarray) -> None:
-    contents, beside = io.BytesIO(), path.with_suffix(".partial")
-    np.save(contents, array)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    beside.write_bytes(contents.getvalue())
-    beside.replace(path)

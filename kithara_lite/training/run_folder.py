@@ -14,6 +14,7 @@ from etils import epath
 
 from kithara_lite.errors import UserError
 from kithara_lite.parallel.hosts import failing_together, from_first_host, gather_from_hosts
+from kithara_lite.reporting.files import is_remote
 
 _LEASE_RENEWAL_SECONDS = 5.0
 _SHARING_PATIENCE_SECONDS = 10.0  # network file systems show a new file to other machines after a delay
@@ -22,7 +23,7 @@ _SHARING_PATIENCE_SECONDS = 10.0  # network file systems show a new file to othe
 def resolve_folder(path: str | os.PathLike[str]) -> epath.Path:
     """A `gs://` folder as it is, and a local one as an absolute path."""
     text = os.fspath(path)
-    if "://" not in text:
+    if not is_remote(text):
         return epath.Path(os.path.abspath(os.path.expanduser(text)))
     if not text.startswith("gs://"):
         raise UserError(f"Can't write to {text}. Use a local folder or a gs:// one.")
@@ -55,7 +56,7 @@ class RunFolder:
     def _take(self, held: ExitStack) -> None:
         try:
             self.path.mkdir(parents=True, exist_ok=True)
-            if "://" in os.fspath(self.path) or not self._lock(held):
+            if is_remote(self.path) or not self._lock(held):
                 held.enter_context(self._lease())
         except UserError:
             raise

@@ -110,9 +110,8 @@ def _variables(backbone: Any, spec: ModelSpec) -> dict[str, Any]:
     for index, layer in enumerate(backbone.transformer_layers):
         for variable in layer.weights:
             owner, role = variable.path.split("/")[-2:]
-            found[
-                f"model.layers.{index}.{modules.get(owner, owner)}.{role if role == 'bias' else 'weight'}"
-            ] = variable
+            kind = role if role == "bias" else "weight"
+            found[f"model.layers.{index}.{modules.get(owner, owner)}.{kind}"] = variable
     if odd := found.keys() ^ checkpoint_shapes(spec).keys():
         raise UserError(
             f"This KerasHub lays out {min(odd)} in a way that we don't know. Install keras-hub 0.32."
