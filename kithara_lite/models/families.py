@@ -212,12 +212,14 @@ def has_vision_tower(config: dict[str, Any]) -> bool:
 
 
 def portable_config(config: dict[str, Any]) -> dict[str, Any]:
-    """The text model's config.json, with the keys that transformers 4 needs as well as version 5's."""
+    """The text model's config.json, with the keys that transformers 4 and vLLM need as well as version 5's."""
     family, settings = _family_and_settings(config)
     parameters = rope_config.rope_parameters(settings, family.local_rope)
     portable = _text_config(config) | rope_config.version_4_spelling(parameters, family.local_rope)
     if family.local_rope and "_sliding_window_pattern" in portable and settings.has("layer_types"):
         portable.setdefault("sliding_window_pattern", portable["_sliding_window_pattern"])
+    if portable["model_type"] == "gemma2":  # vLLM 0.10 wants both names; transformers writes one
+        portable["hidden_act"] = settings.get("hidden_activation")
     tied = settings.flag("tie_word_embeddings")
     return portable | {"architectures": [family.architecture], "tie_word_embeddings": tied}
 

@@ -81,6 +81,13 @@ def test_both_spellings_of_rope_are_read_and_the_older_is_written(family):
     assert spec_from_config(written) == spec_from_config(old)
 
 
+def test_a_gemma2_config_goes_out_with_both_names_of_its_activation():
+    assert "hidden_act" not in TINY_CONFIGS["gemma2"]
+    written = portable_config(TINY_CONFIGS["gemma2"])
+    assert written["hidden_act"] == "gelu_pytorch_tanh"
+    assert spec_from_config(written) == spec("gemma2")
+
+
 def test_the_text_model_of_a_gemma3_with_vision_is_read():
     whole = {"model_type": "gemma3", "text_config": TINY_CONFIGS["gemma3_text"], "vision_config": {"a": 1}}
     assert spec_from_config(whole) == spec_from_config(portable_config(whole)) == spec("gemma3_text")
