@@ -212,7 +212,7 @@ def has_vision_tower(config: dict[str, Any]) -> bool:
 
 
 def portable_config(config: dict[str, Any]) -> dict[str, Any]:
-    """The text model's config.json, with the keys that transformers 4 and vLLM need as well as version 5's."""
+    """The text model's config.json, with the keys that transformers 4 and 5 and vLLM each need."""
     family, settings = _family_and_settings(config)
     parameters = rope_config.rope_parameters(settings, family.local_rope)
     portable = _text_config(config) | rope_config.version_4_spelling(parameters, family.local_rope)
