@@ -118,7 +118,8 @@ def check(folder: Path) -> bool:
             "adapter": difference(ours, at / "base", at / "run" / "adapter"),
             "untrained": difference(ours, at / "base"),  # must differ, or the others would prove nothing
         }
-        all_match &= max(found["merged"], found["adapter"]) <= TOLERANCE < found["untrained"] / 100
+        all_match &= found["merged"] <= TOLERANCE and found["adapter"] <= TOLERANCE
+        all_match &= found["untrained"] > 100 * TOLERANCE
         print(json.dumps({"family": family} | found), flush=True)
     return all_match
 
