@@ -1,4 +1,4 @@
-"""The one error that means "you can fix this"."""
+"""The errors that mean "you can fix this" and "try again"."""
 
 import difflib
 from collections.abc import Iterable
@@ -8,6 +8,13 @@ class UserError(ValueError):
     """A mistake in a config, a file or a call. The message names the cause, the place and the fix.
 
     The command line prints it without a traceback and exits with status 2.
+    """
+
+
+class TemporaryError(UserError):
+    """A failure of the network or of a server that outlasted the retries, and may yet pass.
+
+    The command line exits with status 75, which launchers restart.
     """
 
 

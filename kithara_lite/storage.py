@@ -1,0 +1,213 @@
+"""Every path, on a disk or in a bucket: where it leads, the one atomic write, and what its errors mean."""
+
+import errno
+import fcntl
+import os
+import re
+import shutil
+import socket
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, TypeVar
+
+import tenacity
+from etils import epath
+
+from kithara_lite.errors import TemporaryError, UserError
+
+PathLike = str | os.PathLike[str]
+Result = TypeVar("Result")
+
+ATTEMPTS = 5
+RETRY_SECONDS = 1.0  # the first wait; each later one is twice as long
+
+_DRAFT, _OWNER = ".partial-", "owner"
+_ABANDONED_SECONDS = 24 * 3600
+# By name, since httpx, aiohttp, requests and google-auth share no base class, and some are optional.
+_NETWORK_ERRORS = {
+    "ConnectionError", "TimeoutError", "gaierror", "TransportError", "ClientConnectionError",
+    "ClientPayloadError", "ChunkedEncodingError", "Timeout", "ChecksumError",
+}  # fmt: skip
+# TensorStore, and the Rust libraries, give the cause of an error in its text alone.
+_PASSING_TEXT = re.compile(r"\b(UNAVAILABLE|DEADLINE_EXCEEDED):|All \d+ retry attempts failed")
+_FULL_TEXT = re.compile("|".join(map(os.strerror, (errno.ENOSPC, errno.EDQUOT))))
+
+
+def is_remote(path: PathLike) -> bool:
+    """Whether it is a URL of any kind, and so nothing on this machine."""
+    return "://" in os.fspath(path)
+
+
+def in_bucket(path: PathLike) -> bool:
+    return os.fspath(path).startswith("gs://")
+
+
+def resolve(path: PathLike) -> epath.Path:
+    """A `gs://` path as it is, and a local one as an absolute path. Refuses other URLs."""
+    text = os.fspath(path)
+    if not is_remote(text):
+        return epath.Path(os.path.abspath(os.path.expanduser(text)))
+    _check_bucket(text)
+    resolved = epath.Path(text)
+    if client_for := getattr(resolved._backend, "fs", None):
+        with _needing_gcsfs(text):
+            listings = client_for(text).dircache
+        # gcsfs would remember listings for ever, and miss what TensorStore and other hosts write.
+        listings.use_listings_cache = False
+        listings.clear()
+    return resolved
+
+
+def filesystem(path: PathLike) -> Any:
+    """The fsspec file system of a local or `gs://` path, for globs, byte ranges and streams."""
+    import fsspec
+
+    if not is_remote(path):
+        return fsspec.filesystem("file", auto_mkdir=True)
+    _check_bucket(path)
+    with _needing_gcsfs(path):
+        return fsspec.filesystem("gs", use_listings_cache=False)
+
+
+def write_whole(path: PathLike, content: str | bytes) -> None:
+    """Replace a file so that a crash leaves the old one or the new one, never a part."""
+    data = content.encode(errors="backslashreplace") if isinstance(content, str) else content
+    with explained(path):
+        if is_remote(path):
+            retried(resolve(path).write_bytes, data)  # an object appears only when its upload is complete
+        else:
+            with whole(path) as file:
+                file.write_bytes(data)
+
+
+@contextmanager
+def whole(path: PathLike) -> Iterator[Path]:
+    """A path at which to make a local file or folder, which takes the place of `path` if the block succeeds.
+
+    A file is replaced. A folder that has files stays: of processes that race to make one, the first wins.
+    """
+    target = Path(path)
+    with draft(target.parent) as folder:
+        made = folder / target.name
+        yield made
+        try:
+            move(made, target)
+        except OSError:
+            if not (made.is_dir() and target.is_dir()):
+                raise
+
+
+@contextmanager
+def draft(home: PathLike) -> Iterator[Path]:
+    """An empty hidden folder in the local folder `home`, for the block's time. Clears those of the dead."""
+    os.makedirs(home, exist_ok=True)
+    clear_drafts(home)
+    with tempfile.TemporaryDirectory(prefix=_DRAFT, dir=home, ignore_cleanup_errors=True) as folder:
+        Path(folder, "files").mkdir()
+        with open(Path(folder, _OWNER), "wb", buffering=0) as owner:
+            with suppress(OSError):  # where there are no locks, the draft goes by its age
+                fcntl.flock(owner, fcntl.LOCK_EX)
+                owner.write(socket.gethostname().encode())
+            yield Path(folder, "files")
+
+
+def clear_drafts(home: PathLike) -> None:
+    """Delete the drafts that killed processes left in a local folder."""
+    for folder in Path(home).glob(_DRAFT + "?" * 8):
+        with suppress(OSError):
+            if _is_abandoned(folder):
+                shutil.rmtree(folder)
+
+
+def move(made: Path, target: PathLike) -> None:
+    """Rename a local file or folder once its bytes are on the disk, so that a power cut leaves no part."""
+    for file in filter(Path.is_file, (made, *made.rglob("*"))):
+        with file.open("rb") as opened:
+            os.fsync(opened.fileno())
+    os.makedirs(Path(target).parent, exist_ok=True)
+    os.replace(made, target)
+
+
+def free_bytes(folder: PathLike) -> int:
+    """The room on the disk that holds a local folder, or would hold it."""
+    path = Path(folder).absolute()
+    return shutil.disk_usage(next(filter(os.path.exists, (path, *path.parents)))).free
+
+
+def retried(function: Callable[..., Result], *arguments: Any, **options: Any) -> Result:
+    """Call a function, and again while it fails in a way that may pass. Raises its last error as it is."""
+    return tenacity.Retrying(
+        retry=tenacity.retry_if_exception(
+            lambda error: may_pass(error) and not isinstance(error, TemporaryError)
+        ),
+        wait=tenacity.wait_exponential(RETRY_SECONDS) + tenacity.wait_random(0, RETRY_SECONDS),
+        stop=tenacity.stop_after_attempt(ATTEMPTS),
+        reraise=True,
+    )(function, *arguments, **options)
+
+
+def may_pass(error: BaseException) -> bool:
+    """Whether the network failed, or a server was busy or down, rather than refusing."""
+    kinds = {kind.__name__ for kind in type(error).__mro__}
+    if isinstance(error, UserError) or not isinstance(error, Exception) or "OfflineModeIsEnabled" in kinds:
+        return isinstance(error, TemporaryError)
+    if status := http_status(error):
+        return status in (408, 429) or status >= 500
+    if kinds & _NETWORK_ERRORS or _PASSING_TEXT.search(str(error)):
+        return "CERTIFICATE_VERIFY_FAILED" not in str(error)
+    return error.__cause__ is not None and may_pass(error.__cause__)
+
+
+def http_status(error: BaseException) -> int | None:
+    status = getattr(getattr(error, "response", None), "status_code", None) or getattr(error, "code", None)
+    return status if isinstance(status, int) and status >= 400 else None
+
+
+@contextmanager
+def explained(place: PathLike, advice: str = "Check the path and its permissions.") -> Iterator[None]:
+    """Turn the errors of a disk or a bucket into ours. `advice` is the fix for a local path that fails."""
+    try:
+        yield
+    except UserError:
+        raise
+    except Exception as error:  # a bucket's client passes on the errors of its HTTP and sign-in libraries
+        cause = getattr(error, "strerror", None) or str(error).strip() or type(error).__name__
+        if full := _FULL_TEXT.search(str(error)):
+            raise UserError(
+                f"Can't write {place}: the disk is full ({full[0]}). Make room, or use another disk."
+            ) from error
+        if is_remote(place) and may_pass(error):
+            raise TemporaryError(f"Can't reach {place}: {cause}\nThis may pass: try again.") from error
+        if is_remote(place) and isinstance(error, FileNotFoundError):
+            raise UserError(f"There is no {place}. Check the names of the bucket and the folder.") from error
+        if is_remote(place):
+            advice = "Check your access, or run `gcloud auth application-default login`."
+        elif not isinstance(error, OSError):
+            raise
+        raise UserError(f"Can't use {place}: {cause.rstrip('.')}. {advice}") from error
+
+
+def _is_abandoned(folder: Path) -> bool:
+    """The system drops a dead process's lock. Another machine's lock may not show here, so age decides."""
+    with suppress(FileNotFoundError), open(folder / _OWNER, "r+b") as owner:
+        if owner.read() == socket.gethostname().encode():
+            fcntl.flock(owner, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            return True
+    touched = max(path.stat().st_mtime for path in (folder, *folder.rglob("*")))
+    return time.time() - touched > _ABANDONED_SECONDS
+
+
+def _check_bucket(url: PathLike) -> None:
+    if not in_bucket(url):
+        raise UserError(f"Can't use {url}: only local paths and gs:// are supported.")
+
+
+@contextmanager
+def _needing_gcsfs(url: PathLike) -> Iterator[None]:
+    try:
+        yield
+    except ImportError as error:
+        raise UserError(f"{url} needs the gcs extra: pip install 'kithara-lite[gcs]'") from error
