@@ -2,8 +2,8 @@
 
 import functools
 import os
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +16,7 @@ from kithara_lite.formats import companions, loading, peft
 from kithara_lite.formats.checkpoint import checkpoint_shapes, tensor_names
 from kithara_lite.formats.destination import MODEL_CARD, Destination
 from kithara_lite.formats.keras_hub import presets
-from kithara_lite.formats.source import CONFIG, ModelSource
+from kithara_lite.formats.source import CONFIG, PROMPT_FORMAT, ModelSource
 from kithara_lite.formats.tensors import INDEX, write_shards
 from kithara_lite.models.families import portable_config
 from kithara_lite.models.layout import LAYERS, adapter_weights, base_weights
@@ -42,6 +42,8 @@ class Export:
     tokenizer: Any
     chat_template: str | None = None
     stop_token_ids: tuple[int, ...] = ()
+    prompt_format: Mapping[str, Any] = field(default_factory=dict)
+    adapter_apart: bool = False
 
     def write_adapter(self, folder: FolderName) -> None:
         if (lora := self.lora) is None:
@@ -98,6 +100,8 @@ class Export:
     def _write_text_files(self, folder: Path) -> None:
         companions.write_tokenizer(folder, self.tokenizer, self.chat_template)
         companions.write_generation_config(folder, self.source, self.stop_token_ids)
+        if self.prompt_format:
+            companions.write_json(folder / PROMPT_FORMAT, dict(self.prompt_format))
 
     def _adapter(self, lora: LoraSpec) -> dict[str, np.ndarray]:
         return {name: _to_host(self.trained[name]) for name in adapter_weights(self.source.spec, lora)}

@@ -25,12 +25,15 @@ from kithara_lite.models.spec import ModelSpec
 
 CONFIG = "config.json"
 GENERATION_CONFIG = "generation_config.json"
+PROMPT_FORMAT = "prompt_format.json"
 SENTENCEPIECE = "tokenizer.model"
 
+_ADAPTER_CONFIG = "adapter_config.json"
+_CHAT_TEMPLATE = "chat_template.jinja"
 _VOCABULARIES = ("tokenizer.json", SENTENCEPIECE, "vocab.json")
 _TOKENIZER_FILES = (
     *_VOCABULARIES, "merges.txt", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json",
-    "chat_template.jinja", "additional_chat_templates/*.jinja",
+    _CHAT_TEMPLATE, "additional_chat_templates/*.jinja",
 )  # fmt: skip
 
 
@@ -48,11 +51,13 @@ class ModelSource:
         revision: str | None = None,
         cache_dir: str | None = None,
         new_tokens: Sequence[str] = (),
+        adapter: str | None = None,
     ) -> None:
         self.name = os.fspath(name)
         self.revision = revision
         self._cache_dir = cache_dir
         self._new_tokens = list(new_tokens)
+        self._adapter = adapter
 
     @cached_property
     def folder(self) -> Folder:
@@ -63,11 +68,16 @@ class ModelSource:
         if presets.is_kaggle_name(name) and self.revision is None:
             return presets.open_kaggle_preset(name, self._cache_dir)
         folder = open_folder(name, CONFIG, self.revision, self._cache_dir)
-        if CONFIG not in folder.names and "adapter_config.json" in folder.names:
+        if CONFIG not in folder.names and _ADAPTER_CONFIG in folder.names:
             raise UserError(f"{name} is an adapter. Give it as model.adapter, and its base as model.name.")
         if is_preset(folder.read_json(CONFIG)):
             return presets.PresetFolder(folder, lambda: folder, self._cache_dir)
         return folder
+
+    def folder_with(self, *names: str) -> Folder:
+        """An adapter's own tokenizer and settings stand in for its base model's."""
+        adapter = self._adapter_folder
+        return adapter if adapter and not adapter.names.isdisjoint(names) else self.folder
 
     @cached_property
     def config(self) -> dict[str, Any]:
@@ -91,7 +101,11 @@ class ModelSource:
 
     @cached_property
     def generation_config(self) -> dict[str, Any]:
-        return self.folder.read_json(GENERATION_CONFIG) if GENERATION_CONFIG in self.folder.names else {}
+        return _settings(self.folder_with(GENERATION_CONFIG), GENERATION_CONFIG)
+
+    @cached_property
+    def prompt_format(self) -> dict[str, Any]:
+        return _settings(self.folder_with(PROMPT_FORMAT), PROMPT_FORMAT)
 
     def tokenizer(self) -> Any:
         """The model's transformers tokenizer, with the new tokens added."""
@@ -101,13 +115,14 @@ class ModelSource:
         """The ids that end generation, by the model's generation config and its config."""
         found: list[int] = []
         for file, config in (
-            (GENERATION_CONFIG, self.generation_config),
-            (CONFIG, portable_config(self.config)),
+            (f"{self.folder_with(GENERATION_CONFIG).label}/{GENERATION_CONFIG}", self.generation_config),
+            (f"{self.name}/{GENERATION_CONFIG}", _settings(self.folder, GENERATION_CONFIG)),
+            (f"{self.name}/{CONFIG}", portable_config(self.config)),
         ):
             value = config.get("eos_token_id")
             ids = value if isinstance(value, list) else [] if value is None else [value]
             if any(type(one) is not int for one in ids):
-                raise UserError(f"{self.name}/{file}: eos_token_id must be a token id or a list of them.")
+                raise UserError(f"{file}: eos_token_id must be a token id or a list of them.")
             found += ids
         return tuple(dict.fromkeys(found))
 
@@ -126,10 +141,17 @@ class ModelSource:
         return digest.hexdigest()[:16]
 
     @cached_property
+    def _adapter_folder(self) -> Folder | None:
+        return open_folder(self._adapter, _ADAPTER_CONFIG, None, self._cache_dir) if self._adapter else None
+
+    @cached_property
     def _tokenizer(self) -> Any:
         from kithara_lite.data.tokenizer import load_tokenizer
 
         tokenizer = load_tokenizer(str(self._tokenizer_folder()))
+        adapter = self._adapter_folder
+        if adapter and _CHAT_TEMPLATE in adapter.names and adapter.names.isdisjoint(_VOCABULARIES):
+            tokenizer.chat_template = adapter.fetch(_CHAT_TEMPLATE).read_text(encoding="utf-8")
         if self._new_tokens:
             tokenizer.add_tokens(self._new_tokens, special_tokens=True)
         for token in self._new_tokens:
@@ -142,12 +164,17 @@ class ModelSource:
         return tokenizer
 
     def _tokenizer_folder(self) -> Path:
-        if self.folder.names.isdisjoint(_VOCABULARIES):
-            raise self.folder.lacks("tokenizer (tokenizer.json)")
-        for name in sorted(self.folder.names):
+        folder = self.folder_with(*_VOCABULARIES)
+        if folder.names.isdisjoint(_VOCABULARIES):
+            raise folder.lacks("tokenizer (tokenizer.json)")
+        for name in sorted(folder.names):
             if any(fnmatchcase(name, pattern) for pattern in _TOKENIZER_FILES):
-                self.folder.fetch(name)
-        return self.folder.path
+                folder.fetch(name)
+        return folder.path
+
+
+def _settings(folder: Folder, name: str) -> dict[str, Any]:
+    return folder.read_json(name) if name in folder.names else {}
 
 
 def _fields_in_use(spec: Any) -> dict[str, Any]:
