@@ -8,14 +8,16 @@ import shutil
 import socket
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
 import tenacity
 from etils import epath
 
+from kithara_lite.console import format_bytes
 from kithara_lite.errors import TemporaryError, UserError
 
 PathLike = str | os.PathLike[str]
@@ -23,8 +25,10 @@ Result = TypeVar("Result")
 
 ATTEMPTS = 5
 RETRY_SECONDS = 1.0  # the first wait; each later one is twice as long
+DRAFTS = ".partial-????????"
 
-_DRAFT, _OWNER = ".partial-", "owner"
+_OWNER = "owner"
+_UPLOAD_BYTES = 64 * 2**20
 _ABANDONED_SECONDS = 24 * 3600
 # By name, since httpx, aiohttp, requests and google-auth share no base class, and some are optional.
 _NETWORK_ERRORS = {
@@ -34,6 +38,25 @@ _NETWORK_ERRORS = {
 # TensorStore, and the Rust libraries, give the cause of an error in its text alone.
 _PASSING_TEXT = re.compile(r"\b(UNAVAILABLE|DEADLINE_EXCEEDED):|All \d+ retry attempts failed")
 _FULL_TEXT = re.compile("|".join(map(os.strerror, (errno.ENOSPC, errno.EDQUOT))))
+
+
+@dataclass(frozen=True)
+class RemoteFile:
+    """A file that is read by byte ranges, and never copied to the disk."""
+
+    name: str
+    size: int
+    fetch: Callable[[int, int], bytes]  # from a start up to an end; retries, and raises our errors
+
+    def __str__(self) -> str:
+        return self.name
+
+    def read(self, start: int, end: int) -> bytes:
+        end = min(end, self.size)
+        data = self.fetch(start, end) if start < end else b""
+        if len(data) != max(0, end - start):
+            raise TemporaryError(f"{self} gave {len(data):,} bytes for {end - start:,} asked. Try again.")
+        return data
 
 
 def is_remote(path: PathLike) -> bool:
@@ -72,6 +95,13 @@ def filesystem(path: PathLike) -> Any:
         return fsspec.filesystem("gs", use_listings_cache=False)
 
 
+def read_if_there(path: PathLike) -> bytes | None:
+    """A file's bytes, or None if there is none. Unlike `exists`, it never takes a refusal for absence."""
+    with explained(path), suppress(FileNotFoundError, NotADirectoryError):
+        return retried(resolve(path).read_bytes)
+    return None
+
+
 def write_whole(path: PathLike, content: str | bytes) -> None:
     """Replace a file so that a crash leaves the old one or the new one, never a part."""
     data = content.encode(errors="backslashreplace") if isinstance(content, str) else content
@@ -81,6 +111,22 @@ def write_whole(path: PathLike, content: str | bytes) -> None:
         else:
             with whole(path) as file:
                 file.write_bytes(data)
+
+
+def write_stream(path: PathLike, pieces: Iterable[bytes | memoryview]) -> None:
+    """Write a file as its pieces are made; to a bucket, with no local copy. It isn't atomic: use a draft."""
+    with explained(path):
+        file = filesystem(path).open(os.fspath(path), "wb", block_size=_UPLOAD_BYTES)
+    try:
+        for piece in pieces:
+            with explained(path):  # gcsfs retries each block of the upload itself
+                file.write(piece)
+    except BaseException:
+        with suppress(Exception):
+            file.close()
+        raise
+    with explained(path):
+        file.close()
 
 
 @contextmanager
@@ -105,7 +151,7 @@ def draft(home: PathLike) -> Iterator[Path]:
     """An empty hidden folder in the local folder `home`, for the block's time. Clears those of the dead."""
     os.makedirs(home, exist_ok=True)
     clear_drafts(home)
-    with tempfile.TemporaryDirectory(prefix=_DRAFT, dir=home, ignore_cleanup_errors=True) as folder:
+    with tempfile.TemporaryDirectory("", DRAFTS.rstrip("?"), home, ignore_cleanup_errors=True) as folder:
         Path(folder, "files").mkdir()
         with open(Path(folder, _OWNER), "wb", buffering=0) as owner:
             with suppress(OSError):  # where there are no locks, the draft goes by its age
@@ -116,17 +162,22 @@ def draft(home: PathLike) -> Iterator[Path]:
 
 def clear_drafts(home: PathLike) -> None:
     """Delete the drafts that killed processes left in a local folder."""
-    for folder in Path(home).glob(_DRAFT + "?" * 8):
+    for folder in Path(home).glob(DRAFTS):
         with suppress(OSError):
             if _is_abandoned(folder):
                 shutil.rmtree(folder)
 
 
-def move(made: Path, target: PathLike) -> None:
-    """Rename a local file or folder once its bytes are on the disk, so that a power cut leaves no part."""
+def sync(made: Path) -> None:
+    """Wait until a local file, or a folder's files, are on the disk."""
     for file in filter(Path.is_file, (made, *made.rglob("*"))):
         with file.open("rb") as opened:
             os.fsync(opened.fileno())
+
+
+def move(made: Path, target: PathLike) -> None:
+    """Rename a local file or folder once its bytes are on the disk, so that a power cut leaves no part."""
+    sync(made)
     os.makedirs(Path(target).parent, exist_ok=True)
     os.replace(made, target)
 
@@ -137,11 +188,28 @@ def free_bytes(folder: PathLike) -> int:
     return shutil.disk_usage(next(filter(os.path.exists, (path, *path.parents)))).free
 
 
+def check_room(folder: PathLike, needed: int, what: str, advice: str) -> None:
+    if needed > (free := free_bytes(folder)):
+        raise UserError(
+            f"{what} takes {format_bytes(needed)}, and the disk of {folder} has {format_bytes(free)} free. "
+            f"Make room, or {advice}."
+        )
+
+
 def retried(function: Callable[..., Result], *arguments: Any, **options: Any) -> Result:
     """Call a function, and again while it fails in a way that may pass. Raises its last error as it is."""
+    return retried_if(may_pass, function, *arguments, **options)
+
+
+def retried_if(
+    is_worth_it: Callable[[BaseException], bool],
+    function: Callable[..., Result],
+    *arguments: Any,
+    **options: Any,
+) -> Result:
     return tenacity.Retrying(
         retry=tenacity.retry_if_exception(
-            lambda error: may_pass(error) and not isinstance(error, TemporaryError)
+            lambda error: is_worth_it(error) and not isinstance(error, TemporaryError)
         ),
         wait=tenacity.wait_exponential(RETRY_SECONDS) + tenacity.wait_random(0, RETRY_SECONDS),
         stop=tenacity.stop_after_attempt(ATTEMPTS),

@@ -18,6 +18,11 @@ os.environ.update(
 )
 
 
+@pytest.fixture(autouse=True)
+def retries_without_waiting(monkeypatch):
+    monkeypatch.setattr("kithara_lite.storage.RETRY_SECONDS", 0)
+
+
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
     """One cache for the whole test run, so that tests share compiled programs and leave the user's alone."""
