@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 
 CACHE_VARIABLE = "KITHARA_LITE_CACHE"
+CACHE_ADVICE = "Set cache_dir to a folder that you can write."
 
 
 def cache_folder(setting: str | None = None) -> Path:

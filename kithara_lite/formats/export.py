@@ -11,13 +11,14 @@ import jax
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
-from kithara_lite.errors import UserError
+from kithara_lite import storage
+from kithara_lite.errors import TemporaryError, UserError
 from kithara_lite.formats import companions, loading, peft
 from kithara_lite.formats.checkpoint import checkpoint_shapes, tensor_names
-from kithara_lite.formats.destination import MODEL_CARD, Destination
+from kithara_lite.formats.destination import MODEL_CARD, Destination, Staging
 from kithara_lite.formats.keras_hub import presets
 from kithara_lite.formats.source import CONFIG, PROMPT_FORMAT, ModelSource
-from kithara_lite.formats.tensors import INDEX, write_shards
+from kithara_lite.formats.tensors import INDEX, total_bytes, write_shards
 from kithara_lite.models.families import portable_config
 from kithara_lite.models.layout import LAYERS, adapter_weights, base_weights
 from kithara_lite.models.spec import LoraSpec
@@ -50,26 +51,30 @@ class Export:
             raise UserError("A full fine-tune has no adapter. Export the whole model, with --format merged.")
         weights = self._adapter(lora)
 
-        def write(staging: Path) -> None:
-            peft.write_adapter(staging, self.source, lora, weights)
-            self._write_text_files(staging)
+        def write(staging: Staging) -> None:
+            staging.reserve(staging.local, sum(weight.nbytes for weight in weights.values()))
+            peft.write_adapter(staging.local, self.source, lora, weights)
+            self._write_text_files(staging.local)
 
         self._write(folder, "peft", write)
 
     def write_model(self, folder: FolderName, dtype: str) -> None:
-        def write(staging: Path) -> None:
-            self._write_text_files(staging)
+        def write(staging: Staging) -> None:
+            shapes = checkpoint_shapes(self.source.spec)
+            staging.reserve(staging.streamed, total_bytes(shapes, dtype))
+            self._write_text_files(staging.local)
             config = portable_config(self.source.config) | {"dtype": dtype, "torch_dtype": dtype}
-            companions.write_json(staging / CONFIG, config)
-            write_shards(staging, checkpoint_shapes(self.source.spec), dtype, tensors)
+            companions.write_json(staging.local / CONFIG, config)
+            write_shards(staging.streamed, shapes, dtype, tensors)
 
         tensors = self._tensors(dtype)
         self._write(folder, "transformers", write, tensors)
 
     def write_keras_hub(self, folder: FolderName, dtype: str) -> None:
-        def write(staging: Path) -> None:
-            self._write_text_files(staging / presets.HUGGING_FACE_FILES)
-            presets.write_preset(staging, self.source.config, dtype, tensors)
+        def write(staging: Staging) -> None:
+            staging.reserve(staging.local, total_bytes(checkpoint_shapes(self.source.spec), dtype))
+            self._write_text_files(staging.local / presets.HUGGING_FACE_FILES)
+            presets.write_preset(staging.local, self.source.config, dtype, tensors)
 
         tensors = self._tensors(dtype)
         self._write(folder, "keras-hub", write, tensors)
@@ -78,7 +83,7 @@ class Export:
         self,
         folder: FolderName,
         library: str,
-        write: Callable[[Path], None],
+        write: Callable[[Staging], None],
         tensors: Iterable[Any] = (),
     ) -> None:
         with failing_together():
@@ -90,7 +95,7 @@ class Export:
                         raise UserError(f"{destination.name} is the base model. Export to another folder.")
                     with destination.staged() as staging:
                         write(staging)
-                        companions.write_model_card(staging, self.source, self.lora, library)
+                        companions.write_model_card(staging.local, self.source, self.lora, library)
             finally:
                 # Gathering takes all hosts, so each goes through every tensor, even after a failure.
                 if jax.process_count() > 1 and self.lora is None:
@@ -147,8 +152,9 @@ def push_to_hub(folder: FolderName, repo_id: str) -> str:
         raise UserError(f"{destination.name} holds no export to push.")
     api = HfApi()
     try:
-        url = api.create_repo(repo_id.removeprefix("hf://"), private=True, exist_ok=True)
-        api.upload_folder(
+        url = storage.retried(api.create_repo, repo_id.removeprefix("hf://"), private=True, exist_ok=True)
+        storage.retried(
+            api.upload_folder,
             repo_id=url.repo_id,
             folder_path=destination.root,
             allow_patterns=[*names, MODEL_CARD],
@@ -157,9 +163,9 @@ def push_to_hub(folder: FolderName, repo_id: str) -> str:
             commit_message="Upload a fine-tune made with kithara-lite",
         )
     except Exception as error:  # the client's HTTP library, and so its errors, differ by version
-        raise UserError(
+        raise (TemporaryError if storage.may_pass(error) else UserError)(
             f"Can't push to {repo_id}: {str(error).strip()}\nThe export is whole in {destination.name}. "
-            "Check the name, and log in with `hf auth login` and a token that may write."
+            "Check the network and the name, and log in with `hf auth login` and a token that may write."
         ) from error
     return str(url)
 

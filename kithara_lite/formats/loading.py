@@ -4,18 +4,21 @@ import functools
 import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import NamedSharding, PartitionSpec
 
 from kithara_lite.formats.checkpoint import tensor_names
 from kithara_lite.formats.peft import read_adapter
 from kithara_lite.formats.source import ModelSource
-from kithara_lite.formats.tensors import StoredTensor
+from kithara_lite.formats.tensors import StoredTensor, read_slices
 from kithara_lite.models.layout import LAYERS, base_weights
 from kithara_lite.ops.quantization import Quantized, quantize
+from kithara_lite.parallel.hosts import failing_together
 
 # A stack up to this size moves in one piece, which needs no compiled program. Larger ones go by layer.
 WHOLE_STACK_BYTES = 128 * 2**20
@@ -71,21 +74,44 @@ def _load(name: str, tensors: Sequence[StoredTensor], target: Any) -> Any:
 
 
 def _place(tensors: Sequence[StoredTensor], shape: tuple[int, ...], dtype: Any, sharding: Any) -> jax.Array:
-    """One tensor, or a stack of them, of which this host reads each of its distinct shards once."""
+    """One tensor, or a stack of them, of which this host reads the rows that its devices take, once."""
+    rows_axis, alone = len(shape) - len(tensors[0].shape), sharding.is_fully_addressable
+    as_read = sharding if alone else _split_by_rows(sharding, shape, rows_axis)
     holders = defaultdict(list)
-    for device, index in sharding.addressable_devices_indices_map(shape).items():
-        holders[tuple(part.indices(size) for part, size in zip(index, shape, strict=True))].append(device)
+    for device, index in as_read.addressable_devices_indices_map(shape).items():
+        rows = tuple(part.indices(size) for part, size in zip(index[: rows_axis + 1], shape, strict=False))
+        holders[rows].append((device, (..., *index[rows_axis + 1 :])))
+    block_shape = (*as_read.shard_shape(shape)[: rows_axis + 1], *shape[rows_axis + 1 :])
+    blocks = {rows: np.empty(block_shape, dtype) for rows in holders}
+    with nullcontext() if alone else failing_together():
+        read_slices(
+            (tensor, values, (slice(*rows[-1]),))
+            for rows, block in blocks.items()
+            for tensor, values in (
+                zip(tensors[slice(*rows[0])], block, strict=True) if rows_axis else [(tensors[0], block)]
+            )
+        )
     shards = []
-    for bounds, devices in holders.items():
-        index = tuple(slice(*one) for one in bounds)
-        values = np.empty(sharding.shard_shape(shape), dtype)
-        if len(shape) == len(tensors[0].shape):
-            tensors[0].read_into(values, index)
-        else:
-            for layer, tensor in zip(values, tensors[index[0]], strict=True):
-                tensor.read_into(layer, index[1:])
-        shards += jax.block_until_ready([jax.device_put(values, one, may_alias=False) for one in devices])
-    return jax.make_array_from_single_device_arrays(shape, sharding, shards)
+    for rows, devices in holders.items():
+        block = blocks.pop(rows)
+        for device, columns in devices:
+            shards.append(jax.device_put(block[columns], device, may_alias=False).block_until_ready())
+    placed = jax.make_array_from_single_device_arrays(shape, as_read, shards)
+    return placed if as_read is sharding else jax.device_put(placed, sharding)
+
+
+def _split_by_rows(sharding: NamedSharding, shape: tuple[int, ...], rows_axis: int) -> NamedSharding:
+    """The same mesh axes, all on the rows, where they divide them.
+
+    A share of the columns is scattered over a tensor's bytes, so every host would fetch them all. A share
+    of the rows is one range, and the devices then trade pieces over their own links.
+    """
+    spec = tuple(sharding.spec)
+    splits = sharding.mesh.shape
+    axes = tuple(jax.tree.leaves(spec[rows_axis:]))
+    if not any(spec[rows_axis + 1 :]) or shape[rows_axis] % math.prod(splits[axis] for axis in axes):
+        return sharding
+    return NamedSharding(sharding.mesh, PartitionSpec(*spec[:rows_axis], axes))
 
 
 def _stored_parts(matrices: jax.Array, scheme: str | None) -> tuple[jax.Array, ...]:

@@ -3,16 +3,16 @@
 import hashlib
 import json
 import os
-import tempfile
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from kithara_lite import storage
 from kithara_lite.errors import UserError
 from kithara_lite.formats.checkpoint import checkpoint_shapes
 from kithara_lite.formats.tensors import write_shards
-from kithara_lite.locations import cache_folder
+from kithara_lite.locations import CACHE_ADVICE, cache_folder
 from kithara_lite.models.families import spec_from_config
 
 # Ids 0 to 4. The 256 bytes follow them.
@@ -72,14 +72,8 @@ def builtin_model(name: str, cache_dir: str | None) -> Path:
     version = hashlib.sha256(repr((_BUILTIN_TINY, _CHAT_TEMPLATE)).encode()).hexdigest()[:8]
     folder = cache_folder(cache_dir) / "models" / f"tiny-{version}"
     if not folder.is_dir():
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=folder.parent) as partial:
-            written = write_random_model(Path(partial) / "tiny", _BUILTIN_TINY)
-            try:
-                written.rename(folder)
-            except OSError:
-                if not folder.is_dir():  # otherwise another process has just made the same model
-                    raise
+        with storage.explained(folder, CACHE_ADVICE), storage.whole(folder) as made:
+            write_random_model(made, _BUILTIN_TINY)
     return folder
 
 

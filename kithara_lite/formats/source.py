@@ -19,7 +19,7 @@ from kithara_lite.formats.folders import Folder, open_folder
 from kithara_lite.formats.keras_hub import presets
 from kithara_lite.formats.keras_hub.configs import is_preset
 from kithara_lite.formats.random_model import builtin_model
-from kithara_lite.formats.tensors import StoredTensor
+from kithara_lite.formats.tensors import StoredTensor, read_slices
 from kithara_lite.models.families import has_vision_tower, portable_config, spec_from_config
 from kithara_lite.models.spec import ModelSpec
 
@@ -93,7 +93,7 @@ class ModelSource:
 
     @cached_property
     def tensors(self) -> dict[str, StoredTensor]:
-        """The checkpoint's tensors by name, downloaded and checked against the config."""
+        """The checkpoint's tensors by name, checked against the config."""
         spec = self.spec
         if has_vision_tower(self.config):
             say(f"{self.name} also reads images. Only its text model is loaded, trained and exported.")
@@ -132,11 +132,14 @@ class ModelSource:
         Checkpoints hold it, so it must not change with any version.
         """
         digest = hashlib.sha256(json.dumps(self.spec, default=_fields_in_use, sort_keys=True).encode())
+        samples = []
         for _, tensor in sorted(self.tensors.items()):
             middle = tensor.shape[0] // 2
             rows = range(tensor.shape[0]) if len(tensor.shape) == 1 else range(middle, middle + 1)
             sample = np.empty((len(rows), *tensor.shape[1:]), np.float32)
-            tensor.read_into(sample, (slice(rows.start, rows.stop),))
+            samples.append((tensor, sample, (slice(rows.start, rows.stop),)))
+        read_slices(samples)
+        for _, sample, _ in samples:
             digest.update(sample.tobytes())
         return digest.hexdigest()[:16]
 

@@ -5,7 +5,9 @@ The library keeps a whole file mapped while reading, and wants a whole file's te
 
 import json
 import math
-from collections.abc import Iterator, Mapping
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,6 +16,7 @@ import ml_dtypes
 import numpy as np
 
 from kithara_lite.errors import UserError
+from kithara_lite.storage import PathLike, RemoteFile, write_stream
 
 INDEX = "model.safetensors.index.json"
 SINGLE_FILE = "model.safetensors"
@@ -22,14 +25,19 @@ SHARD_BYTES = 4 * 2**30
 _DTYPES = {"F64": np.float64, "F32": np.float32, "F16": np.float16, "BF16": ml_dtypes.bfloat16}
 _LARGEST_HEADER = 100 * 2**20
 _WINDOW_BYTES = 16 * 2**20
+_REQUESTS_AT_ONCE = 16
 
 Shapes = Mapping[str, tuple[int, ...]]
+
+
+class DamagedFile(UserError):
+    """What was read is no whole safetensors file, as opposed to a failure to read it."""
 
 
 @dataclass(frozen=True)
 class StoredTensor:
     name: str
-    path: Path
+    path: Path | RemoteFile
     offset: int
     shape: tuple[int, ...]
     dtype: str  # the format's code, such as BF16
@@ -41,40 +49,61 @@ class StoredTensor:
         return values
 
     def read_into(self, values: np.ndarray, index: tuple[slice, ...]) -> None:
-        """`values[...] = tensor[index]`. Mapped pages count as our memory, so few are mapped at once."""
-        dtype = np.dtype(_DTYPES[self.dtype])
-        row_bytes = math.prod(self.shape[1:]) * dtype.itemsize
-        first, end, _ = index[0].indices(self.shape[0])
-        step = max(1, _WINDOW_BYTES // row_bytes)
-        for start in range(first, end, step):
-            rows = min(step, end - start)
-            window = np.memmap(
-                self.path, dtype, "r", self.offset + start * row_bytes, (rows, *self.shape[1:])
-            )
-            values[start - first : start - first + rows] = window[(slice(None), *index[1:])]
+        """`values[...] = tensor[index]`."""
+        read_slices([(self, values, index)])
+
+    def _read_window(self, values: np.ndarray, first_row: int, columns: tuple[slice, ...]) -> None:
+        dtype, shape = np.dtype(_DTYPES[self.dtype]), (len(values), *self.shape[1:])
+        start = self.offset + first_row * _byte_count(shape[1:], dtype)
+        if isinstance(self.path, RemoteFile):
+            window = np.frombuffer(self.path.read(start, start + _byte_count(shape, dtype)), dtype)
+        else:
+            window = np.memmap(self.path, dtype, "r", start, shape)
+        values[...] = window.reshape(shape)[(slice(None), *columns)]
 
 
-def read_header(path: Path) -> dict[str, StoredTensor]:
+def read_slices(slices: Iterable[tuple[StoredTensor, np.ndarray, tuple[slice, ...]]]) -> None:
+    """`values[...] = tensor[index]` for each, by windows of whole rows. Remote ones are asked for together.
+
+    Mapped pages count as our memory, so one local window is mapped at a time.
+    """
+    requests = []
+    for tensor, values, index in slices:
+        first, end, _ = index[0].indices(tensor.shape[0])
+        step = max(1, _WINDOW_BYTES // _byte_count(tensor.shape[1:], _DTYPES[tensor.dtype]))
+        for row in range(first, end, step):
+            window = (values[row - first : row - first + step], row, index[1:])
+            if isinstance(tensor.path, RemoteFile):
+                requests.append((tensor, *window))
+            else:
+                tensor._read_window(*window)
+    with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as pool:
+        list(pool.map(lambda request: StoredTensor._read_window(*request), requests))
+
+
+def read_headers(files: Sequence[Path | RemoteFile]) -> list[dict[str, StoredTensor]]:
+    with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as pool:
+        return list(pool.map(read_header, files))
+
+
+def read_header(path: Path | RemoteFile) -> dict[str, StoredTensor]:
     """Where each tensor of a file lies, having checked that all of it is there."""
-    size = path.stat().st_size
-    with path.open("rb") as file:
-        start = file.read(8)
-        if start == b"version ":
-            raise UserError(
-                f"{path} is a Git LFS pointer, not the weights. Run `git lfs pull` in its folder."
-            )
-        length = int.from_bytes(start, "little")
-        header = file.read(length) if length <= _LARGEST_HEADER else b""
+    size = path.size if isinstance(path, RemoteFile) else path.stat().st_size
+    start = _read_range(path, 0, 8)
+    if start == b"version ":
+        raise UserError(f"{path} is a Git LFS pointer, not the weights. Run `git lfs pull` in its folder.")
+    length = int.from_bytes(start, "little")
+    header = _read_range(path, 8, 8 + length) if length <= _LARGEST_HEADER else b""
     try:
         entries = {name: entry for name, entry in json.loads(header).items() if name != "__metadata__"}
         tensors = {name: _stored(name, path, 8 + length, entry) for name, entry in entries.items()}
         needed = 8 + length + max((entry["data_offsets"][1] for entry in entries.values()), default=0)
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
-        raise UserError(
+        raise DamagedFile(
             f"{path} is truncated, or is no safetensors file. Download or copy it again."
         ) from error
     if size < needed:
-        raise UserError(
+        raise DamagedFile(
             f"{path} is truncated: it has {size:,} of {needed:,} bytes. Download or copy it again."
         )
     return tensors
@@ -99,7 +128,7 @@ def check_tensors(tensors: Mapping[str, StoredTensor], shapes: Shapes, place: st
             )
 
 
-def write_file(path: Path, shapes: Shapes, dtype: str, tensors: Iterator[np.ndarray]) -> None:
+def write_file(path: PathLike, shapes: Shapes, dtype: str, tensors: Iterator[np.ndarray]) -> None:
     """Write the next `len(shapes)` of `tensors`, which come in the order of `shapes`."""
     code = next(code for code, known in _DTYPES.items() if np.dtype(known).name == dtype)
     header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
@@ -109,14 +138,17 @@ def write_file(path: Path, shapes: Shapes, dtype: str, tensors: Iterator[np.ndar
         header[name] = {"dtype": code, "shape": shape, "data_offsets": [start, end]}
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)
-    with path.open("wb") as file:
-        file.write(len(text).to_bytes(8, "little") + text)
+
+    def pieces() -> Iterator[bytes | memoryview]:
+        yield len(text).to_bytes(8, "little") + text
         for name, shape in shapes.items():
-            file.write(cast(name, next(tensors), shape, dtype).view(np.uint8).data)
+            yield cast(name, next(tensors), shape, dtype).reshape(-1).view(np.uint8).data
+
+    write_stream(path, pieces())
 
 
-def write_shards(folder: Path, shapes: Shapes, dtype: str, tensors: Iterator[np.ndarray]) -> None:
-    """Write a model's tensors as files of at most SHARD_BYTES, with an index."""
+def write_shards(folder: PathLike, shapes: Shapes, dtype: str, tensors: Iterator[np.ndarray]) -> None:
+    """Write a model's tensors as files of at most SHARD_BYTES, with an index, to a disk or a bucket."""
     shards: list[dict[str, tuple[int, ...]]] = []
     room = 0
     for name, shape in shapes.items():
@@ -128,12 +160,14 @@ def write_shards(folder: Path, shapes: Shapes, dtype: str, tensors: Iterator[np.
     files: dict[str, str] = {}
     for number, shard in enumerate(shards, 1):
         file = f"model-{number:05d}-of-{len(shards):05d}.safetensors" if len(shards) > 1 else SINGLE_FILE
-        write_file(folder / file, shard, dtype, tensors)
+        write_file(os.path.join(folder, file), shard, dtype, tensors)
         files |= dict.fromkeys(shard, file)
-    total = sum(_byte_count(shape, dtype) for shape in shapes.values())
-    (folder / INDEX).write_text(
-        json.dumps({"metadata": {"total_size": total}, "weight_map": files}, indent=2)
-    )
+    index = {"metadata": {"total_size": total_bytes(shapes, dtype)}, "weight_map": files}
+    write_stream(os.path.join(folder, INDEX), [json.dumps(index, indent=2).encode()])
+
+
+def total_bytes(shapes: Shapes, dtype: str) -> int:
+    return sum(_byte_count(shape, dtype) for shape in shapes.values())
 
 
 def cast(name: str, values: np.ndarray, shape: tuple[int, ...], dtype: str) -> np.ndarray:
@@ -145,7 +179,15 @@ def cast(name: str, values: np.ndarray, shape: tuple[int, ...], dtype: str) -> n
     return np.ascontiguousarray(values, dtype)
 
 
-def _stored(name: str, path: Path, data_start: int, entry: dict[str, Any]) -> StoredTensor:
+def _read_range(path: Path | RemoteFile, start: int, end: int) -> bytes:
+    if isinstance(path, RemoteFile):
+        return path.read(start, end)
+    with path.open("rb") as file:
+        file.seek(start)
+        return file.read(end - start)
+
+
+def _stored(name: str, path: Path | RemoteFile, data_start: int, entry: dict[str, Any]) -> StoredTensor:
     (start, end), shape, code = entry["data_offsets"], tuple(entry["shape"]), entry["dtype"]
     if any(type(number) is not int or number < 0 for number in (start, end, *shape)):
         raise ValueError(f"{name} has a malformed entry")

@@ -138,7 +138,7 @@ def test_a_failed_or_interrupted_export_can_be_run_again(source, tmp_path, monke
     assert contents(tmp_path) == before
     with monkeypatch.context() as patch, pytest.raises(UserError, match="No space left"):
         patch.setattr(
-            os, "replace", lambda old, new: (fail if "tokenizer" in new else real_replace)(old, new)
+            os, "replace", lambda old, new: (fail if "tokenizer" in str(new) else real_replace)(old, new)
         )
         export.write_model(tmp_path, "bfloat16")
     assert not (tmp_path / "config.json").exists()
@@ -153,7 +153,7 @@ def test_wrong_requests_are_refused(source, tmp_path):
     requests = {
         "is the base model": lambda: on_merged.write_model(tmp_path / "merged", "float32"),
         "is a file": lambda: export.write_adapter(tmp_path / "merged" / "config.json"),
-        "Can't write to": lambda: export.write_adapter(tmp_path / "merged" / "config.json" / "below"),
+        "Can't use.*below": lambda: export.write_adapter(tmp_path / "merged" / "config.json" / "below"),
         "Can't export to s3": lambda: export.write_adapter("s3://bucket/folder"),
         "Can't export in int8": lambda: export.write_model(tmp_path / "out", "int8"),
         "has no adapter": lambda: full_export(source).write_adapter(tmp_path / "out"),

@@ -16,6 +16,11 @@ class Handler(BaseHTTPRequestHandler):
 
     def do_GET(self):
         path = self.path.partition("?")[0]
+        self.server.requests.append((self.command, path, self.headers))
+        if status := self.server.trouble(self):
+            return self.reply(status)
+        if path.startswith("/files/"):
+            return self.send_file(path.removeprefix("/files/"))
         listed = path.startswith("/api/models/")
         _, repository, *rest = path.removeprefix("/api/models").strip("/").split("/")
         if repository not in ("open", "gated"):
@@ -31,9 +36,22 @@ class Handler(BaseHTTPRequestHandler):
             self.reply(200, {"id": f"acme/{repository}", "sha": COMMIT, "siblings": files})
         elif repository == "gated":
             self.reply(401, error="GatedRepo")
+        elif self.server.redirects and rest[2].endswith(".safetensors"):
+            link = f"http://localhost:{self.server.server_port}/files/{rest[2]}"
+            self.reply(302, Location=link, **{"X-Linked-Size": (self.server.folder / rest[2]).stat().st_size})
         else:
-            self.server.downloads.add(rest[2])
-            self.reply(200, (self.server.folder / rest[2]).read_bytes())
+            self.send_file(rest[2])
+        return None
+
+    def send_file(self, name):
+        self.server.downloads.add(name)
+        content, wanted = (self.server.folder / name).read_bytes(), self.headers["Range"]
+        if wanted := self.server.serves_ranges and wanted:
+            first, last = map(int, wanted.removeprefix("bytes=").split("-"))
+            content = content[first : last + 1]
+        if self.command == "GET":
+            self.server.sent.append((name, len(content)))
+        self.reply(206 if wanted else 200, content)
 
     do_HEAD = do_GET
 
@@ -51,11 +69,11 @@ class Handler(BaseHTTPRequestHandler):
             url = f"{constants.ENDPOINT}/acme/{'gated' if b'gated' in body[:60] else 'open'}"
             self.reply(200, {"url": url, "commitUrl": f"{url}/commit/{COMMIT}", "commitOid": COMMIT})
 
-    def reply(self, status, content=b"", error=""):
+    def reply(self, status, content=b"", error="", **extra):
         body = content if isinstance(content, bytes) else json.dumps(content).encode()
         self.send_response(status)
         headers = {"X-Repo-Commit": COMMIT, "X-Error-Code": error, "ETag": hashlib.sha1(body).hexdigest()}
-        for name, value in (headers | {"Content-Length": len(body)}).items():
+        for name, value in (headers | extra | {"Content-Length": len(body)}).items():
             self.send_header(name, str(value))
         self.end_headers()
         self.wfile.write(body if self.command != "HEAD" else b"")
@@ -64,11 +82,17 @@ class Handler(BaseHTTPRequestHandler):
         pass
 
 
+class Server(ThreadingHTTPServer):
+    request_queue_size = 64
+
+
 @contextmanager
 def mock_hub(monkeypatch, folder, cache):
     """Points the client at the mock, with no token. After the block, that address refuses connections."""
-    server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
+    server = Server(("127.0.0.1", 0), Handler)
     server.folder, server.downloads, server.posts = folder, set(), {}
+    server.requests, server.sent, server.redirects, server.serves_ranges = [], [], False, True
+    server.trouble = lambda request: None  # or the status to answer a request with
     url = f"http://127.0.0.1:{server.server_port}"
     settings = {
         "ENDPOINT": url,
