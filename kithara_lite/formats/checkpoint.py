@@ -6,7 +6,7 @@ import numpy as np
 
 from kithara_lite.errors import UserError
 from kithara_lite.formats.folders import Folder
-from kithara_lite.formats.tensors import INDEX, SINGLE_FILE, StoredTensor, check_tensors, read_header
+from kithara_lite.formats.tensors import INDEX, SINGLE_FILE, StoredTensor, check_tensors, read_headers
 from kithara_lite.models.layout import EMBEDDING, HEAD, LAYERS, base_weights
 from kithara_lite.models.spec import ModelSpec
 
@@ -40,13 +40,15 @@ def checkpoint_shapes(spec: ModelSpec) -> dict[str, tuple[int, ...]]:
 def open_checkpoint(folder: Folder, spec: ModelSpec, skip_vision: bool) -> dict[str, StoredTensor]:
     """The tensors named in `checkpoint_shapes(spec)`, checked against it. Reads headers, not values."""
     tensors: dict[str, StoredTensor] = {}
-    for file in _weight_files(folder):
-        for name, tensor in read_header(folder.fetch(file)).items():
+    for header in read_headers(folder.open_weights(_weight_files(folder))):
+        for name, tensor in header.items():
             if _STORED_FREQUENCIES.fullmatch(name) or (skip_vision and _VISION.fullmatch(name)):
                 continue
             name = _TEXT_MODEL.sub("", name) if skip_vision else name
             if name in tensors:
-                raise UserError(f"{name} is in both {tensors[name].path} and {file}. Save the model again.")
+                raise UserError(
+                    f"{name} is in both {tensors[name].path} and {tensor.path}. Save the model again."
+                )
             tensors[name] = tensor
     shapes, embedding = checkpoint_shapes(spec), f"model.{EMBEDDING}.weight"
     head = tensors.pop(f"{HEAD}.weight", None) if spec.tied else None

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from kithara_lite import storage
 from kithara_lite.config.schema import LINEAR_LAYERS
 from kithara_lite.errors import UserError
 from kithara_lite.formats.checkpoint import lacks_safetensors, tensor_names, tensor_shapes
@@ -80,7 +81,7 @@ def write_adapter(folder: Path, source: ModelSource, lora: LoraSpec, weights: di
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
         "base_model_name_or_path": source.folder.hub_id
-        or (source.name if "://" in source.name else os.path.abspath(source.folder.path)),
+        or (source.name if storage.is_remote(source.name) else os.path.abspath(source.folder.path)),
         "revision": source.revision,
         "r": lora.rank,
         "lora_alpha": int(lora.alpha) if lora.alpha == int(lora.alpha) else lora.alpha,
