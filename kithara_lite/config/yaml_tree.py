@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import chardet
 import yaml
 
 from kithara_lite.console import warn
@@ -53,10 +54,12 @@ def decode(content: bytes, name: str) -> str:
     try:
         return content.decode(json.detect_encoding(content))
     except UnicodeDecodeError:
-        text = content.decode("cp1252", errors="replace")
-    if "\ufffd" in text or "\0" in text:
-        raise UserError(f"{name} is not text in UTF-8, UTF-16 or Windows-1252. Save it as UTF-8.")
-    warn(f"{name} is not UTF-8, so it was read as Windows-1252. If that is wrong, save it as UTF-8.")
+        guesses = chardet.detect_all(content, True, encoding_era=chardet.EncodingEra.MODERN_WEB)
+    # A config has few accents to go by, so near ties are common. They go to the commonest code page.
+    best = max(guesses, key=lambda one: one["confidence"] * (1.5 if one["encoding"] == "Windows-1252" else 1))
+    if not best["encoding"] or "\ufffd" in (text := content.decode(best["encoding"], errors="replace")):
+        raise UserError(f"{name} is not text. Save it as UTF-8.")
+    warn(f"{name} is not UTF-8, so it was read as {best['encoding']}. If that is wrong, save it as UTF-8.")
     return text
 
 

@@ -1,4 +1,5 @@
 import contextlib
+import gzip
 import random
 import re
 
@@ -40,6 +41,34 @@ def test_encodings_and_line_endings_give_the_same_config(load, capsys, encoding,
         5,
     )
     assert ("Windows-1252" in capsys.readouterr().err) == (encoding == "cp1252")
+
+
+@pytest.mark.parametrize(
+    ("prompt", "encoding"),
+    [
+        ("Přečtěte si zprávu a určete, čeho se týká. Zpráva: {text} Odpověď:", "cp1250"),
+        ("Прочитайте сообщение и определите тему: {text}", "cp1251"),
+        ("質問に答えてください: {text}", "shift_jis"),
+        ("¿Qué año? {text}", "cp1252"),
+        ("très {text}", "cp1252"),
+        ("It’s £{text}", "cp1252"),
+    ],
+)
+def test_a_legacy_encoding_is_read_and_named(load, capsys, prompt, encoding):
+    text = f"model: {{name: google/gemma-2-2b}}\ndata:\n  train: rows.jsonl\n  prompt: '{prompt}'\n"
+    assert load(text.encode(encoding)).data.prompt == prompt
+    assert "is not UTF-8, so it was read as" in " ".join(capsys.readouterr().err.split())
+
+
+def test_valid_utf8_is_never_taken_for_another_encoding(load):
+    prompt = "~{<:Ky2;S{#,NpJ)l6HK!#~} <meta charset=koi8-r> é"
+    for text in (prompt, prompt[:-1]):
+        assert load(f"model: {{name: m}}\ndata: {{prompt: '{text}'}}").data.prompt == text
+
+
+def test_a_file_that_is_not_text_is_refused(load):
+    with pytest.raises(UserError, match="is not text"):
+        load(gzip.compress(CLEAN.encode(), mtime=0))
 
 
 def test_document_marks_empty_sections_and_merges_are_read(load):
