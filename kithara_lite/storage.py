@@ -2,6 +2,7 @@
 
 import errno
 import fcntl
+import logging
 import os
 import re
 import shutil
@@ -38,6 +39,9 @@ _NETWORK_ERRORS = {
 # TensorStore, and the Rust libraries, give the cause of an error in its text alone.
 _PASSING_TEXT = re.compile(r"\b(UNAVAILABLE|DEADLINE_EXCEEDED):|All \d+ retry attempts failed")
 _FULL_TEXT = re.compile("|".join(map(os.strerror, (errno.ENOSPC, errno.EDQUOT))))
+
+# With no handler, Python would print the traceback that gcsfs logs before it raises an error.
+logging.getLogger("gcsfs").addHandler(logging.NullHandler())
 
 
 @dataclass(frozen=True)

@@ -99,6 +99,12 @@ def test_a_full_disk_is_named(error):
         raise error
 
 
+def test_a_file_that_cannot_be_read_is_not_called_absent(tmp_path):
+    assert storage.read_if_there(tmp_path / "absent") is None
+    with pytest.raises(UserError, match="Is a directory"):
+        storage.read_if_there(tmp_path)
+
+
 def test_a_bug_is_not_blamed_on_the_disk():
     with pytest.raises(KeyError), storage.explained("out"):
         raise KeyError

@@ -170,10 +170,12 @@ class _HubRepository(_RemoteFolder):
                 raise
             except Exception as error:
                 if not isinstance(cached, str):
+                    if _similar_folder(Path(repo_id)):  # a mistyped folder, which no retry would mend
+                        raise UserError(str(_hub_failure(repo_id, error))) from error
                     raise
                 names = _listing(Path(cached).parent)
-                # With no network, or with the weights at hand, waiting would gain nothing.
-                is_busy = storage.http_status(error) and storage.may_pass(error)
+                # With no network at all, or with the weights at hand, waiting would gain nothing.
+                is_busy = storage.may_pass(error) and not type(error).__name__.startswith("Connect")
                 if is_busy and not any(one.endswith(".safetensors") for one in names):
                     raise
                 self._failure = error

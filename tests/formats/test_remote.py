@@ -90,6 +90,7 @@ def test_a_server_that_ignores_ranges_is_refused(hub, monkeypatch):
         ModelSource("acme/open").fingerprint()
 
 
+@pytest.mark.filterwarnings("ignore:Not enough free disk")
 def test_a_file_that_must_be_downloaded_is_held_against_the_disk_first(hub, monkeypatch):
     source = ModelSource("acme/open")
     leave_free(monkeypatch, 10)
@@ -108,6 +109,22 @@ def test_a_busy_hub_is_asked_again_and_then_called_temporary(model, hub, monkeyp
     hub.trouble = lambda request: where in request.path and request.command == "GET" and status
     with pytest.raises(TemporaryError, match=str(status)):
         ModelSource("acme/open").fingerprint()
+
+
+def test_a_dropped_connection_is_retried_also_when_the_config_is_cached(model, hub):
+    assert ModelSource("acme/open").spec.family == "mistral"
+    failures = ["hang up"] * 2
+    hub.trouble = lambda request: failures and failures.pop()
+    assert ModelSource("acme/open").fingerprint() == ModelSource(model).fingerprint()
+
+
+def test_a_mistyped_folder_is_not_put_down_to_a_hub_that_is_down(hub, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    os.makedirs("runs/model")
+    hub.trouble = lambda request: 503
+    with pytest.raises(UserError, match="Did you mean runs/model") as caught:
+        ModelSource("runs/modle").fingerprint()
+    assert not isinstance(caught.value, TemporaryError) and len(hub.requests) == 1
 
 
 @pytest.mark.parametrize("status", [401, 403, 404])

@@ -18,7 +18,7 @@ class Handler(BaseHTTPRequestHandler):
         path = self.path.partition("?")[0]
         self.server.requests.append((self.command, path, self.headers))
         if status := self.server.trouble(self):
-            return self.reply(status)
+            return None if status == "hang up" else self.reply(status)
         if path.startswith("/files/"):
             return self.send_file(path.removeprefix("/files/"))
         listed = path.startswith("/api/models/")
@@ -92,7 +92,7 @@ def mock_hub(monkeypatch, folder, cache):
     server = Server(("127.0.0.1", 0), Handler)
     server.folder, server.downloads, server.posts = folder, set(), {}
     server.requests, server.sent, server.redirects, server.serves_ranges = [], [], False, True
-    server.trouble = lambda request: None  # or the status to answer a request with
+    server.trouble = lambda request: None  # or the status to answer a request with, or "hang up"
     url = f"http://127.0.0.1:{server.server_port}"
     settings = {
         "ENDPOINT": url,
