@@ -1,7 +1,11 @@
 """Everything that the package prints goes through here, so that users' text stays text."""
 
+import os
 import re
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
+from typing import Any, TextIO
 
 from rich.console import Console
 
@@ -27,6 +31,49 @@ def say(text: str, style: str | None = None) -> None:
 def warn(text: str) -> None:
     if not console.quiet:
         print(f"Warning: {printable(text)}", file=sys.stderr, flush=True)
+
+
+@contextmanager
+def output_optional() -> Iterator[None]:
+    """Drop what can't be printed, by us, a library or a user's callback, instead of ending the work."""
+    with optional(sys.stdout) as out, optional(sys.stderr) as err, redirect_stdout(out), redirect_stderr(err):
+        yield
+
+
+@contextmanager
+def optional(stream: TextIO | None) -> Iterator[Any]:
+    """The stream, deaf to a closed pipe, a terminal that hung up and a full disk."""
+    try:
+        yield stream and _Forgiving(stream)
+    finally:
+        try:
+            if stream:
+                stream.flush()
+        except OSError:
+            discard(stream)
+
+
+def discard(stream: Any) -> None:
+    """Python would flush into the same dead end at exit, and fail the process."""
+    with suppress(OSError), open(os.devnull, "w") as nowhere:
+        os.dup2(nowhere.fileno(), stream.fileno())
+
+
+class _Forgiving:
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+
+    def write(self, text: str) -> int:
+        with suppress(OSError):
+            self._stream.write(text)
+        return len(text)
+
+    def flush(self) -> None:
+        with suppress(OSError):
+            self._stream.flush()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
 
 
 def format_bytes(count: float) -> str:

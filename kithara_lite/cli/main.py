@@ -14,8 +14,9 @@ from types import ModuleType
 from typing import Any, NoReturn, TextIO
 
 from kithara_lite import __version__
-from kithara_lite.console import console, printable
-from kithara_lite.errors import UserError, suggest
+from kithara_lite.console import console, discard, optional, output_optional, printable, warn
+from kithara_lite.errors import TemporaryError, UserError, suggest
+from kithara_lite.interrupts import INTERRUPTED, exit_soon_after_ctrl_c
 from kithara_lite.locations import CACHE_VARIABLE
 
 # Each is a module in this folder with TAKES_CONFIG, add_arguments(parser) and run(args).
@@ -30,8 +31,22 @@ COMMANDS = {
     "launch": "Write a job for a TPU VM, Vertex AI, GKE or Slurm, and submit it if asked.",
     "doctor": "Check this machine's installation and devices.",
 }
+RUN_AGAIN = 75  # EX_TEMPFAIL: a scheduler should run the same command again
+_MAKING_FILES = ("train", "export")  # their work goes on when nobody reads what they print
 _TRACEBACK_VARIABLE = "KITHARA_LITE_TRACEBACK"
 _PATH_MISTAKES = (errno.EACCES, errno.EROFS, errno.EEXIST, errno.ENOENT, errno.ENOTDIR, errno.EISDIR)
+
+
+class _LastWins(argparse.Action):
+    """argparse's plain `store`, with a word about the value that it drops."""
+
+    _is_given = False
+
+    def __call__(self, parser: Any, args: argparse.Namespace, value: Any, flag: str | None = None) -> None:
+        if self._is_given and (earlier := getattr(args, self.dest)) != value:
+            warn(f"{flag} takes one value, and is given twice. Using {value}, and not {earlier}.")
+        self._is_given = True
+        setattr(args, self.dest, value)
 
 
 class _Parser(argparse.ArgumentParser):
@@ -40,24 +55,33 @@ class _Parser(argparse.ArgumentParser):
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Run a command line and return its exit status."""
+    """Run a command line, by default this process's own, and return its exit status."""
+    if argv is None:
+        exit_soon_after_ctrl_c()
+    sys.stdout = sys.stdout or open(os.devnull, "w")  # noqa: SIM115 - it is None after `>&-`
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a log in an ASCII locale must not end a run
+    with optional(sys.stderr) as errors, contextlib.redirect_stderr(errors or io.StringIO()):
+        return _exit_status(list(sys.argv[1:] if argv is None else argv))
+
+
+def _exit_status(argv: list[str]) -> int:
     try:
-        _dispatch(list(sys.argv[1:] if argv is None else argv))
+        _dispatch(argv)
         sys.stdout.flush()  # so that a closed pipe or a full disk is met here, not at exit
     except KeyboardInterrupt:
         print("\nInterrupted.", file=sys.stderr)
-        return 130
-    except BrokenPipeError:
-        # The reader, such as `head`, has had enough. Python would flush into the same pipe at exit.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return INTERRUPTED
+    except BrokenPipeError:  # the reader, such as `head`, has had enough
+        discard(sys.stdout)
         return 141
     except (UserError, OSError) as error:
         if os.environ.get(_TRACEBACK_VARIABLE):
             raise
         message = _explain(error) if isinstance(error, OSError) else str(error)
         print(f"Error: {printable(message)}", file=sys.stderr)
+        if isinstance(error, TemporaryError):
+            return RUN_AGAIN
         return 1 if isinstance(error, OSError) and error.errno not in _PATH_MISTAKES else 2
     return 0
 
@@ -76,11 +100,12 @@ def _dispatch(argv: list[str]) -> None:
         raise UserError(f"There is no command {name}. {suggest(name, COMMANDS)}")
     else:
         command = importlib.import_module(f"kithara_lite.cli.{name}")
-        _run(command, _parse(name, command, argv[1:]))
+        _run(command, _parse(name, command, argv[1:]), outlives_reader=name in _MAKING_FILES)
 
 
 def _parse(name: str, command: ModuleType, argv: list[str]) -> argparse.Namespace:
     parser = _Parser(prog=f"kithara-lite {name}", description=COMMANDS[name], allow_abbrev=False)
+    parser.register("action", None, _LastWins)
     if command.TAKES_CONFIG:
         parser.add_argument("--config", required=True, help="a YAML file, or the name of a shipped recipe")
         parser.epilog = "Override any config key as key=value: optimizer.learning_rate=3e-4 lora=null"
@@ -98,12 +123,16 @@ def _parse(name: str, command: ModuleType, argv: list[str]) -> argparse.Namespac
     if command.TAKES_CONFIG:
         from kithara_lite.config.loading import load_config
 
-        args.config = load_config(args.config, rest)
+        args.config, args.overrides = load_config(args.config, rest), rest
     return args
 
 
-def _run(command: ModuleType, args: argparse.Namespace) -> None:
-    with _stdout_reserved() if args.json else contextlib.nullcontext() as output:
+def _run(command: ModuleType, args: argparse.Namespace, outlives_reader: bool) -> None:
+    with contextlib.ExitStack() as stack:
+        output = stack.enter_context(_stdout_reserved()) if args.json else None
+        if outlives_reader:
+            output = stack.enter_context(optional(output))
+            stack.enter_context(output_optional())
         result = command.run(args)
         for item in [result] if isinstance(result, Mapping) else result or ():
             if output and not console.quiet:

@@ -13,7 +13,7 @@ from typing import Any
 import jax
 from jax._src import distributed  # JAX has no public handle on the store; Orbax reaches it the same way
 
-from kithara_lite.errors import UserError
+from kithara_lite.errors import TemporaryError, UserError
 
 # A host may be hours behind while it writes an export. Heartbeats notice a dead one long before this.
 _PATIENCE_MS = 24 * 3600 * 1000
@@ -41,12 +41,13 @@ def failing_together() -> Iterator[None]:
         yield
     except UserError as error:
         failure = error
-    messages = gather_from_hosts(failure and str(failure))
-    if failure:
-        raise failure
-    for host, message in enumerate(messages):
-        if message is not None:
-            raise UserError(f"On host {host}: {message}")
+    reports = gather_from_hosts(failure and [str(failure), isinstance(failure, TemporaryError)])
+    if failures := [(host, *report) for host, report in enumerate(reports) if report]:
+        # All exit alike, or a launcher would restart some. A lasting failure outweighs a passing one.
+        host, message, may_pass = min(failures, key=lambda one: one[2])
+        if failure and isinstance(failure, TemporaryError) == may_pass:
+            raise failure
+        raise (TemporaryError if may_pass else UserError)(f"On host {host}: {message}")
 
 
 def from_first_host(function: Callable[[], Any]) -> Any:

@@ -4,6 +4,7 @@ import os
 import signal
 import threading
 import time
+from contextlib import suppress
 from dataclasses import dataclass
 from types import FrameType
 from typing import Any, Self
@@ -29,7 +30,7 @@ def process_start() -> float:
 
 
 class StopRequests:
-    """While this is entered, SIGTERM, SIGUSR1 and Ctrl-C ask for a stop instead of ending the process.
+    """While this is entered, SIGTERM, SIGUSR1, SIGHUP and Ctrl-C ask for a stop instead of killing.
 
     The time limit counts from `started`, a reading of `time.monotonic()`, and by default from now.
     """
@@ -45,7 +46,9 @@ class StopRequests:
 
     def __enter__(self) -> Self:
         if threading.current_thread() is threading.main_thread():  # Python lets no other set a handler
-            self._earlier_handlers = {number: signal.signal(number, self._on_signal) for number in _SIGNALS}
+            under_nohup = signal.getsignal(signal.SIGHUP) is signal.SIG_IGN
+            numbers = _SIGNALS if under_nohup else (*_SIGNALS, signal.SIGHUP)
+            self._earlier_handlers = {number: signal.signal(number, self._on_signal) for number in numbers}
         return self
 
     def __exit__(self, *exception: object) -> None:
@@ -73,7 +76,7 @@ class StopRequests:
         if number == signal.SIGINT:
             if self.signal_number == signal.SIGINT:
                 raise KeyboardInterrupt
-            # Not through the console: a handler can run in the middle of a print.
-            os.write(2, b"\nSaving, then stopping. Press Ctrl-C again to leave without saving.\n")
+            with suppress(OSError):  # not through the console: a handler can run in the middle of a print
+                os.write(2, b"\nSaving, then stopping. Press Ctrl-C again to leave without saving.\n")
         self.signal_number = number
         self.request("signal")

@@ -13,7 +13,7 @@ from kithara_lite import __version__
 from kithara_lite.cli.main import COMMANDS, main
 from kithara_lite.config.loading import load_config, recipes
 from kithara_lite.console import say
-from kithara_lite.errors import UserError
+from kithara_lite.errors import TemporaryError, UserError
 
 
 @pytest.fixture
@@ -41,6 +41,13 @@ def test_overrides_go_anywhere_among_the_flags(call):
     assert args.config.mesh.model_fields_set == {"fsdp"}
 
 
+def test_a_flag_given_twice_is_named(call):
+    seen = []
+    status, _, err = call("data", "--config", "c.yaml", "--limit", "2", "--limit", "3", run=seen.append)
+    assert (status, seen[0].limit) == (0, 3)
+    assert "--limit takes one value" in err
+
+
 def test_json_is_strict_and_alone_on_standard_output(call):
     def run(args):
         say("chatter")
@@ -62,6 +69,7 @@ def test_json_is_strict_and_alone_on_standard_output(call):
         (UserError("bad \x1b[2J row"), 2, "Error: bad \\x1b[2J row"),
         (OSError(errno.EACCES, "Permission denied", "runs"), 2, "runs: Permission denied. Change"),
         (OSError(errno.ENOSPC, "No space left on device"), 1, "No space left on device. Free some"),
+        (TemporaryError("Can't reach it"), 75, "Error: Can't reach it"),
         (KeyboardInterrupt(), 130, "Interrupted."),
     ],
 )

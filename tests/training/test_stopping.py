@@ -7,14 +7,25 @@ import pytest
 from kithara_lite.training.stopping import Decision, StopRequests, process_start
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGUSR1, signal.SIGINT])
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGUSR1, signal.SIGINT, signal.SIGHUP])
 def test_a_signal_asks_to_save_and_stop_and_the_old_handler_comes_back(number):
-    before = signal.getsignal(number)
+    if (before := signal.getsignal(number)) is signal.SIG_IGN and number == signal.SIGHUP:
+        pytest.skip("The tests run under nohup.")
     with StopRequests() as stop:
         assert [stop.poll(False), stop.poll(True)] == [Decision(None, False), Decision(None, True)]
         signal.raise_signal(number)
         assert (stop.poll(False), stop.signal_number) == (Decision("signal", True), number)
     assert signal.getsignal(number) is before
+
+
+def test_under_nohup_a_hang_up_stays_ignored():
+    before = signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    try:
+        with StopRequests() as stop:
+            signal.raise_signal(signal.SIGHUP)
+            assert stop.poll(False) == Decision(None, False)
+    finally:
+        signal.signal(signal.SIGHUP, before)
 
 
 def test_a_second_ctrl_c_leaves_at_once():
