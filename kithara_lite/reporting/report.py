@@ -3,12 +3,11 @@
 import html
 import platform
 
-from kithara_lite import __version__
+from kithara_lite import __version__, storage
 from kithara_lite.console import printable
 from kithara_lite.parallel.machine import installed_version
 from kithara_lite.reporting.charts import all_charts, loss_chart
 from kithara_lite.reporting.events import Callback, RunInfo, Sample, TrainResult
-from kithara_lite.reporting.files import PathLike, write_whole
 from kithara_lite.reporting.wording import headline, outcome
 
 _LIBRARIES = ("jax", "jaxlib", "libtpu", "keras", "optax", "orbax-checkpoint", "transformers", "tokenizers")
@@ -34,7 +33,7 @@ pre, .sample { padding: .7rem 1rem; margin: .7rem 0 }
 
 
 class Report(Callback):
-    def __init__(self, path: PathLike, config_yaml: str) -> None:
+    def __init__(self, path: storage.PathLike, config_yaml: str) -> None:
         self._path, self._config_yaml = path, config_yaml
 
     def on_start(self, run: RunInfo) -> None:
@@ -54,7 +53,7 @@ class Report(Callback):
         summary = {label: text for label, text in outcome(result).items() if label != "Report"}
         page = [_HEAD, f"<title>{title}</title>", f"<h1>{headline(result)}</h1>", _table(summary)]
         page += [f"<h2>{heading}</h2>\n{body}" for heading, body in sections.items() if body]
-        write_whole(self._path, "\n".join(page) + "\n</html>\n")
+        storage.write_whole(self._path, "\n".join(page) + "\n</html>\n")
 
 
 def notebook_summary(result: TrainResult) -> str:

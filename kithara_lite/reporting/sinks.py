@@ -4,22 +4,22 @@ import json
 import os
 import time
 import uuid
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any, TextIO
 
-from etils import epath
-
-from kithara_lite.errors import UserError
+from kithara_lite.console import warn
+from kithara_lite.errors import TemporaryError, UserError
 from kithara_lite.reporting.events import Callback, Record, RunInfo, finite_or_null
-from kithara_lite.reporting.files import PathLike, is_remote, write_whole
 from kithara_lite.reporting.wording import is_number
+from kithara_lite.storage import PathLike, is_remote, may_pass, read_if_there, resolve, write_whole
 
-_UPLOAD_SECONDS = 60
+_REWRITE_SECONDS = 60
 
 
 def read_metrics(path: PathLike, up_to_step: int) -> list[Record]:
     """The records of a metrics file up to a step. A last line that a crash cut short is left out."""
-    file = epath.Path(path)
-    lines = file.read_bytes().splitlines() if file.exists() else []
+    lines = (read_if_there(path) or b"").splitlines()
     records = []
     for number, line in enumerate(lines, start=1):
         try:
@@ -35,56 +35,79 @@ def read_metrics(path: PathLike, up_to_step: int) -> list[Record]:
 
 
 class _Sink(Callback):
-    def on_step(self, record: Record) -> None:
-        self._write(record)
+    """Once it has started, a sink that fails says so, and the run goes on."""
 
-    def on_evaluation(self, record: Record) -> None:
-        self._write(record)
+    _has_warned = False
+
+    def on_step(self, record: Record) -> None:
+        with self._forgiven():
+            self._write(record)
+
+    on_evaluation = on_step
 
     def _write(self, record: Record) -> None:
         raise NotImplementedError
 
+    @contextmanager
+    def _forgiven(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            if not self._has_warned:
+                warn(f"Could not write metrics ({type(self).__name__}), so some may be missing: {error}")
+            self._has_warned = True
+
 
 class MetricsFile(_Sink):
-    """A JSON line for each update and each evaluation. A bucket can't append, so there it is rewritten."""
+    """A JSON line for each update and each evaluation.
 
-    def __init__(self, path: PathLike) -> None:
-        self._path = path
+    A bucket can't append, so there it is rewritten now and then, as it is after an append has failed.
+    """
+
+    def __init__(self, path: PathLike, is_ours: Callable[[], bool] = lambda: True) -> None:
+        self._path, self._is_ours = path, is_ours
         self._file: TextIO | None = None
-        self._remote_lines: list[str] = []
-        self._upload_due = 0.0
+        self._lines: list[str] = []
+        self._rewrite_due = 0.0
 
     def on_start(self, run: RunInfo) -> None:
         self.close()
         kept = read_metrics(self._path, run.first_step) if run.first_step else []
-        lines = [_json_line(record) for record in kept]
-        write_whole(self._path, "".join(lines))
-        if is_remote(self._path):
-            self._remote_lines = lines
-        else:
+        self._lines = [_json_line(record) for record in kept]
+        write_whole(self._path, "".join(self._lines))
+        if not is_remote(self._path):
             self._file = open(self._path, "a", buffering=1, encoding="utf-8")  # noqa: SIM115
 
     def _write(self, record: Record) -> None:
+        self._lines.append(_json_line(record))
         if self._file:
-            self._file.write(_json_line(record))
-            return
-        self._remote_lines.append(_json_line(record))
-        if time.monotonic() >= self._upload_due:
+            try:
+                self._file.write(self._lines[-1])
+            except OSError:
+                self._stop_appending()
+        if not self._file and time.monotonic() >= self._rewrite_due:
             self.flush()
 
     def flush(self) -> None:
         """Make every record so far survive a crash of the machine."""
-        if self._file:
-            os.fsync(self._file.fileno())
-        elif self._remote_lines:
-            write_whole(self._path, "".join(self._remote_lines))
-            self._upload_due = time.monotonic() + _UPLOAD_SECONDS
+        with self._forgiven():
+            if self._file and os.fstat(self._file.fileno()).st_nlink:  # unless it was deleted
+                os.fsync(self._file.fileno())
+            elif self._lines and self._is_ours():
+                self._stop_appending()
+                self._rewrite_due = time.monotonic() + _REWRITE_SECONDS
+                write_whole(self._path, "".join(self._lines))
 
     def close(self) -> None:
         self.flush()
-        if self._file:
-            self._file.close()
-        self._file, self._remote_lines = None, []
+        self._stop_appending()
+        self._lines = []
+
+    def _stop_appending(self) -> None:
+        file, self._file = self._file, None
+        if file:
+            with suppress(OSError):
+                file.close()
 
 
 class TensorBoard(_Sink):
@@ -107,7 +130,8 @@ class TensorBoard(_Sink):
 
     def close(self) -> None:
         if self._writer:
-            self._writer.close()
+            with self._forgiven():
+                self._writer.close()
         self._writer = None
 
 
@@ -125,8 +149,9 @@ class WeightsAndBiases(_Sink):
         self._run: Any = None
 
     def on_start(self, run: RunInfo) -> None:
-        id_file = epath.Path(self._folder) / "wandb_id.txt"
-        run_id = id_file.read_text().strip() if run.first_step and id_file.exists() else uuid.uuid4().hex[:12]
+        id_file = resolve(self._folder) / "wandb_id.txt"
+        earlier_id = read_if_there(id_file) if run.first_step else None
+        run_id = earlier_id.decode().strip() if earlier_id else uuid.uuid4().hex[:12]
         write_whole(id_file, run_id + "\n")
         try:
             self._run = self._wandb.init(
@@ -136,7 +161,7 @@ class WeightsAndBiases(_Sink):
                 dir=None if is_remote(self._folder) else os.fspath(self._folder),
             )
         except self._wandb.Error as error:
-            raise UserError(
+            raise (TemporaryError if may_pass(error) or "timed out" in str(error) else UserError)(
                 f"Weights & Biases could not start: {error}\n"
                 "Run `wandb login`, set WANDB_MODE=offline, or set report.wandb_project=null."
             ) from None
@@ -149,7 +174,8 @@ class WeightsAndBiases(_Sink):
 
     def close(self) -> None:
         if self._run:
-            self._run.finish()
+            with self._forgiven():
+                self._run.finish()
         self._run = None
 
 

@@ -13,12 +13,12 @@ from typing import Any
 
 import jax
 
+from kithara_lite import storage
 from kithara_lite.console import warn
-from kithara_lite.errors import UserError
+from kithara_lite.errors import TemporaryError, UserError
 from kithara_lite.parallel.hosts import failing_together, from_first_host, gather_from_hosts
 from kithara_lite.training import checkpoint_files as files
 from kithara_lite.training.checkpoint_files import Arrays, DamagedCheckpoint, Record
-from kithara_lite.training.run_folder import resolve_folder
 
 _unreported_saves: set[Future[None]] = set()
 
@@ -63,7 +63,7 @@ class Checkpointer:
             raise UserError(
                 f"Checkpointer's save_interval_minutes is {save_interval_minutes}, not above zero."
             )
-        self.checkpoint_dir = resolve_folder(checkpoint_dir)
+        self.checkpoint_dir = storage.resolve(checkpoint_dir)
         self.model = model
         self.use_async = use_async
         self.save_interval_steps = save_interval_steps
@@ -106,6 +106,20 @@ class Checkpointer:
     def latest_notes(self) -> dict[str, Any] | None:
         """The notes of the latest state whose record can be read. No array is loaded."""
         return self._first_notes(self._state_steps()) or None
+
+    def amend_notes(self, news: dict[str, Any]) -> int | None:
+        """Add to the notes of the latest state, and return its step. None if there is none."""
+        steps = self._state_steps()
+
+        def amend() -> int | None:
+            for step, record in self._records(steps):
+                files.replace_record(
+                    self.checkpoint_dir / str(step), record | {"notes": record["notes"] | news}
+                )
+                return step
+            return None
+
+        return from_first_host(amend)
 
     def restore_state(self, abstract_state: Any) -> tuple[Any, dict[str, Any]] | None:
         """The latest good state, sharded as `abstract_state` is, and its notes."""
@@ -207,11 +221,11 @@ class Checkpointer:
     def _make_room(self, step: int, record: Record) -> bool:
         """Clear the way for a save. False if these very arrays are there already; then only notes change."""
         with self._explaining_failure(step):
-            self.checkpoint_dir.mkdir(parents=True, exist_ok=True)
+            storage.retried(self.checkpoint_dir.mkdir, parents=True, exist_ok=True)
             committed, unfinished = files.list_folders(self.checkpoint_dir)
             for folder in unfinished:
                 files.remove(folder)
-            stored = dict(self._records(list(committed))).get(step)
+            stored = dict(self._records([step])).get(step) if step in committed else None
             if stored and all(stored["arrays"].get(name) == new for name, new in record["arrays"].items()):
                 news = {key: record[key] for key in ("notes", "eval_loss") if record[key] not in ({}, None)}
                 if stored | news != stored:
@@ -225,13 +239,22 @@ class Checkpointer:
         """Only when the new checkpoint is committed are older ones deleted."""
         with self._explaining_failure(step):
             writing.result()
-            if jax.process_index() == 0:
-                committed, _ = files.list_folders(self.checkpoint_dir)
-                good = [number for number, _ in self._records(sorted(committed, reverse=True))]
-                best = self._best_first(good)[:1] if self.keep_best else []
-                for old in committed.keys() - {step, *good[: self.max_to_keep], *best}:
-                    files.remove(committed[old])
+        if jax.process_index() == 0:
+            try:
+                with storage.explained(self.checkpoint_dir):
+                    self._rotate(step)
+            except UserError as error:
+                warn(f"Step {step} is saved, but older checkpoints were not removed. {error}")
         self.longest_save_seconds = max(self.longest_save_seconds, time.monotonic() - self._last_save)
+
+    def _rotate(self, step: int) -> None:
+        """One that seems damaged takes no place, and goes only once it is older than those that stay."""
+        committed, _ = files.list_folders(self.checkpoint_dir)
+        good = [number for number, _ in self._records(sorted(committed, reverse=True))]
+        latest, best = good[: self.max_to_keep], self._best_first(good)[:1] if self.keep_best else []
+        for old in committed.keys() - {step, *best}:
+            if old < min(latest, default=0):
+                files.remove(committed[old])
 
     @contextmanager
     def _explaining_failure(self, step: int) -> Iterator[None]:
@@ -240,9 +263,9 @@ class Checkpointer:
         except (UserError, jax.errors.JaxRuntimeError):
             raise
         except Exception as error:  # TensorStore reports a full disk as a ValueError
-            raise UserError(
+            raise (TemporaryError if storage.may_pass(error) else UserError)(
                 f"Could not save step {step} in {self.checkpoint_dir}: {files.brief(error)}\n"
-                "Earlier checkpoints are kept. Check the free space, quota and permissions, then run again."
+                "Earlier checkpoints are kept. Check the disk, the network and your access, and run again."
             ) from error
 
     def _restore(self, like: Any, steps: list[int]) -> tuple[int, Any, dict[str, Any]]:
@@ -269,15 +292,11 @@ class Checkpointer:
         )
 
     def _read(self, step: int, wanted: Arrays) -> tuple[Arrays, Record]:
-        folder, damage = self.checkpoint_dir / str(step), None
-        try:
-            record = files.read_record(folder)
-            _check_fit(f"The checkpoint {folder}", record["arrays"], wanted)
-            arrays = files.read_arrays(folder, wanted)
-        except DamagedCheckpoint as error:
-            damage = str(error)
-        if damage := next(filter(None, gather_from_hosts(damage)), None):  # each host reads other shards
-            raise DamagedCheckpoint(damage)
+        folder = self.checkpoint_dir / str(step)
+        if not (record := from_first_host(lambda: dict(self._records([step])).get(step))):
+            raise DamagedCheckpoint("its record is missing or unreadable, or it failed to load before")
+        _check_fit(f"The checkpoint {folder}", record["arrays"], wanted)
+        arrays = files.read_arrays(folder, wanted)
         for name, found in files.describe(arrays).items():
             if found != record["arrays"][name]:
                 raise DamagedCheckpoint(f"the checksum of {name} is wrong")

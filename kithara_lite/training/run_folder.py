@@ -10,38 +10,21 @@ from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import jax
-from etils import epath
 
+from kithara_lite import storage
 from kithara_lite.errors import UserError
 from kithara_lite.parallel.hosts import failing_together, from_first_host, gather_from_hosts
-from kithara_lite.reporting.files import is_remote
 
 _LEASE_RENEWAL_SECONDS = 5.0
 _SHARING_PATIENCE_SECONDS = 10.0  # network file systems show a new file to other machines after a delay
 
 
-def resolve_folder(path: str | os.PathLike[str]) -> epath.Path:
-    """A `gs://` folder as it is, and a local one as an absolute path."""
-    text = os.fspath(path)
-    if not is_remote(text):
-        return epath.Path(os.path.abspath(os.path.expanduser(text)))
-    if not text.startswith("gs://"):
-        raise UserError(f"Can't write to {text}. Use a local folder or a gs:// one.")
-    folder = epath.Path(text)
-    if client_for := getattr(folder._backend, "fs", None):
-        try:
-            # gcsfs would remember listings for ever, and miss what TensorStore and other hosts write.
-            listings = client_for(text).dircache
-        except ImportError as error:
-            raise UserError(f"{text} needs gcsfs. Run: pip install 'kithara-lite[gcs]'") from error
-        listings.use_listings_cache = False
-        listings.clear()
-    return folder
-
-
 class RunFolder:
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.path = resolve_folder(path)
+        self.path = storage.resolve(path)
+        self._lock_file: os.stat_result | None = None
+        self._lease_name: str | None = None
+        self._is_lost = False
 
     @contextmanager
     def claim(self) -> Iterator[None]:
@@ -53,17 +36,31 @@ class RunFolder:
             yield
             gather_from_hosts(None)
 
+    def is_ours(self) -> bool:
+        """False once the folder was deleted, moved or taken by another run. Quick, and known to host 0."""
+        if self._lock_file:
+            try:
+                self._is_lost |= not os.path.samestat(self._lock_file, os.stat(self.path / ".lock"))
+            except OSError as error:
+                self._is_lost |= isinstance(error, FileNotFoundError | NotADirectoryError)
+        return not self._is_lost
+
+    def check(self) -> None:
+        """Before writing anything large. All hosts call this."""
+        with failing_together():
+            self._read_lease()
+            if not self.is_ours():
+                raise UserError(
+                    f"{self.path} was deleted, moved or taken over while this run was using it. Another run "
+                    "may be there now, so this one has stopped. Run the same command to start again."
+                )
+
     def _take(self, held: ExitStack) -> None:
-        try:
-            self.path.mkdir(parents=True, exist_ok=True)
-            if is_remote(self.path) or not self._lock(held):
+        self._is_lost = False
+        with storage.explained(self.path, "Check your access to it, or choose another output_dir."):
+            storage.retried(self.path.mkdir, parents=True, exist_ok=True)
+            if storage.is_remote(self.path) or not self._lock(held):
                 held.enter_context(self._lease())
-        except UserError:
-            raise
-        except Exception as error:  # a bucket's client has error types of its own
-            raise UserError(
-                f"Can't write to {self.path}: {error}. Check your access to it, or choose another output_dir."
-            ) from error
 
     def _lock(self, held: ExitStack) -> bool:
         """Take a lock that the system drops when the process dies. False if the file system has none."""
@@ -75,25 +72,27 @@ class RunFolder:
             raise self._in_use() from None
         except OSError:
             return False
+        self._lock_file = os.fstat(descriptor)
         return True
 
     @contextmanager
     def _lease(self) -> Iterator[None]:
         """Without locks, a live run keeps rewriting a file. One that stays the same is a dead run's."""
         lease, released = self.path / ".lease", threading.Event()
-        with suppress(FileNotFoundError):
-            found = lease.read_text()
+        if found := storage.read_if_there(lease):
             for _ in range(4):
                 time.sleep(_LEASE_RENEWAL_SECONDS)
-                if lease.read_text() != found:
+                if storage.read_if_there(lease) not in (found, None):
                     raise self._in_use()
 
         def renew() -> None:
             while not released.wait(_LEASE_RENEWAL_SECONDS):
-                with suppress(Exception):  # the next renewal makes up for it
-                    lease.write_text(uuid.uuid4().hex)
+                with suppress(UserError):  # the next renewal makes up for it
+                    if self._read_lease():
+                        storage.write_whole(lease, f"{name} {uuid.uuid4().hex}")
 
-        lease.write_text(uuid.uuid4().hex)
+        storage.write_whole(lease, name := uuid.uuid4().hex)
+        self._lease_name = name
         renewer = threading.Thread(target=renew, daemon=True)
         renewer.start()
         try:
@@ -101,7 +100,18 @@ class RunFolder:
         finally:
             released.set()
             renewer.join()
-            lease.unlink(missing_ok=True)
+            with suppress(UserError), storage.explained(lease):  # left behind, it costs the next run a wait
+                if self._read_lease():
+                    lease.unlink(missing_ok=True)
+            self._lease_name = None
+
+    def _read_lease(self) -> bool:
+        """Whether the folder is still ours. A read that fails proves nothing."""
+        if self._lease_name:
+            with suppress(UserError):
+                found = storage.read_if_there(self.path / ".lease") or b""
+                self._is_lost |= not found.startswith(self._lease_name.encode())
+        return not self._is_lost
 
     def _in_use(self) -> UserError:
         return UserError(f"Another run is using {self.path}. Stop it first, or choose another output_dir.")
@@ -109,7 +119,7 @@ class RunFolder:
     def _check_shared(self) -> None:
         first_path, name = gather_from_hosts([os.fspath(self.path), f".shared-{uuid.uuid4().hex}"])[0]
         marker = self.path / name
-        from_first_host(marker.touch)
+        from_first_host(lambda: storage.write_whole(marker, ""))
         deadline = time.monotonic() + _SHARING_PATIENCE_SECONDS
         same_path = first_path == os.fspath(self.path)
         try:

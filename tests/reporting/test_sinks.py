@@ -5,7 +5,8 @@ import sys
 import pytest
 from tensorboardX.proto.event_pb2 import Event, SessionLog
 
-from kithara_lite.errors import UserError
+from kithara_lite.errors import TemporaryError, UserError
+from kithara_lite.reporting import sinks
 from kithara_lite.reporting.sinks import MetricsFile, TensorBoard, WeightsAndBiases, read_metrics
 from tests.support.made_up_run import evaluation, feed, run_info, update
 from tests.support.memory_bucket import memory_bucket
@@ -50,6 +51,25 @@ def test_a_torn_last_line_is_dropped_but_damage_before_it_is_refused(tmp_path):
     path.write_text("oops\n" + whole)
     with pytest.raises(UserError, match="line 1"):
         read_metrics(path, 99)
+
+
+def test_a_failed_upload_or_append_is_made_up_for(path, monkeypatch, capsys):
+    def fail(*_):
+        raise TemporaryError("Can't reach the bucket")
+
+    sink = MetricsFile(path)
+    sink.on_start(run_info())
+    with monkeypatch.context() as patch:
+        patch.setattr(sinks, "write_whole", fail)
+        if sink._file:
+            sink._file.close()
+            sink._file = open("/dev/full", "w", buffering=1)  # noqa: SIM115
+        sink.on_step(update(1))
+        sink.flush()
+    sink.on_step(update(2))
+    sink.close()
+    assert read_metrics(path, 99) == [update(1), update(2)]
+    assert capsys.readouterr().err.count("Could not write metrics") == 1
 
 
 def shown_by_tensorboard(folder):

@@ -1,18 +1,23 @@
+import errno
 import json
 import resource
 import shutil
 import time
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import jax
 import numpy as np
 import optax
 import psutil
 import pytest
+from fsspec.implementations.local import LocalFileSystem
 from jax.sharding import Mesh, NamedSharding
 
-from kithara_lite.errors import UserError
+from kithara_lite import storage
+from kithara_lite.errors import TemporaryError, UserError
+from kithara_lite.training import checkpoint_files
 from kithara_lite.training.checkpoints import Checkpointer
 from kithara_lite.training.state import LossScale, TrainState
 
@@ -162,6 +167,84 @@ def test_a_damaged_latest_checkpoint_gives_way_and_can_be_saved_again(tmp_path, 
     checkpointer.save_state(2, state_at(2), {})
     checkpointer.wait()
     assert_same(Checkpointer(tmp_path).restore_state(like)[0], state_at(2))
+
+
+def test_a_checkpoint_that_seems_damaged_goes_only_when_it_is_old(tmp_path):
+    saved(tmp_path, 1, 5)
+    DAMAGE["lost arrays"](tmp_path / "5")
+    checkpointer = Checkpointer(tmp_path, max_to_keep=1, use_async=False)
+    checkpointer.restore_state(abstract(state_at(0)))
+    checkpointer.save_state(2, state_at(2), {})
+    assert names_in(tmp_path) == ["2", "5"]
+    checkpointer.save_state(6, state_at(6), {})
+    assert names_in(tmp_path) == ["6"]
+
+
+class Unavailable(Exception):
+    code = 503
+
+
+READ_ERRORS = {
+    "403": (OSError("Forbidden: b/run/o"), UserError),
+    "503": (Unavailable("Service Unavailable"), TemporaryError),
+    "timeout": (TimeoutError(), TemporaryError),
+    "EIO": (OSError(errno.EIO, "Input/output error"), UserError),
+    "EACCES": (PermissionError(errno.EACCES, "Permission denied"), UserError),
+    "TensorStore's 403": (ValueError("PERMISSION_DENIED: Error opening driver [source='x']"), UserError),
+    "TensorStore's 503": (ValueError("ABORTED: All 32 retry attempts failed: 503"), TemporaryError),
+    "TensorStore's EIO": (ValueError("UNKNOWN: Failed to read [os_error_code='5']"), UserError),
+}
+
+
+@pytest.fixture(scope="module")
+def two_saved(tmp_path_factory):
+    saved(folder := tmp_path_factory.mktemp("two"), 1, 2)
+    return folder
+
+
+def failing(monkeypatch, name, error, times):
+    real, errors = getattr(checkpoint_files, name), [error] * times
+
+    def read(*arguments):
+        if errors:
+            raise errors.pop()
+        return real(*arguments)
+
+    monkeypatch.setattr(storage, "RETRY_SECONDS", 0)
+    monkeypatch.setattr(checkpoint_files, name, read)
+
+
+@pytest.mark.parametrize("reader", ["_names", "_metadata", "_load"])
+@pytest.mark.parametrize("kind", READ_ERRORS)
+def test_a_read_error_is_retried_then_reported_and_is_never_damage(
+    two_saved, monkeypatch, capsys, reader, kind
+):
+    error, reported = READ_ERRORS[kind]
+    failing(monkeypatch, reader, error, times=storage.ATTEMPTS + 2)
+    checkpointer, like = Checkpointer(two_saved), abstract(state_at(0))
+    with pytest.raises(UserError, match="Could not read") as raised:
+        checkpointer.restore_state(like)
+    assert raised.type is reported
+    assert checkpointer.restore_state(like)[1] == {"step": 2}  # through the two errors that are left
+    assert "damaged" not in capsys.readouterr().err
+
+
+def test_nor_is_a_refusal_that_orbax_takes_for_a_missing_file(two_saved, monkeypatch):
+    like = abstract(state_at(0))
+    failing(monkeypatch, "_load", FileNotFoundError("no state"), times=1)
+    assert Checkpointer(two_saved).restore_state(like)[1] == {"step": 2}
+    failing(monkeypatch, "_load", FileNotFoundError("no state"), times=99)
+    monkeypatch.setattr(LocalFileSystem, "cat_file", mock.Mock(side_effect=OSError("Forbidden")))
+    with pytest.raises(UserError, match=r"Could not read .*2: Forbidden"):
+        Checkpointer(two_saved).restore_state(like)
+
+
+def test_nothing_is_deleted_while_records_cannot_be_read(two_saved, tmp_path, monkeypatch, capsys):
+    folder = shutil.copytree(two_saved, tmp_path / "copy")
+    failing(monkeypatch, "_metadata", OSError(errno.EIO, "Input/output error"), times=99)
+    saved(folder, 3, max_to_keep=1)
+    assert names_in(folder) == ["1", "2", "3"]
+    assert "older checkpoints were not removed" in capsys.readouterr().err
 
 
 def test_one_flipped_bit_is_noticed_and_with_no_other_checkpoint_is_an_error(tmp_path, capsys):

@@ -1,5 +1,7 @@
 import errno
 import fcntl
+import shutil
+from contextlib import ExitStack
 
 import pytest
 
@@ -35,11 +37,23 @@ def test_what_a_dead_run_left_does_not_hold_the_folder(folder):
         RunFolder(folder).claim().__enter__()
 
 
+def test_a_folder_that_was_deleted_is_left_to_the_run_that_moved_in(folder):
+    first, second = RunFolder(folder), RunFolder(folder)
+    with ExitStack() as second_held:
+        with first.claim():
+            first.check()
+            shutil.rmtree(folder)
+            second_held.enter_context(second.claim())
+            with pytest.raises(UserError, match="was deleted, moved or taken over"):
+                first.check()
+        second.check()
+
+
 def test_a_place_that_cannot_be_a_folder_is_refused(tmp_path):
     (tmp_path / "file").touch()
-    with pytest.raises(UserError, match="Can't write to"):
+    with pytest.raises(UserError, match=r"Can't use .*another output_dir"):
         RunFolder(tmp_path / "file/run").claim().__enter__()
-    with pytest.raises(UserError, match="local folder or a gs://"):
+    with pytest.raises(UserError, match="only local paths and gs://"):
         RunFolder("s3://bucket/run")
 
 
