@@ -16,9 +16,10 @@ from kithara_lite.api.run_plan import RunPlan, plan_run
 from kithara_lite.api.summary import run_info, warn_of_waste
 from kithara_lite.api.trainable import Trainable
 from kithara_lite.config.schema import TrainConfig
-from kithara_lite.console import say, warn
+from kithara_lite.console import output_optional, say, warn
 from kithara_lite.data.dataloader import Dataloader
 from kithara_lite.errors import UserError
+from kithara_lite.interrupts import never_losing_ctrl_c
 from kithara_lite.models.network import Batch
 from kithara_lite.planning.dispatch import steps_per_dispatch
 from kithara_lite.planning.fitting import compile_to_fit, explaining_out_of_memory
@@ -26,6 +27,7 @@ from kithara_lite.reporting.events import Callback, TrainResult
 from kithara_lite.reporting.progress import Progress
 from kithara_lite.reporting.sinks import TensorBoard
 from kithara_lite.training.checkpoints import Checkpointer
+from kithara_lite.training.divergence import DivergenceWatch
 from kithara_lite.training.evaluation import Evaluator
 from kithara_lite.training.feed import Feed
 from kithara_lite.training.history import History, Tally
@@ -67,18 +69,20 @@ class Run:
 
     def train(self, callbacks: Sequence[Callback]) -> TrainResult:
         with ExitStack() as stack:
+            stack.enter_context(output_optional())
             if self.outputs:
                 stack.enter_context(self.outputs.folder.claim())
                 if finished := self.outputs.finished_result(self._plan.steps):
                     return self._recall(finished)
             stack.enter_context(explaining_out_of_memory(lambda: self._step))
             if self._state is None:
-                self._set_up()
+                with never_losing_ctrl_c():
+                    self._set_up()
             elif self._is_over and not self.outputs:
                 self._last_step = self.history.tally.step + self._plan.steps
                 self.history.tally.evaluations_since_best = 0
+            self._forget_failure()
             self.history.callbacks = [*self._sinks(), *callbacks]
-            self.history.stop_asked, self.history.skipped_in_a_row = False, 0
             info = run_info(
                 self._step, self.train_loader, self.eval_loader, self.history.tally.step, self._last_step
             )
@@ -130,6 +134,7 @@ class Run:
             settings.seed,
             offload,
             settings.compiler_options,
+            settings.max_skipped_updates,
         )
 
     @cached_property
@@ -147,6 +152,7 @@ class Run:
         self._source, _ = self._rows.source(self._kept_references), self._evaluator
         warn_of_waste(self._step)
         self._step, self._compiled = compile_to_fit(self._step)
+        self._divergence = DivergenceWatch(self.model.trained, self.settings.max_skipped_updates)
         restored = self.checkpointer and self.checkpointer.restore_state(self._step.abstract_state)
         if restored:
             self._state, notes = restored
@@ -154,6 +160,14 @@ class Run:
         else:
             self._state = initial_state(self._step.optimizer, self.model.trained, self._step.abstract_state)
         self.model.trained = self._state.weights
+
+    def _forget_failure(self) -> None:
+        """A run that stopped for skipped updates, or on a callback's word, may go on."""
+        assert self._state is not None
+        if int(skipped := self._state.skipped_in_a_row) >= self.settings.max_skipped_updates:
+            self._state = replace(self._state, skipped_in_a_row=skipped * 0)
+        self.history.stop_asked, self.history.skipped_in_a_row = False, 0
+        self._divergence.begin(self.history.records)
 
     def _resume(self, tally: Tally, planned_steps: int) -> None:
         if tally.step > self._last_step:
@@ -191,14 +205,15 @@ class Run:
             feed=feed,
             history=self.history,
             stop=stop,
+            divergence=self._divergence,
             checkpointer=checkpointer,
             profiler=self.profiler,
             last_step=self._last_step,
             eval_every=self._plan.eval_every,
             early_stopping=settings.early_stopping,
-            max_skipped=settings.max_skipped_updates,
         )
-        reason = loop.run()
+        if (reason := loop.run()) == "diverged":
+            raise self._diverged()
         waited = feed.seconds_waited / (tally.seconds - began) if tally.seconds > began else 0.0
         return TrainResult(tally.step, reason, list(self.history.records), data_wait_fraction=waited)
 
@@ -209,25 +224,37 @@ class Run:
         self.model.trained = self._state.weights  # the old ones were donated
         return metrics
 
+    def _trial_loss(self, batches: Batch, index: int) -> float:
+        return float(np.asarray(self._dispatch(batches, -index)["loss"])[index])
+
+    def _diverged(self) -> UserError:
+        step = self.checkpointer.amend_notes({"diverged": True}) if self.checkpointer else None
+        where = "Start again from a freshly loaded model" if step is None else f"It resumes from step {step}"
+        return UserError(
+            f"Training diverged: {self._divergence.failure}. Nothing was exported. Lower "
+            f"optimizer.learning_rate, or in float16 set model.precision to float32, and run again. {where}."
+        )
+
     def _save(self) -> None:
         if self.outputs:
-            self.outputs.flush()  # the log must never be behind the checkpoint
-        if self.checkpointer:
+            self.outputs.before_saving()
+        is_usable = self._divergence.approves(self.model.trained, self.history.tally.step, self._trial_loss)
+        if self.checkpointer and is_usable:
             notes = {
                 "identity": self._plan.identity,
                 "tally": asdict(self.history.tally),
                 "last_step": self._last_step,
-                "diverged": self.history.skipped_in_a_row >= self.settings.max_skipped_updates,
+                "diverged": False,
                 "model": self.model._notes(),
             }
             self.checkpointer.save_state(
                 self.history.tally.step, self._state, notes, self.history.current_eval_loss()
             )
 
-    def _load_result(self) -> int:
+    def _load_result(self, best: bool) -> int:
         assert self.checkpointer is not None
         like, _ = self._rows.network.abstract_weights()
-        if not (found := self.checkpointer.restore_weights(like, best=self.checkpointer.keep_best)):
+        if not (found := self.checkpointer.restore_weights(like, best)):
             raise UserError(f"{self.checkpointer.checkpoint_dir} has no checkpoint left to load.")
         step, self.model.trained, _ = found
         return step
@@ -237,15 +264,17 @@ class Run:
         say("Nothing was changed. To train on, raise train.steps or train.epochs.")
         if self._state is None and self.model_is_wanted:
             self._evaluator  # noqa: B018 - it may score a reference with the first weights
-            self._load_result()
+            self._load_result(best=finished.best_step is not None)
         return finished
 
     def _finish(self, result: TrainResult) -> TrainResult:
         is_over = result.stop_reason not in PAUSED
         self._is_over = result.stop_reason in ("finished", "early_stopping")
         if is_over and self.checkpointer and self.checkpointer.keep_best:
-            step = self._load_result()
+            step = result.best_step = self._load_result(best=True)
             say(f"Keeping the weights of step {step}, which had the lowest held-out loss.")
+            if result.eval_loss is None:  # an earlier process took it, and kept no log
+                result.history.insert(0, {"step": step, "eval_loss": self.evaluate()["loss"]})
             if step == 0:
                 warn("Training never lowered the held-out loss, so the result is the model as it began.")
         if self.outputs:

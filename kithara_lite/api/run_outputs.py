@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 
+from kithara_lite import storage
 from kithara_lite.api.model import Model
 from kithara_lite.api.run_plan import RunPlan
 from kithara_lite.api.trainable import Trainable
@@ -15,11 +16,21 @@ from kithara_lite.errors import UserError
 from kithara_lite.formats.destination import Destination
 from kithara_lite.parallel.hosts import from_first_host
 from kithara_lite.reporting.events import Callback, Record, TrainResult
-from kithara_lite.reporting.files import write_whole
 from kithara_lite.reporting.report import Report
 from kithara_lite.reporting.sinks import MetricsFile, WeightsAndBiases, read_metrics
+from kithara_lite.reporting.wording import is_number
 from kithara_lite.training.checkpoints import Checkpointer
 from kithara_lite.training.run_folder import RunFolder
+
+
+class _StopIfLost(Callback):
+    """The save that follows a stop then says what happened."""
+
+    def __init__(self, folder: RunFolder) -> None:
+        self._folder = folder
+
+    def on_step(self, record: Record) -> bool:
+        return not self._folder.is_ours()
 
 
 class RunOutputs:
@@ -58,53 +69,63 @@ class RunOutputs:
         from_first_host(lambda: self._write_config(text))
         if jax.process_index() > 0:
             return []
-        self._metrics = MetricsFile(self.path / "metrics.jsonl")
-        callbacks = [self._metrics, Report(self.path / "report.html", text)]
+        self._metrics = MetricsFile(self.path / "metrics.jsonl", self.folder.is_ours)
+        callbacks = [_StopIfLost(self.folder), self._metrics, Report(self.path / "report.html", text)]
         if project := self.config.report.wandb_project:
             callbacks.append(WeightsAndBiases(project, self.path, resolved.model_dump()))
         return callbacks
 
-    def flush(self) -> None:
+    def before_saving(self) -> None:
+        self.folder.check()
         if self._metrics:
-            self._metrics.flush()
+            self._metrics.flush()  # the log must not be behind the checkpoint
 
     def export(self, model: Trainable) -> str:
         assert isinstance(model, Model), "a config makes no other kind"
+        self.folder.check()
         with_lora = self.export_dir.name == "adapter"
         model.save_in_hf_format(self.export_dir, "auto" if with_lora else self.config.output_dtype, with_lora)
         return os.fspath(self.export_dir)
 
     def mark_finished(self, result: TrainResult, last_step: int) -> None:
         """Written last, so that a run killed during its export does that again."""
-        note = json.dumps({"last_step": last_step, "steps": result.steps, "stop_reason": result.stop_reason})
-        from_first_host(lambda: write_whole(self._finished, note))
+        note = {"last_step": last_step, "steps": result.steps, "stop_reason": result.stop_reason}
+        text = json.dumps(note | {"best_step": result.best_step})
+        from_first_host(lambda: storage.write_whole(self._finished, text))
 
     def finished_result(self, last_step: int) -> TrainResult | None:
         note = from_first_host(self._read_finished)
         if not note or note["last_step"] != last_step:
             return None
-        folders: dict[str, Any] = {
-            "output_dir": os.fspath(self.path),
-            "export_dir": os.fspath(self.export_dir),
-        }
-        return TrainResult(note["steps"], note["stop_reason"], self.history(note["steps"]), **folders)
+        result = TrainResult(note["steps"], note["stop_reason"], self.history(note["steps"]))
+        result.output_dir, result.export_dir = os.fspath(self.path), os.fspath(self.export_dir)
+        losses = [
+            (one["eval_loss"], one["step"]) for one in result.history if is_number(one.get("eval_loss"))
+        ]
+        lowest = min(losses)[1] if losses and self.config.checkpoint.keep_best else None
+        result.best_step = note.get("best_step", lowest)  # 0.1.0 didn't note it
+        return result
 
     def _read_finished(self) -> dict[str, Any] | None:
+        """None too if the export is gone or cut off, so that it is made again."""
+        text = storage.read_if_there(self._finished)
         try:
-            return json.loads(self._finished.read_text()) if self.export_dir.exists() else None
-        except (FileNotFoundError, json.JSONDecodeError):
+            note = json.loads(text or "")
+        except ValueError:
             return None
+        return note if Destination(self.export_dir).is_whole() else None
 
     def _write_config(self, text: str) -> None:
         Destination(self.export_dir).check()  # now, and not after hours of training
         target = self.path / "config.yaml"
-        if target.exists() and not target.read_bytes().startswith(_HEADER.encode()):
+        if (found := storage.read_if_there(target)) is not None and not found.startswith(_HEADER.encode()):
             raise UserError(
                 f"{target} wasn't written by a run, and the run would replace it. Rename it, or choose "
                 "another output_dir."
             )
-        self._finished.unlink(missing_ok=True)
-        write_whole(target, _HEADER + text)
+        with storage.explained(self._finished):
+            storage.retried(self._finished.unlink, missing_ok=True)
+        storage.write_whole(target, _HEADER + text)
 
 
 _HEADER = "# The resolved config of this run. `kithara-lite train --config` with it repeats the run.\n"

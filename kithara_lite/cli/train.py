@@ -1,17 +1,19 @@
 """`kithara-lite train`."""
 
 import argparse
+from collections.abc import Iterator
 from typing import Any
 
+from kithara_lite.cli.main import RUN_AGAIN
+
 TAKES_CONFIG = True
-RUN_AGAIN = 75  # EX_TEMPFAIL: saved and stopped early, so a scheduler should run the same command again
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """The config says everything."""
 
 
-def run(args: argparse.Namespace) -> dict[str, Any]:
+def run(args: argparse.Namespace) -> Iterator[dict[str, Any]]:
     from kithara_lite.data.from_config import check_training_files
 
     check_training_files(args.config)  # before the seconds that importing JAX takes
@@ -23,12 +25,14 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
     trainer = Trainer.from_config(args.config)
     trainer._run.started, trainer._run.model_is_wanted = process_start(), False
     result = trainer.train()
-    if result.stop_reason in PAUSED:
-        raise SystemExit(RUN_AGAIN)
-    return {
+    yield {
         "steps": result.steps,
+        "stop_reason": result.stop_reason,
+        "saved_step": result.saved_step,
         "loss": result.loss,
         "eval_loss": result.eval_loss,
         "output_dir": result.output_dir,
         "export_dir": result.export_dir,
     }
+    if result.stop_reason in PAUSED:
+        raise SystemExit(RUN_AGAIN)

@@ -48,16 +48,23 @@ class TrainResult:
     data_wait_fraction: float = 0.0
     output_dir: str | None = None
     export_dir: str | None = None
+    best_step: int | None = None  # where `keep_best` chose the result
+
+    @property
+    def saved_step(self) -> int:
+        """The step whose weights are the result."""
+        return self.steps if self.best_step is None else self.best_step
 
     @property
     def loss(self) -> float | None:
         """The last update's training loss."""
-        return self._last("loss")
+        return next((record["loss"] for record in reversed(self.history) if "loss" in record), None)
 
     @property
     def eval_loss(self) -> float | None:
-        """The last evaluation's loss."""
-        return self._last("eval_loss")
+        """The held-out loss of the weights of `saved_step`. None if they weren't evaluated."""
+        at_that_step = (record for record in reversed(self.history) if record["step"] == self.saved_step)
+        return next((record["eval_loss"] for record in at_that_step if "eval_loss" in record), None)
 
     def __repr__(self) -> str:
         names = ("steps", "stop_reason", "loss", "eval_loss", "export_dir")
@@ -71,9 +78,6 @@ class TrainResult:
         from kithara_lite.reporting.report import notebook_summary  # which imports this module
 
         return notebook_summary(self)
-
-    def _last(self, key: str) -> float | None:
-        return next((record[key] for record in reversed(self.history) if key in record), None)
 
 
 class Callback:

@@ -39,8 +39,10 @@ def outcome(result: TrainResult) -> dict[str, str]:
     updates = [record for record in result.history if "loss" in record]
     evaluations = [record for record in result.history if "eval_loss" in record]
     lines = {}
+    if result.best_step is not None:
+        lines["Weights kept"] = f"step {result.best_step:,}, the best on the held-out data"
     if evaluations:
-        lines["Held-out loss"] = _change(evaluations, "eval_loss") + _held_out_notes(evaluations)
+        lines["Held-out loss"] = _held_out_loss(evaluations, result.saved_step)
     if updates:
         lines["Training loss"] = _change(updates, "loss")
         lines["Trained on"] = f"{updates[-1]['tokens']:,} tokens in {format_duration(updates[-1]['seconds'])}"
@@ -59,10 +61,16 @@ def _change(records: list[Record], key: str) -> str:
     return " -> ".join(format_loss(record[key]) for record in ends)
 
 
-def _held_out_notes(evaluations: list[Record]) -> str:
-    first, last = evaluations[0]["eval_loss"], evaluations[-1]["eval_loss"]
-    if len(evaluations) == 1 or not (is_number(first) and is_number(last) and first > 0):
-        return ""
-    lowest, step = min((one["eval_loss"], one["step"]) for one in evaluations if is_number(one["eval_loss"]))
-    note = f"; lowest {format_loss(lowest)} at step {step:,}" if lowest < last else ""
-    return f" ({last / first - 1:+.1%}){note}"
+def _held_out_loss(evaluations: list[Record], saved_step: int) -> str:
+    """From the start to the weights that were saved, and never to others."""
+    last = evaluations[-1]
+    at_last = f"{format_loss(last['eval_loss'])} at step {last['step']:,}"
+    so_far = [record for record in evaluations if record["step"] <= saved_step]
+    if not so_far or so_far[-1]["step"] != saved_step:
+        return f"not measured at step {saved_step:,}; it was {at_last}"
+    text, first, saved = _change(so_far, "eval_loss"), so_far[0]["eval_loss"], so_far[-1]["eval_loss"]
+    if len(so_far) > 1 and is_number(first) and is_number(saved) and first > 0:
+        lowest, step = min((one["eval_loss"], one["step"]) for one in so_far if is_number(one["eval_loss"]))
+        text += f" ({saved / first - 1:+.1%})"
+        text += f"; lowest {format_loss(lowest)} at step {step:,}" if lowest < saved else ""
+    return text + (f"; later {at_last}" if last["step"] > saved_step else "")

@@ -40,15 +40,17 @@ class History:
     def mark_time(self) -> None:
         self.tally.seconds = time.perf_counter() - self._clock_zero
 
-    def add_steps(self, span: Span, stacked: Metrics) -> None:
-        """Waits for that dispatch. Its updates share its time equally."""
-        metrics, began = jax.device_get(stacked), self.tally.seconds
+    def add_steps(self, span: Span, stacked: Metrics) -> list[Record]:
+        """Waits for that dispatch, and returns its records. Its updates share its time equally."""
+        metrics, began, known = jax.device_get(stacked), self.tally.seconds, len(self.records)
         self.mark_time()
         for offset, step in enumerate(range(span.start + 1, span.stop + 1)):
             values: Record = {
                 name: None if stack is None else stack[offset].item() for name, stack in metrics.items()
             }
-            self.skipped_in_a_row = values.pop("skipped_in_a_row")
+            if not values.pop("made"):
+                break
+            self.skipped_in_a_row, skipped = values.pop("skipped_in_a_row"), values.pop("skipped")
             self.tally.step, self.tally.tokens = step, self.tally.tokens + values.pop("tokens")
             seconds = began + (self.tally.seconds - began) * (offset + 1) / (span.stop - span.start)
             record = {
@@ -58,7 +60,8 @@ class History:
                 "tokens": self.tally.tokens,
                 "seconds": seconds,
             }
-            self._publish("on_step", record | ({"skipped": True} if self.skipped_in_a_row else {}))
+            self._publish("on_step", record | ({"skipped": True} if skipped else {}))
+        return self.records[known:]
 
     def add_evaluation(self, means: dict[str, float]) -> None:
         tally = self.tally

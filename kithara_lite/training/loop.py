@@ -5,30 +5,34 @@ from collections.abc import Callable, Iterator
 from contextlib import closing
 from dataclasses import dataclass
 
-from kithara_lite.errors import UserError
+from kithara_lite.console import warn
+from kithara_lite.errors import TemporaryError
 from kithara_lite.models.network import Batch
 from kithara_lite.training.checkpoints import Checkpointer
+from kithara_lite.training.divergence import DivergenceWatch
 from kithara_lite.training.feed import Feed, Span
 from kithara_lite.training.history import History
 from kithara_lite.training.profiler import Profiler
 from kithara_lite.training.step import Metrics
 from kithara_lite.training.stopping import Decision, StopRequests
 
+_InFlight = deque[tuple[Span, Batch, Metrics]]
+
 
 @dataclass(frozen=True)
 class Loop:
     dispatch: Callable[[Batch, int], Metrics]  # starts some updates, and returns at once
     evaluate: Callable[[], dict[str, float]] | None
-    save: Callable[[], None]
+    save: Callable[[], None]  # unless the weights are ruined, which `divergence` then says
     feed: Feed
     history: History
     stop: StopRequests
+    divergence: DivergenceWatch
     checkpointer: Checkpointer | None
     profiler: Profiler | None
     last_step: int
     eval_every: int | None
     early_stopping: int | None
-    max_skipped: int
 
     def run(self) -> str:
         """Train to `last_step` or until told to stop, save, and say why it ended."""
@@ -38,28 +42,24 @@ class Loop:
         finally:
             if self.profiler:
                 self.profiler._stop()
+        if self.history.skipped_in_a_row == self.last_step:
+            self.divergence.give_up("every update was skipped, as its loss or gradient was not finite")
         self.save()
         if self.checkpointer:
             self.checkpointer.wait()
-        if reason == "diverged":
-            raise UserError(
-                f"The {self.history.skipped_in_a_row} updates up to step {self.history.tally.step} were "
-                "skipped, as their loss or gradient was not finite. The weights are still the last good "
-                "ones. Lower optimizer.learning_rate, or set model.precision to mixed_bfloat16 or float32."
-            )
-        return reason
+        return "diverged" if self.divergence.failure else reason
 
     def _train(self, first_step: int) -> str:
-        in_flight: deque[tuple[Span, Metrics]] = deque()
+        in_flight: _InFlight = deque()
         self._profile(0)
         with closing(self.feed.prefetched(self._spans(first_step))) as dispatches:
             try:
                 for span, batches in dispatches:
-                    in_flight.append((span, self.dispatch(batches, span.stop - span.start)))
+                    in_flight.append((span, batches, self.dispatch(batches, span.stop - span.start)))
                     # A dispatch is read only once the next is queued, so the device never idles.
                     self._record(in_flight, leave=1)
                     decision = self._poll()
-                    if decision.save or self._pauses_at(span.stop, first_step) or self._is_diverged():
+                    if decision.save or self._pauses_at(span.stop, first_step) or self.divergence.failure:
                         self._record(in_flight, leave=0)
                         self._profile(span.stop - first_step)
                         if reason := self._pause(decision):
@@ -68,9 +68,11 @@ class Loop:
                 self._record(in_flight, leave=0)  # after an error too, so that the log matches the weights
         return "finished"
 
-    def _record(self, in_flight: deque[tuple[Span, Metrics]], leave: int) -> None:
+    def _record(self, in_flight: _InFlight, leave: int) -> None:
         while len(in_flight) > leave:
-            self.history.add_steps(*in_flight.popleft())
+            span, batches, metrics = in_flight.popleft()
+            updates = self.history.add_steps(span, metrics)
+            self.divergence.see(updates, batches, self.history.skipped_in_a_row)
 
     def _poll(self) -> Decision:
         if self.history.stop_asked:
@@ -82,16 +84,19 @@ class Loop:
     def _pause(self, decision: Decision) -> str | None:
         """With the device idle: evaluate and save as needed. Returns the reason to stop, if there is one."""
         step = self.history.tally.step
-        if self._is_diverged():
+        if self.divergence.failure:
             return "diverged"
         reason = "finished" if step == self.last_step else decision.stop_reason
         if self.evaluate and (reason in ("finished", "callback") or _divides(self.eval_every, step)):
             self.history.add_evaluation(self.evaluate())
             reason = reason or ("early_stopping" if self._out_of_patience() else self._poll().stop_reason)
         if not reason and (decision.save or self._saves_at(step) or self._is_best_to_keep()):
-            self.save()
+            try:
+                self.save()
+            except TemporaryError as error:
+                warn(f"{error}\nTraining goes on, and the next save will try again.")
         self.history.mark_time()
-        return reason
+        return "diverged" if self.divergence.failure else reason
 
     def _spans(self, first_step: int) -> Iterator[Span]:
         start = first_step
@@ -108,9 +113,6 @@ class Loop:
     def _profile(self, steps_made: int) -> None:
         if self.profiler:
             self.profiler._reach(steps_made)
-
-    def _is_diverged(self) -> bool:
-        return self.history.skipped_in_a_row >= self.max_skipped
 
     def _saves_at(self, step: int) -> bool:
         return self.checkpointer is not None and _divides(self.checkpointer.save_interval_steps, step)

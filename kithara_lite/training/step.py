@@ -33,9 +33,12 @@ class TrainStep:
     seed: int = 0
     offload_optimizer: bool = False
     compiler_options: Mapping[str, Any] = field(default_factory=dict)
+    max_skipped: int = 20  # after so many skipped updates in a row, the state stays as it is
 
-    def update(self, state: TrainState, frozen: Weights, batch: Batch) -> tuple[TrainState, Metrics]:
-        """One update, from a batch [passes, rows, seq]."""
+    def update(
+        self, state: TrainState, frozen: Weights, batch: Batch, is_trial: Array
+    ) -> tuple[TrainState, Metrics]:
+        """One update, from a batch [passes, rows, seq]. A trial gives the metrics and changes nothing."""
         scales_loss = self.network.precision == "mixed_float16"
         scale = state.loss_scale.value if scales_loss else 1.0
         count = jnp.maximum(self.objective.count(batch), 1)
@@ -44,22 +47,29 @@ class TrainStep:
             gradients = optax.tree.scale(1 / scale, gradients)
         grad_norm = optax.tree.norm(gradients)
         finite = jnp.isfinite(grad_norm) & jnp.isfinite(sums["loss"])
+        # An overflow that a smaller scale may cure is how the scale is found, and no sign of trouble.
+        is_trouble = ~jnp.isfinite(sums["loss"]) | (scale <= 1)
+        is_made = ~is_trial & (state.skipped_in_a_row < self.max_skipped)
 
         apply = self._apply_offloaded if self.offload_optimizer else self._apply
-        weights, optimizer, learning_rate = apply(gradients, state.weights, state.optimizer, finite)
-        new_state = TrainState(
-            step=state.step + 1,
-            weights=weights,
-            optimizer=optimizer,
-            loss_scale=state.loss_scale.after(finite) if scales_loss else state.loss_scale,
-            skipped_in_a_row=jnp.where(finite, 0, state.skipped_in_a_row + 1),
+        weights, optimizer, learning_rate = apply(gradients, state.weights, state.optimizer, finite & is_made)
+        counters = (
+            state.step + 1,
+            state.loss_scale.after(finite) if scales_loss else state.loss_scale,
+            jnp.where(finite, 0, state.skipped_in_a_row + is_trouble),
+        )
+        step, loss_scale, skipped_in_a_row = optax.tree.where(
+            is_made, counters, (state.step, state.loss_scale, state.skipped_in_a_row)
         )
         metrics = {name: total / count for name, total in sums.items()} | {
             "grad_norm": grad_norm,
             "learning_rate": learning_rate,
             "tokens": jnp.count_nonzero(batch["segments"]),
-            "skipped_in_a_row": new_state.skipped_in_a_row,
+            "made": is_made,
+            "skipped": ~finite,
+            "skipped_in_a_row": skipped_in_a_row,
         }
+        new_state = TrainState(step, weights, optimizer, loss_scale, skipped_in_a_row)
         return new_state, metrics | ({"loss_scale": scale} if scales_loss else {})
 
     def _apply(self, gradients: Weights, weights: Weights, optimizer: Any, finite: Array) -> _Applied:
@@ -120,21 +130,22 @@ class TrainStep:
     ) -> tuple[TrainState, Metrics]:
         """The first `steps` updates of batches [steps_per_dispatch, ...], and their stacked metrics.
 
-        `steps` is a value and not a shape, so stopping short for an evaluation compiles nothing new.
+        With `steps` of 0, -1, -2 and so on, it makes a trial of batch 0, 1, 2 instead. `steps` is a value and
+        not a shape, so neither that nor stopping short for an evaluation compiles anything new.
         """
-        most = self.shape.steps_per_dispatch
+        most, is_trial, first = self.shape.steps_per_dispatch, steps <= 0, jnp.maximum(-steps, 0)
         if most == 1:
-            state, metrics = self.update(state, frozen, _take(batches, 0))
+            state, metrics = self.update(state, frozen, _take(batches, 0), is_trial)
             return state, jax.tree.map(lambda value: value[None], metrics)
         update = jax.jit(self.update)
 
         def advance(index: Array, carry: tuple[TrainState, Metrics]) -> tuple[TrainState, Metrics]:
-            state, metrics = update(carry[0], frozen, _take(batches, index))
+            state, metrics = update(carry[0], frozen, _take(batches, index), is_trial)
             return state, jax.tree.map(lambda stack, value: stack.at[index].set(value), carry[1], metrics)
 
-        _, one = jax.eval_shape(update, state, frozen, _take(batches, 0))
+        _, one = jax.eval_shape(update, state, frozen, _take(batches, 0), is_trial)
         blank = jax.tree.map(lambda value: jnp.zeros(most, value.dtype), one)
-        return jax.lax.fori_loop(0, steps, advance, (state, blank))
+        return jax.lax.fori_loop(first, first + jnp.maximum(steps, 1), advance, (state, blank))
 
     @cached_property
     def abstract_state(self) -> TrainState:

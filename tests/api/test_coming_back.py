@@ -55,8 +55,13 @@ def test_a_run_that_only_got_worse_keeps_its_start_and_can_be_given_more_steps(f
     trainer = make_trainer(tmp_path, folder, ROWS, overrides)
     result = trainer.train()
     assert (result.steps, result.stop_reason) == (2, "early_stopping")
-    assert trainer.evaluate() == curve(result, "eval_loss")[0] < result.eval_loss
-    assert "never lowered the held-out loss" in capsys.readouterr().err
+    first, *_, last = curve(result, "eval_loss")
+    assert trainer.evaluate() == first == result.eval_loss < last
+    printed = capsys.readouterr()
+    assert "never lowered the held-out loss" in printed.err
+    assert f"{first:.4f}; later {last:.4f} at step 2" in printed.out
+    recalled = make_trainer(tmp_path, folder, ROWS, overrides).train()
+    assert (recalled.steps, recalled.saved_step, recalled.eval_loss) == (2, 0, first)
 
     longer = overrides | {"train.steps": 9}
     other_data = {"data.eval": write_jsonl(tmp_path / "other.jsonl", ROWS[:2])}

@@ -5,7 +5,7 @@ import signal
 
 import pytest
 
-from kithara_lite import Callback, Trainer, UserError
+from kithara_lite import Callback, Checkpointer, Trainer, UserError
 from kithara_lite.training.run_folder import RunFolder
 from tests.support.small_runs import assert_same_run, small_config, steps_of
 from tests.support.tiny_models import tiny_model
@@ -138,6 +138,39 @@ def test_a_failed_last_save_fails_the_run(train, stopped_at_seven, tmp_path):
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert (folder / "checkpoints/7").is_dir()
     assert not (folder / "adapter").exists()
+
+
+def test_a_run_whose_folder_is_deleted_stops_and_writes_nothing_more(train, tmp_path):
+    folder, seen = tmp_path / "run", []
+    callbacks = [At(2, lambda: shutil.rmtree(folder)), At(6, lambda: seen.append(6))]
+    with pytest.raises(UserError, match="was deleted"):
+        train(folder, {"checkpoint.every_steps": None}, callbacks)
+    assert not folder.exists() and not seen
+
+
+def test_a_finished_run_makes_a_cut_off_export_again(train, unbroken, tmp_path):
+    folder = copy_of(unbroken, tmp_path)
+    weights = folder / "adapter/adapter_model.safetensors"
+    weights.write_bytes(weights.read_bytes()[:1000])
+    assert train(folder).steps == 12
+    assert_same_run(folder, unbroken)
+
+
+def test_a_bucket_that_is_down_for_one_save_does_not_end_the_run(
+    train, unbroken, tmp_path, monkeypatch, capsys
+):
+    errors, real = [ConnectionResetError("reset by peer")], Checkpointer._make_room
+
+    def make_room(self, step, record):
+        with self._explaining_failure(step):
+            if errors:
+                raise errors.pop()
+        return real(self, step, record)
+
+    monkeypatch.setattr(Checkpointer, "_make_room", make_room)
+    train(tmp_path)
+    assert "Could not save step 3" in capsys.readouterr().err
+    assert_same_run(tmp_path, unbroken)
 
 
 def test_a_time_limit_saves_and_stops(train, tmp_path):

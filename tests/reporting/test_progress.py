@@ -62,6 +62,13 @@ def test_the_end_tells_what_changed_and_where_the_result_is(capsys):
     assert "\x1b" not in out and "\r" not in out
 
 
+def test_a_paused_run_does_not_show_an_earlier_held_out_loss_as_its_result(capsys):
+    result = TrainResult(2, "signal", [evaluation(0, 4.0), update(1), update(2)])
+    Progress().on_end(result)
+    assert result.eval_loss is None
+    assert "not measured at step 2; it was 4.0000 at step 0" in capsys.readouterr().out
+
+
 @pytest.mark.parametrize("width", [20, 100])
 def test_a_terminal_bar_fits_its_line_and_gives_the_cursor_back(monkeypatch, width):
     terminal = Console(file=io.StringIO(), force_terminal=True, width=width, _environ={"TERM": "xterm"})
