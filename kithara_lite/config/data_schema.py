@@ -1,16 +1,32 @@
 """The `data` section of the config."""
 
-from typing import Annotated, Self
+from collections.abc import Callable
+from typing import Annotated, Any, Self
 
 from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
 from kithara_lite.config.section import Section
 
 
+class SourceConfig(Section):
+    path: str
+    """A file, a glob or a hub data set."""
+    prompt: str | None = None
+    """In place of `data.prompt`, for this source."""
+    completion: str | None = None
+    """In place of `data.completion`."""
+    chat: bool | None = None
+    """In place of `data.chat`."""
+    encoding: str | None = None
+    """In place of `data.encoding`."""
+    weight: PositiveFloat | None = None
+    """Its share of the examples, as in `data.weights`. Beside it, an entry with no weight has 1."""
+
+
 class DataConfig(Section):
-    train: str | list[str] | None = None
-    """A file, a glob, a list of them, or a hub data set."""
-    eval: Annotated[float, Field(gt=0, lt=1)] | str | list[str] | None = Field(
+    train: str | list[str | SourceConfig] | None = None
+    """A file, a glob, a hub data set, or a list. An entry may be a mapping with its own templates."""
+    eval: Annotated[float, Field(gt=0, lt=1)] | str | list[str | SourceConfig] | None = Field(
         default=None, union_mode="left_to_right"
     )
     """The same, or a fraction held out of `train`."""
@@ -18,8 +34,8 @@ class DataConfig(Section):
     """A template over the columns, such as `"Message: {text}\\nIntent:"`."""
     completion: str | None = None
     """A template over the columns, such as `" {category}"`."""
-    chat: bool = False
-    """Wrap prompt and completion as one exchange in the chat template."""
+    chat: bool | None = None
+    """Wrap prompt and completion as one chat exchange. Default: as the model was trained, else false."""
     chat_template: str | None = None
     """A Jinja file or a shipped name. Default: the tokenizer's."""
     chat_template_args: dict[str, bool | int | str] = Field(default_factory=dict)
@@ -37,13 +53,33 @@ class DataConfig(Section):
     skip_broken: bool = False
     """Leave out and count the records that can't be used, instead of stopping at the first."""
     encoding: str | None = None
-    """The files' encoding, such as `shift_jis`. Default: UTF-8, UTF-16 or Windows-1252, as detected."""
+    """The files' encoding, such as `shift_jis`. Default: detected, and named in the summary."""
+
+    def sources(self, key: str) -> list[SourceConfig]:
+        """The entries of "train" or "eval", each as a mapping. A fraction has none."""
+        value = getattr(self, key)
+        entries = value if isinstance(value, list) else [value] if value and isinstance(value, str) else []
+        return [SourceConfig(path=entry) if isinstance(entry, str) else entry for entry in entries]
+
+    def with_paths(self, change: Callable[[str, int, str], str]) -> Self:
+        """A copy in which each path of `train` and `eval` is `change(key, position in its list, path)`."""
+
+        def changed(key: str, value: Any, position: int = 0) -> Any:
+            if isinstance(value, list):
+                return [changed(key, entry, position) for position, entry in enumerate(value)]
+            if isinstance(value, SourceConfig):
+                return value.model_copy(update={"path": change(key, position, value.path)})
+            return change(key, position, value) if isinstance(value, str) else value
+
+        return self.model_copy(update={key: changed(key, getattr(self, key)) for key in ("train", "eval")})
 
     @model_validator(mode="after")
     def _check_together(self) -> Self:
         entries = len(self.train) if isinstance(self.train, list) else 1
         if self.weights is not None and len(self.weights) != entries:
             raise ValueError(f"data.weights needs one number for each of the {entries} entries of data.train")
+        if self.weights is not None and any(source.weight for source in self.sources("train")):
+            raise ValueError("data.weights and an entry's own weight say the same thing. Keep one of them")
         if self.streaming and (self.max_examples or isinstance(self.eval, float)):
             raise ValueError(
                 "data.streaming can't go with data.max_examples or a fraction as data.eval, which need all "

@@ -28,7 +28,10 @@ class Dataset:
     """Tokenised examples. The first six arguments are Kithara's; the rest are the config's `data` keys.
 
     `source` is a file, a glob, a hub data set, a list of those, a list of rows, or a pandas, `datasets` or
-    Ray data set. `custom_formatting_fn` takes a row and returns a row, or a string of plain text.
+    Ray data set. An entry of a list of files may be a mapping of `path` and its own `prompt`, `completion`,
+    `chat`, `encoding` and `weight`.
+
+    `custom_formatting_fn` takes a row and returns a row, or a string of plain text.
     `column_mapping` then maps our name to your column, as in `{"prompt": "question"}`.
     """
 
@@ -57,8 +60,8 @@ class Dataset:
     ) -> None:
         if not isinstance(max_seq_len, int) or max_seq_len < 2:
             raise UserError(f"max_seq_len is {max_seq_len!r}. It must be a whole number, 2 or more.")
-        if self._task == "text" and (prompt or chat or chat_template):
-            raise UserError("Plain text has no prompt or chat template. Use SFTDataset for those.")
+        if self._task == "text" and chat_template:
+            raise UserError("Plain text has no chat template. Use SFTDataset for one.")
         if streaming and self.is_preference:
             raise UserError("Preference pairs can't be streamed. Set data.streaming=false.")
         self.tokenizer = choose_tokenizer(tokenizer, tokenizer_handle)
@@ -67,13 +70,16 @@ class Dataset:
         template = find_template(self.tokenizer, chat_template)
         mapping = tuple(sorted((column_mapping or {}).items()))
         shaper = Shaper(self._task, prompt, completion, chat, bool(template), mapping)
-        encoder = Encoder(
-            self.tokenizer, shaper, template, chat_template_args or {}, max_seq_len, skip_broken
-        )
-        opener = SourceOpener(shaper.knows_columns, encoding, streaming, splits)
+        opener = SourceOpener(shaper, encoding, streaming, splits)
         sources = opener.open(source)
         if custom_formatting_fn:
             sources = [opener.formatted(one, custom_formatting_fn) for one in sources]
+        shapers, variables = [one.shaper for one in sources], chat_template_args or {}
+        encoder = Encoder(self.tokenizer, shapers, template, variables, max_seq_len, skip_broken)
+        if any(one.weight for one in sources):
+            if weights is not None:
+                raise UserError("weights and a source's own weight say the same thing. Keep one of them.")
+            weights = [one.weight or 1.0 for one in sources]
         if weights is not None and (len(weights) != len(sources) or not all(w > 0 for w in weights)):
             raise UserError(f"data.weights needs a positive number for each of the {len(sources)} sources.")
 
@@ -81,7 +87,9 @@ class Dataset:
         self._source_names = [one.name for one in sources]
         self._source_digests = [[part.digest() for part in one.parts] for one in sources]
         cache = cache_folder(os.fspath(cache_dir) if cache_dir else None) / "tokens"
-        self._cache_entry = cache / _hash(encoder.digest(), encoding, self._source_digests)
+        self._cache_entry = cache / _hash(
+            encoder.digest(), [one.encoding for one in sources], self._source_digests
+        )
         self._selection_notes: list[str] = []
         self.stream = Stream(sources, weights, encoder) if streaming else None
         if self.stream:  # its first window stands in for the whole in summaries
@@ -208,6 +216,16 @@ class Dataset:
     def chat_template(self) -> str | None:
         """The template that the examples were rendered with, if any was."""
         return self._encoder.template if (self.store.index["kind"] == CHAT).any() else None
+
+    @property
+    def prompt_format(self) -> dict[str, Any]:
+        """The `data` keys that made prompts of rows, where set. Of several sources, the first with any."""
+        formats = (
+            {key: getattr(shaper, key) for key in ("prompt", "completion", "chat") if getattr(shaper, key)}
+            for shaper in self._encoder.shapers
+        )
+        variables = dict(self._encoder.template_variables)
+        return next(filter(None, formats), {}) | ({"chat_template_args": variables} if variables else {})
 
     @property
     def stop_token_ids(self) -> tuple[int, ...]:

@@ -15,7 +15,7 @@ from kithara_lite.data.tokenizer import PieceTokenizer
 from kithara_lite.errors import UserError
 
 # Raise this whenever the same input would give other tokens, so that old caches aren't used.
-_VERSION = 3
+_VERSION = 4
 _BATCH_RECORDS, _BATCH_CHARACTERS = 2000, 2_000_000
 
 
@@ -42,7 +42,7 @@ class _Draft(NamedTuple):
 @dataclasses.dataclass
 class Encoder:
     tokenizer: Any
-    shaper: Shaper
+    shapers: list[Shaper]  # one for each source
     template: str | None
     template_variables: Mapping[str, Any]
     seq_len: int
@@ -62,7 +62,7 @@ class Encoder:
 
     def digest(self) -> str:
         """A hash of everything but the rows that decides the tokens."""
-        settings = [_VERSION, dataclasses.astuple(self.shaper), self.seq_len, self.skip_broken]
+        settings = [_VERSION, list(map(dataclasses.astuple, self.shapers)), self.seq_len, self.skip_broken]
         tokens = [self._pieces.digest(), self.tokenizer.bos_token, self._eos]
         text = json.dumps(
             [settings, tokens, self.template, self.template_variables], sort_keys=True, default=str
@@ -85,7 +85,7 @@ class Encoder:
     def _draft_record(self, record: Record, notes: Notes) -> list[_Draft]:
         note = partial(notes.add, place=record.place)
         try:
-            examples, unused = self.shaper.examples(record.row)
+            examples, unused = self.shapers[record.source].examples(record.row)
             drafts = [self._draft(example, note) for example in examples]
         except Dropped as reason:
             note(f"Rows dropped because {reason}")

@@ -40,10 +40,22 @@ def find_files(name: str) -> list[str]:
         return [str(folder / file)]
     if "://" in name:
         return _find_in_bucket(name)
+    return local_files(name)
+
+
+def local_files(name: str) -> list[str]:
+    """The files on this machine that a path or a glob names. Brackets that are in a name match themselves."""
     path = os.path.expanduser(name)
     if os.path.isfile(path):
         return [path]
-    return sorted(match for match in glob.glob(path, recursive=True) if os.path.isfile(match))
+    folder = os.path.dirname(path)
+    while folder and not os.path.isdir(folder):
+        folder = os.path.dirname(folder)
+    rest = path.removeprefix(folder)
+    for pattern in dict.fromkeys((rest.replace("[", "[[]"), rest)):
+        if files := sorted(filter(os.path.isfile, glob.glob(glob.escape(folder) + pattern, recursive=True))):
+            return files
+    return []
 
 
 def _find_in_bucket(name: str) -> list[str]:

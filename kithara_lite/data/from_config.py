@@ -5,7 +5,7 @@ from typing import Any
 
 from kithara_lite.config.schema import Config
 from kithara_lite.data.datasets import Dataset, PreferenceDataset, SFTDataset
-from kithara_lite.data.sources import Name, locate
+from kithara_lite.data.sources import locate
 from kithara_lite.errors import UserError
 
 
@@ -13,9 +13,8 @@ def check_training_files(config: Config) -> None:
     """Quick, so that a mistyped name is refused before anything is downloaded."""
     if not config.data.train:
         raise UserError("data.train is not set. Give it a file of examples: data.train=mine.jsonl")
-    for names in (config.data.train, config.data.eval):
-        for name in _names(names) if isinstance(names, str | list) else ():
-            locate(name)
+    for source in config.data.sources("train") + config.data.sources("eval"):
+        locate(source.path)
 
 
 def datasets_from_config(config: Config, tokenizer: Any) -> tuple[Dataset | None, Dataset | None]:
@@ -26,7 +25,7 @@ def datasets_from_config(config: Config, tokenizer: Any) -> tuple[Dataset | None
         max_seq_len=data.seq_len,
         prompt=data.prompt,
         completion=data.completion,
-        chat=data.chat,
+        chat=bool(data.chat),
         chat_template=data.chat_template,
         chat_template_args=data.chat_template_args,
         skip_broken=data.skip_broken,
@@ -36,13 +35,13 @@ def datasets_from_config(config: Config, tokenizer: Any) -> tuple[Dataset | None
     train: Dataset | None = None
     held_out: Dataset | None = None
     if data.train:
-        train = build(_names(data.train), weights=data.weights, streaming=data.streaming)
+        train = build(data.sources("train"), weights=data.weights, streaming=data.streaming)
     if isinstance(data.eval, float):
         if train is None:
             raise UserError("data.eval is a fraction of data.train, which isn't set. Set it, or name a file.")
         train, held_out = train.split(data.eval, seed)
     elif data.eval:
-        held_out = build(_names(data.eval), splits=("validation", "test"))
+        held_out = build(data.sources("eval"), splits=("validation", "test"))
     if train and data.max_examples:
         train = train.sample(data.max_examples, seed)
     if train and held_out:
@@ -50,7 +49,3 @@ def datasets_from_config(config: Config, tokenizer: Any) -> tuple[Dataset | None
     if data.packing:
         return train and train.to_packed_dataset(), held_out and held_out.to_packed_dataset()
     return train, held_out
-
-
-def _names(names: str | list[str]) -> list[Name]:
-    return [Name(name) for name in ([names] if isinstance(names, str) else names)]

@@ -12,6 +12,10 @@ class BrokenRecord(Exception):
     """One record can't be used. Whoever knows its place reports it, or skips it if that was asked for."""
 
 
+class WrongColumns(BrokenRecord):
+    """A row's columns don't fit. Its neighbours' are likely the same, so skipping it may mend nothing."""
+
+
 class Dropped(Exception):
     """A sound record holds nothing to learn. It is left out, and counted under this reason."""
 
@@ -70,6 +74,11 @@ class Notes:
 def column_key(name: object) -> str:
     """Column names match whatever their case and spacing."""
     return re.sub(r"[\s_-]+", "_", str(name).strip()).casefold()
+
+
+def is_missing(value: object) -> bool:
+    """Null, or the NaN that pandas writes for an empty cell."""
+    return value is None or (isinstance(value, float) and value != value)
 
 
 def excerpt(value: object, width: int = 60) -> str:

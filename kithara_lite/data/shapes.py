@@ -1,12 +1,12 @@
 """Recognise what kind of row this is, and make the example that it stands for."""
 
-import json
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, Literal, NamedTuple
 
+from kithara_lite.data.columns import field_columns, fill, find_column, listed, template_fields
 from kithara_lite.data.messages import as_list, as_text, read_messages, read_tools
 from kithara_lite.data.records import (
     BrokenRecord,
@@ -40,12 +40,12 @@ _METADATA = re.compile(
     r"(.*_)?(id|idx|index|url|meta|metadata|source|title|author|date|timestamp|dump|path|count|score)"
     r"|language|lang|license|unnamed.*"
 )
-_FIELD = re.compile(r"\{\{|\}\}|\{([^{}\"'\n]+)\}")
 
 
 class _Layout(NamedTuple):
     shape: Literal["messages", "prompt", "alpaca", "text"]
-    columns: dict[str, Any]  # a part of the example, or a template's field -> the row's own column
+    columns: dict[str, Any]  # a part of the example -> the row's own column
+    fields: dict[str, Any]  # a template's field -> the row's own column
     unused: tuple[str, ...]
 
 
@@ -67,9 +67,13 @@ class Shaper:
                     f"column_mapping has the key {ours}. It maps our name to your column, as in "
                     f'{{"prompt": "question"}}. {suggest(ours, known)}'
                 )
+        if self.task == "text" and (self.prompt or self.chat):
+            raise UserError("Plain text has no prompt and isn't chat. Use SFTDataset for those.")
         if self.task == "preference" and self.completion is not None:
             raise UserError("data.completion doesn't apply to dpo, which reads chosen and rejected.")
-        if self.completion is not None and not _fields(self.prompt) + _fields(self.completion):
+        if self.completion is not None and not template_fields(self.prompt) + template_fields(
+            self.completion
+        ):
             raise UserError('data.prompt and data.completion name no column. Write one in braces: "{text}".')
 
     def knows_columns(self, columns: list[str]) -> bool:
@@ -92,7 +96,7 @@ class Shaper:
         cells = {part: row[column] for part, column in layout.columns.items()}
         for part, template in (("prompt", self.prompt), ("completion", self.completion)):
             if template is not None:
-                cells[part] = _fill(template, cells, layout.columns)
+                cells[part] = fill(template, row, layout.fields)
         if layout.shape == "text":
             return [Text(as_text(cells.get("completion", cells.get("text")), "the text"))], layout.unused
         if self.task == "preference":
@@ -173,21 +177,20 @@ def _conversation(cells: dict[str, Any], messages: list[Message]) -> Conversatio
 def _recognise(shaper: Shaper, names: tuple[Any, ...]) -> _Layout:
     by_key = {column_key(name): name for name in names}
     if len(by_key) < len(names):
-        raise BrokenRecord(f"two of its columns differ only in case or spacing: {_listed(names)}")
+        raise BrokenRecord(f"two of its columns differ only in case or spacing: {listed(names)}")
     found = {part: by_key[key] for part, keys in _COLUMNS.items() for key in reversed(keys) if key in by_key}
     for ours, theirs in shaper.mapping:
-        found["completion" if ours == "answer" else ours] = _find_column(theirs, by_key, "column_mapping")
-    fields = {}
+        found["completion" if ours == "answer" else ours] = find_column(theirs, by_key, "column_mapping")
+    fields: dict[str, Any] = {}
     for part, template in (("prompt", shaper.prompt), ("completion", shaper.completion)):
         if template is not None:
             found.pop(part, None)
-            for field in _fields(template):
-                name = field if column_key(field) in by_key else re.split(r"[.\[]", field)[0]
-                fields[f"{{{field}}}"] = _find_column(name, by_key, f"data.{part}")
+            fields |= field_columns(template, by_key, f"data.{part}")
 
     shape, parts = _choose_shape(shaper, found, by_key)
-    columns = {part: found[part] for part in parts if part in found} | fields
-    return _Layout(shape, columns, tuple(str(name) for name in names if name not in columns.values()))
+    columns = {part: found[part] for part in parts if part in found}
+    used = [*columns.values(), *fields.values()]
+    return _Layout(shape, columns, fields, tuple(str(name) for name in names if name not in used))
 
 
 def _choose_shape(shaper: Shaper, found: dict[str, Any], by_key: dict[str, Any]) -> tuple[Any, list[str]]:
@@ -218,7 +221,7 @@ def _choose_shape(shaper: Shaper, found: dict[str, Any], by_key: dict[str, Any])
 
 
 def _nothing_fits(task: Task, names: list[str]) -> str:
-    problem = f"its columns ({_listed(names)}) aren't a known shape"
+    problem = f"its columns ({listed(names)}) aren't a known shape"
     if task == "preference":
         return f"{problem}. dpo needs prompt, chosen and rejected"
     if task == "text":
@@ -236,40 +239,3 @@ def _nothing_fits(task: Task, names: list[str]) -> str:
         f'  data:\n    prompt: "{{{first}}}\\n{last}:"\n    completion: " {{{last}}}"\n'
         f'For plain text, set only completion: "{{{first}}}"'
     )
-
-
-def _listed(names: Iterable[Any]) -> str:
-    return ", ".join(str(name)[:40] for name in list(names)[:30]) or "none"
-
-
-def _find_column(name: str, by_key: dict[str, Any], setting: str) -> Any:
-    if column_key(name) not in by_key:
-        raise BrokenRecord(
-            f"{setting} names the column {name}, which is missing or null. "
-            f"The columns found are {_listed(by_key.values())}"
-        )
-    return by_key[column_key(name)]
-
-
-def _fields(template: str | None) -> list[str]:
-    return [field for field in _FIELD.findall(template or "") if field]
-
-
-def _fill(template: str, cells: dict[str, Any], columns: dict[str, Any]) -> str:
-    def replace(match: re.Match[str]) -> str:
-        if not match[1]:
-            return match[0][0]
-        value = cells[match[0]]
-        # {answers.text[0]} reaches into a cell, unless a column has that very name.
-        whole = column_key(match[1]) == column_key(columns[match[0]])
-        for step in [] if whole else re.findall(r"[.\[]([^.\[\]]+)", match[1]):
-            try:
-                value = value[step] if isinstance(value, Mapping) else as_list(value, step)[int(step)]
-            except (LookupError, ValueError, BrokenRecord):
-                raise BrokenRecord(f"{match[0]} finds nothing in {excerpt(cells[match[0]])}") from None
-        value = value.tolist() if hasattr(value, "tolist") else value
-        if isinstance(value, dict | list):
-            return json.dumps(value, ensure_ascii=False, default=str)
-        return as_text(value, match[0])
-
-    return _FIELD.sub(replace, template)

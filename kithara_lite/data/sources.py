@@ -6,17 +6,21 @@ import json
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import IO, Any
 
+from pydantic import ValidationError
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
+from kithara_lite.config.data_schema import SourceConfig
 from kithara_lite.console import console, say
-from kithara_lite.data.csv_reader import KnowsColumns, read_csv
+from kithara_lite.data.columns import template_fields
+from kithara_lite.data.csv_reader import read_csv
 from kithara_lite.data.files import file_digest, file_suffix, find_files, open_bytes, open_text
 from kithara_lite.data.json_reader import read_json
 from kithara_lite.data.records import BrokenRecord, Notes, Record, Text
+from kithara_lite.data.shapes import Shaper
 from kithara_lite.errors import UserError, suggest
 
 _JSON, _CSV, _TEXT = (".jsonl", ".json", ".ndjson"), (".csv", ".tsv"), (".txt", ".md")
@@ -25,10 +29,6 @@ _PASSAGE_CHARACTERS = 250_000
 _HUB_NAME = re.compile(
     r"(?:hf://(?:datasets/)?)?(?P<path>.+?)(?::(?P<config>[\w.-]+))?(?:@(?P<split>[\w.-]+))?"
 )
-
-
-class Name(str):
-    """The name of a file or a data set. In a list, a bare string might be a text instead."""
 
 
 @dataclass(frozen=True)
@@ -45,11 +45,14 @@ class Source:
 
     name: str
     parts: list[Part]
+    shaper: Shaper
+    encoding: str | None = None
+    weight: float | None = None
 
 
 @dataclass(frozen=True)
 class SourceOpener:
-    knows_columns: KnowsColumns
+    shaper: Shaper
     encoding: str | None
     streaming: bool
     splits: Sequence[str]  # the splits of a hub data set to look for, when its name gives none
@@ -57,19 +60,36 @@ class SourceOpener:
     def open(self, source: Any) -> list[Source]:
         if isinstance(source, str | os.PathLike):
             return [self._open_named(os.fspath(source))]
+        if isinstance(source, SourceConfig | Mapping) and _is_source(source):
+            return [self._open_entry(source)]
         if isinstance(source, list | tuple) and source and all(map(_is_source, source)):
             return [opened for item in source for opened in self.open(item)]
-        return [Source("the rows given", [self._rows_part(source, "row")])]
+        return [Source("the rows given", [self._rows_part(source, "row")], self.shaper)]
+
+    def _open_entry(self, entry: SourceConfig | Mapping[str, Any]) -> Source:
+        """A source with settings of its own."""
+        if isinstance(entry, Mapping):
+            try:
+                entry = SourceConfig.model_validate({**entry, "path": os.fspath(entry["path"])})
+            except ValidationError as error:
+                problem, keys = error.errors()[0], ", ".join(SourceConfig.model_fields)
+                raise UserError(
+                    f"The source {entry['path']}, {problem['loc'][0]}: {problem['msg']}. It takes {keys}."
+                ) from None
+        own = entry.model_dump(include={"prompt", "completion", "chat"}, exclude_none=True)
+        opener = replace(self, shaper=replace(self.shaper, **own), encoding=entry.encoding or self.encoding)
+        return replace(opener._open_named(entry.path), weight=entry.weight)
 
     def _open_named(self, name: str) -> Source:
         if paths := locate(name):
             digest = partial(file_digest, whole=not self.streaming)
-            return Source(name, [Part(partial(self._read_file, p), partial(digest, p)) for p in paths])
+            parts = [Part(partial(self._read_file, path), partial(digest, path)) for path in paths]
+            return Source(name, parts, self.shaper, self.encoding)
         match = _HUB_NAME.fullmatch(name)
         assert match is not None
         path = os.path.expanduser(match["path"])
         rows = self._load_data_set(name, path, match["config"], match["split"])
-        return Source(name, [self._rows_part(rows, f"{name}, row")])
+        return Source(name, [self._rows_part(rows, f"{name}, row")], self.shaper)
 
     def _read_file(self, path: str, notes: Notes) -> Iterator[Record]:
         suffix = file_suffix(path)
@@ -80,7 +100,7 @@ class SourceOpener:
             if suffix in _JSON:
                 yield from read_json(file, path)
             elif suffix in _CSV:
-                yield from read_csv(file, path, self.knows_columns, notes)
+                yield from read_csv(file, path, self.shaper.knows_columns, notes)
             else:
                 yield from _read_passages(file, path)
 
@@ -134,7 +154,7 @@ class SourceOpener:
 
             return Part(read, lambda: _rows_digest(read(Notes()), whole=not self.streaming))
 
-        return Source(source.name, [format_part(part) for part in source.parts])
+        return replace(source, parts=[format_part(part) for part in source.parts])
 
 
 def locate(name: str) -> list[str]:
@@ -176,11 +196,24 @@ def read_all(sources: list[Source], notes: Notes) -> Iterator[Record]:
 
 def _is_source(item: Any) -> bool:
     """Whether an item of a list is a source of its own, and not a row."""
-    if isinstance(item, str) and not isinstance(item, Name):
+    if isinstance(item, Mapping):
+        # A row may have a column `path` too, but not beside templates, nor beside settings alone.
+        path = item.get("path")
+        suffix = file_suffix(os.fspath(path)) if isinstance(path, str | os.PathLike) else ".none"
+        templates = [item[key] for key in ("prompt", "completion") if isinstance(item.get(key), str)]
+        has_settings = any(map(template_fields, templates)) or set(item) <= {
+            "path",
+            "chat",
+            "encoding",
+            "weight",
+        }
+        return has_settings and (suffix in _SUFFIXES or not suffix[1:].isalpha())
+    if isinstance(item, str):
         return (
             file_suffix(item) in _SUFFIXES or bool(re.fullmatch(r"\S*[/*]\S*", item)) or os.path.isdir(item)
         )
-    return isinstance(item, Name | os.PathLike) or hasattr(item, "columns") or hasattr(item, "column_names")
+    is_table = hasattr(item, "columns") or hasattr(item, "column_names")
+    return is_table or isinstance(item, SourceConfig | os.PathLike)
 
 
 def _not_found(name: str) -> str:

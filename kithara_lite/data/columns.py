@@ -1,0 +1,68 @@
+"""Find a row's columns by name, and fill templates such as "Message: {text}" from them."""
+
+import json
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from kithara_lite.data.messages import as_list, as_text
+from kithara_lite.data.records import BrokenRecord, WrongColumns, column_key, excerpt, is_missing
+from kithara_lite.errors import UserError
+
+_FIELD = re.compile(r"\{\{|\}\}|\{([^{}\"'\n]+)\}")
+
+
+def listed(names: Iterable[Any]) -> str:
+    return ", ".join(str(name)[:40] for name in list(names)[:30]) or "none"
+
+
+def find_column(name: str, by_key: Mapping[str, Any], setting: str) -> Any:
+    """`by_key` has each of the row's columns under its `column_key`."""
+    if column_key(name) not in by_key:
+        raise WrongColumns(
+            f"{setting} names the column {name}, which is missing or null. "
+            f"The columns found are {listed(by_key.values())}"
+        )
+    return by_key[column_key(name)]
+
+
+def template_fields(template: str | None) -> list[str]:
+    return [field for field in _FIELD.findall(template or "") if field]
+
+
+def field_columns(template: str, by_key: Mapping[str, Any], setting: str) -> dict[str, Any]:
+    """The column of each field. {answers.text[0]} reaches into a cell, if no column is so named."""
+    return {
+        field: find_column(
+            field if column_key(field) in by_key else re.split(r"[.\[]", field)[0], by_key, setting
+        )
+        for field in template_fields(template)
+    }
+
+
+def fill(template: str, row: Mapping[Any, Any], columns: Mapping[str, Any]) -> str:
+    def replace(match: re.Match[str]) -> str:
+        if not match[1]:
+            return match[0][0]
+        value = cell = row[columns[match[1]]]
+        whole = column_key(match[1]) == column_key(columns[match[1]])
+        for step in [] if whole else re.findall(r"[.\[]([^.\[\]]+)", match[1]):
+            try:
+                value = value[step] if isinstance(value, Mapping) else as_list(value, step)[int(step)]
+            except (LookupError, ValueError, BrokenRecord):
+                raise BrokenRecord(f"{match[0]} finds nothing in {excerpt(cell)}") from None
+        value = value.tolist() if hasattr(value, "tolist") else value
+        if isinstance(value, dict | list):
+            return json.dumps(value, ensure_ascii=False, default=str)
+        return as_text(value, match[0])
+
+    return _FIELD.sub(replace, template)
+
+
+def fill_template(template: str, row: Mapping[Any, Any]) -> str:
+    """The prompt that training would make of this row."""
+    by_key = {column_key(name): name for name, value in row.items() if not is_missing(value)}
+    try:
+        return fill(template, row, field_columns(template, by_key, "The prompt template"))
+    except BrokenRecord as error:
+        raise UserError(f"{error}.") from None
