@@ -1,11 +1,10 @@
 """Find a row's columns by name, and fill templates such as "Message: {text}" from them."""
 
-import json
 import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from kithara_lite.data.messages import as_list, as_text
+from kithara_lite.data.cells import as_json, as_list, as_text, plain
 from kithara_lite.data.records import BrokenRecord, WrongColumns, column_key, excerpt, is_missing
 from kithara_lite.errors import UserError
 
@@ -51,10 +50,7 @@ def fill(template: str, row: Mapping[Any, Any], columns: Mapping[str, Any]) -> s
                 value = value[step] if isinstance(value, Mapping) else as_list(value, step)[int(step)]
             except (LookupError, ValueError, BrokenRecord):
                 raise BrokenRecord(f"{match[0]} finds nothing in {excerpt(cell)}") from None
-        value = value.tolist() if hasattr(value, "tolist") else value
-        if isinstance(value, dict | list):
-            return json.dumps(value, ensure_ascii=False, default=str)
-        return as_text(value, match[0])
+        return as_json(plain(value)) if isinstance(plain(value), dict | list) else as_text(value, match[0])
 
     return _FIELD.sub(replace, template)
 

@@ -10,8 +10,9 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 
-from kithara_lite.data.chat import find_template
-from kithara_lite.data.encoder import CHAT, KINDS, TEXT, Encoder
+from kithara_lite.data.chat import Template, find_template
+from kithara_lite.data.encoder import CHAT, KINDS, OWN_TEMPLATES, SKIPPED, TEXT, Encoder
+from kithara_lite.data.mixing import choose_weights, mix
 from kithara_lite.data.records import Notes
 from kithara_lite.data.shapes import Shaper, Task
 from kithara_lite.data.sources import SourceOpener, read_all
@@ -20,8 +21,6 @@ from kithara_lite.data.streaming import Stream
 from kithara_lite.data.tokenizer import choose_tokenizer, decode, decode_span
 from kithara_lite.errors import UserError
 from kithara_lite.locations import cache_folder
-
-_MAX_MIXED_EXAMPLES = 100_000_000
 
 
 class Dataset:
@@ -76,12 +75,7 @@ class Dataset:
             sources = [opener.formatted(one, custom_formatting_fn) for one in sources]
         shapers, variables = [one.shaper for one in sources], chat_template_args or {}
         encoder = Encoder(self.tokenizer, shapers, template, variables, max_seq_len, skip_broken)
-        if any(one.weight for one in sources):
-            if weights is not None:
-                raise UserError("weights and a source's own weight say the same thing. Keep one of them.")
-            weights = [one.weight or 1.0 for one in sources]
-        if weights is not None and (len(weights) != len(sources) or not all(w > 0 for w in weights)):
-            raise UserError(f"data.weights needs a positive number for each of the {len(sources)} sources.")
+        weights = choose_weights(weights, [one.weight for one in sources])
 
         self._encoder, self._weights = encoder, weights
         self._source_names = [one.name for one in sources]
@@ -102,6 +96,10 @@ class Dataset:
         if not len(examples):
             reasons = self.store.notes.lines() or ["It has no rows."]
             raise UserError("\n".join([f"Nothing to train on in {', '.join(self._source_names)}.", *reasons]))
+        if SKIPPED in self.store.notes.counts and not self.stream:
+            for number in np.setdiff1d(np.arange(len(sources)), self.store.index["source"]):
+                lost = f"With data.skip_broken, nothing is left of {sources[number].name}."
+                raise UserError("\n".join([lost, *self.store.notes.lines(), OWN_TEMPLATES]))
         self.examples = self._mix(examples)
         if (chat_template or chat_template_args) and not self.chat_template:
             self._selection_notes.append("The chat template isn't used, as no row is chat. See data.chat")
@@ -182,23 +180,10 @@ class Dataset:
             raise UserError(f"{what} needs all the examples first, so it can't go with data.streaming.")
 
     def _mix(self, examples: np.ndarray) -> np.ndarray:
-        """Repeat sources until each has its share. Nothing is left out."""
         if self._weights is None or self.stream:
             return examples
         sources = self.store.index["source"][examples * self.sequences_per_example]
-        groups = [examples[sources == number] for number in range(len(self._weights))]
-        scale = max(len(group) / weight for group, weight in zip(groups, self._weights, strict=True))
-        if scale * sum(self._weights) > _MAX_MIXED_EXAMPLES:
-            raise UserError(
-                f"data.weights make an epoch of over {_MAX_MIXED_EXAMPLES:,} examples. Even them out."
-            )
-        mixed = []
-        for name, group, weight in zip(self._source_names, groups, self._weights, strict=True):
-            if not len(group):
-                raise UserError(f"{name} has a weight, but no example to train on. Remove it.")
-            shuffled = np.random.default_rng(0).permutation(group)
-            mixed.append(np.sort(np.resize(shuffled, round(scale * weight))))
-        return np.concatenate(mixed)
+        return mix(examples, sources, self._weights, self._source_names)
 
     @property
     def fingerprint(self) -> str:
@@ -213,7 +198,7 @@ class Dataset:
         return self._cache_entry.with_suffix(f".{self.fingerprint}-{seed}.json")
 
     @property
-    def chat_template(self) -> str | None:
+    def chat_template(self) -> Template | None:
         """The template that the examples were rendered with, if any was."""
         return self._encoder.template if (self.store.index["kind"] == CHAT).any() else None
 

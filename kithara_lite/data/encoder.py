@@ -4,19 +4,37 @@ import dataclasses
 import hashlib
 import itertools
 import json
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from functools import cached_property, partial
+from collections.abc import Iterable, Iterator, Mapping
+from functools import cached_property
 from typing import Any, NamedTuple
 
-from kithara_lite.data.chat import ChatTemplate
-from kithara_lite.data.records import BrokenRecord, Completion, Dropped, Example, Notes, Record, Text
+from kithara_lite.data.chat import ChatTemplate, Template
+from kithara_lite.data.records import (
+    UNUSED,
+    BrokenRecord,
+    Completion,
+    Dropped,
+    Example,
+    Note,
+    Notes,
+    Record,
+    Text,
+    WrongColumns,
+)
 from kithara_lite.data.shapes import Shaper
-from kithara_lite.data.tokenizer import PieceTokenizer
+from kithara_lite.data.tokenizer import Piece, PieceTokenizer
 from kithara_lite.errors import UserError
 
 # Raise this whenever the same input would give other tokens, so that old caches aren't used.
 _VERSION = 4
 _BATCH_RECORDS, _BATCH_CHARACTERS = 2000, 2_000_000
+_MOST_NOTES = 50  # past this many, unused keys are counted together
+_KEYED_CHARACTERS = 100_000  # of a prompt, to compare it with others
+SKIPPED = "Broken rows skipped"
+OWN_TEMPLATES = (
+    "A source of another shape takes its own templates, in place of data.prompt and data.completion:\n"
+    '  train:\n    - {path: a.csv, prompt: "{question}", completion: " {label}"}\n    - b.jsonl'
+)
 
 
 class Sequence(NamedTuple):
@@ -34,7 +52,7 @@ TEXT, COMPLETION, CHAT = range(3)
 class _Draft(NamedTuple):
     """An example as text. Pieces alternate between context and trained, and start with context."""
 
-    pieces: list[str]
+    pieces: list[Piece]
     kind: int
     needs_eos: bool
 
@@ -43,7 +61,7 @@ class _Draft(NamedTuple):
 class Encoder:
     tokenizer: Any
     shapers: list[Shaper]  # one for each source
-    template: str | None
+    template: Template | None
     template_variables: Mapping[str, Any]
     seq_len: int
     skip_broken: bool
@@ -73,61 +91,82 @@ class Encoder:
         """Batches of sequences, in the records' order. A preference pair is two neighbours."""
         batch: list[tuple[Record, list[_Draft]]] = []
         characters = 0
+        working: set[int] = set()  # the sources that have given a row
         for record in records:
-            if drafts := self._draft_record(record, notes):
+            if drafts := self._draft_record(record, notes, record.source in working):
                 batch.append((record, drafts))
-                characters += sum(len(piece) for draft in drafts for piece in draft.pieces)
+                working.add(record.source)
+                characters += sum(len(text) for draft in drafts for piece in draft.pieces for text in piece)
             if len(batch) == _BATCH_RECORDS or characters > _BATCH_CHARACTERS:
                 yield self._tokenise(batch, notes)
                 batch, characters = [], 0
         yield self._tokenise(batch, notes)
 
-    def _draft_record(self, record: Record, notes: Notes) -> list[_Draft]:
-        note = partial(notes.add, place=record.place)
+    def _draft_record(self, record: Record, notes: Notes, source_works: bool) -> list[_Draft]:
+        remarks: list[str] = []
         try:
-            examples, unused = self.shapers[record.source].examples(record.row)
-            drafts = [self._draft(example, note) for example in examples]
+            examples = self.shapers[record.source].examples(record.row, remarks.append)
+            drafts = [self._draft(example, remarks.append) for example in examples]
         except Dropped as reason:
-            note(f"Rows dropped because {reason}")
+            notes.add(f"Rows dropped because {reason}", record.place)
             return []
         except BrokenRecord as error:
-            if not self.skip_broken:
-                skip = "To leave out rows that can't be used, set data.skip_broken=true."
-                raise UserError(f"{record.place}: {error}\n{skip}") from None
-            notes.add("Broken rows skipped", f"{record.place}: {error}")
-            return []
-        for column in unused if len(notes.counts) < 50 else ():
-            note(f"Rows whose column {column[:40]} isn't used")
+            if self.skip_broken:
+                notes.add(SKIPPED, f"{record.place}: {error}")
+                return []
+            advice = "To leave out rows that can't be used, set data.skip_broken=true."
+            if isinstance(error, WrongColumns) and not source_works:
+                advice = OWN_TEMPLATES if len(self.shapers) > 1 else ""
+            raise UserError(f"{record.place}: {error}\n{advice}".strip()) from None
         if len(drafts) == 2 and drafts[0] == drafts[1]:
-            note("Pairs whose chosen and rejected are the same, and teach nothing")
+            remarks.append("Pairs whose chosen and rejected are the same, and teach nothing")
+        if len(notes.counts) + len(remarks) > _MOST_NOTES:
+            fresh = [
+                one for one in dict.fromkeys(remarks) if one.endswith(UNUSED) and one not in notes.counts
+            ]
+            unlisted = set(fresh[max(0, _MOST_NOTES - len(notes.counts)) :])
+            remarks = [
+                f"Rows with yet another key that {UNUSED}" if one in unlisted else one for one in remarks
+            ]
+        for remark in dict.fromkeys(remarks):
+            notes.add(remark, record.place)
         return drafts
 
-    def _draft(self, example: Example, note: Callable[[str], None]) -> _Draft:
+    def _draft(self, example: Example, note: Note) -> _Draft:
         if isinstance(example, Text):
             if not example.text.strip() and not example.before:
                 raise Dropped("the text is empty")
-            draft = _Draft([example.before, example.text], TEXT, example.ends)
+            draft = self._draft_text(example.before, example.text, TEXT, example.ends, note)
         elif isinstance(example, Completion):
             if example.completion.strip() in ("", self._eos):
                 raise Dropped("an answer is empty")
             if not example.prompt.strip():
                 note("Rows whose prompt is empty")
-            draft = _Draft([example.prompt, example.completion], COMPLETION, True)
+            draft = self._draft_text(example.prompt, example.completion, COMPLETION, True, note)
         else:
-            text, spans = self.chat.spans(example, note)
-            edges = [0, *itertools.chain.from_iterable(spans), len(text)]
-            draft = _Draft([text[start:end] for start, end in itertools.pairwise(edges)], CHAT, False)
-        if draft.needs_eos and draft.pieces[1].rstrip().endswith(self._eos):
-            draft.pieces[1] = draft.pieces[1].rstrip().removesuffix(self._eos)
+            draft = _Draft(self.chat.pieces(example, note), CHAT, False)
         try:
-            "".join(draft.pieces).encode()
+            "".join(itertools.chain(*draft.pieces)).encode()
         except UnicodeEncodeError as error:
             near = error.object[max(0, error.start - 20) : error.end + 10]
-            raise BrokenRecord(f"its text isn't valid Unicode at {near!a}. Save the file as UTF-8") from None
+            raise BrokenRecord(
+                f"its text isn't valid Unicode at {near!a}. Save the file as UTF-8, or set data.encoding"
+            ) from None
         return draft
 
+    def _draft_text(self, context: str, trained: str, kind: int, needs_eos: bool, note: Note) -> _Draft:
+        if needs_eos and trained.rstrip().endswith(self._eos):
+            trained = trained.rstrip().removesuffix(self._eos)
+        if self._eos in context or self._eos in trained:  # such text is often rendered beforehand
+            note(f"Rows with {self._eos} inside their text, where it is the EOS token")
+        return _Draft([[context], [trained]], kind, needs_eos)
+
     def _tokenise(self, batch: list[tuple[Record, list[_Draft]]], notes: Notes) -> list[Sequence]:
-        tokenised = iter(self._pieces.encode([draft.pieces for _, drafts in batch for draft in drafts]))
+        flat = [draft for _, drafts in batch for draft in drafts]
+        limits = [
+            None if draft.kind == TEXT else 2 * self.seq_len for draft in flat
+        ]  # only text is kept whole
+        tokenised = iter(self._pieces.encode([draft.pieces for draft in flat], limits))
         sequences: list[Sequence] = []
         for record, drafts in batch:
             whole = [self._join(draft, next(tokenised), record.source) for draft in drafts]
@@ -152,8 +191,8 @@ class Encoder:
             pieces[0] = opening + (pieces[0] if draft.kind == COMPLETION else [])
         if draft.needs_eos:
             pieces[1].append(self._eos_id)
-        prompt = draft.pieces[1] if draft.kind == TEXT else "".join(draft.pieces[: len(pieces) // 2 * 2 - 1])
-        key = _key(" ".join(prompt.casefold().split()))
+        prompt = draft.pieces[1:] if draft.kind == TEXT else draft.pieces[: len(pieces) // 2 * 2 - 1]
+        key = _key(" ".join("".join(itertools.chain(*prompt))[:_KEYED_CHARACTERS].casefold().split()))
         return Sequence(list(itertools.chain(*pieces)), list(map(len, pieces)), source, key, draft.kind)
 
     def _cut(self, sequence: Sequence) -> Sequence:

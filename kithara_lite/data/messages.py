@@ -1,144 +1,203 @@
-"""Bring OpenAI and ShareGPT conversations into the one form that chat templates expect."""
+"""Bring OpenAI and ShareGPT conversations into the one form that chat templates expect.
 
-import json
+Each key of a message, a part or a call is taken out as it is read. Whatever is left is named in a note.
+"""
+
 from collections.abc import Mapping
 from typing import Any
 
-from kithara_lite.data.json_reader import TypedFloat, parse_json
-from kithara_lite.data.records import BrokenRecord, Message, excerpt
+from kithara_lite.data.cells import as_json, as_list, as_object, as_text, parse_cell, plain
+from kithara_lite.data.records import BrokenRecord, Message, Note, excerpt, is_missing, unused
 
 MAX_MESSAGES = 2000
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
+_CALLERS = ("function_call", "tool_call")  # speakers whose text is a call
 _ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
     **dict.fromkeys(("user", "human"), "user"),
-    **dict.fromkeys(("assistant", "gpt", "model", "bot", "chatgpt", "function_call"), "assistant"),
-    **dict.fromkeys(("tool", "function", "observation", "ipython"), "tool"),
+    **dict.fromkeys(("assistant", "gpt", "model", "bot", "chatgpt", *_CALLERS), "assistant"),
+    **dict.fromkeys(("tool", "function", "observation", "ipython", "tool_response"), "tool"),
 }
+# The keys that mark a message or a part, each with its value for "trained".
+_FLAGS = {
+    **dict.fromkeys(("weight", "train", "training", "loss", "loss_weight", "loss_scale", "loss_mask"), 1),
+    "masked": 0,
+}
+_TEXT_TYPES = (None, "text", "input_text", "output_text")
+_MEDIA_TYPES = ("image", "image_url", "input_image", "audio", "input_audio", "video", "input_file")
 
 
-def as_text(value: Any, what: str) -> str:
-    """A cell as it was typed. Numbers and truth values are answers too."""
-    if isinstance(value, str):
-        return value
-    if isinstance(value, TypedFloat):
-        return value.spelling
-    value = value.tolist() if hasattr(value, "tolist") else value
-    if isinstance(value, bool):
-        return json.dumps(value)
-    if value is None or value != value:
-        raise BrokenRecord(f"{what} has no value")
-    if isinstance(value, Mapping | list | tuple | bytes):
-        raise BrokenRecord(f"{what} should be text, but is {excerpt(value)}")
-    return str(value)
-
-
-def as_list(value: Any, what: str) -> list[Any]:
-    """A list, also when a table holds it as JSON text or as an array."""
-    if isinstance(value, str):
-        value = _parse_inner_json(value, what) if value.strip() else []
-    value = value.tolist() if hasattr(value, "tolist") else value
-    if not isinstance(value, list | tuple):
-        raise BrokenRecord(f"{what} should be a list, but is {excerpt(value)}")
-    return list(value)
-
-
-def _parse_inner_json(text: str, what: str) -> Any:
-    try:
-        return parse_json(text)
-    except BrokenRecord as error:
-        raise BrokenRecord(f"in {what}, {error}") from None
-
-
-def _as_object(value: Any, what: str) -> Mapping[str, Any]:
-    value = _parse_inner_json(value, what) if isinstance(value, str) else value
-    if not isinstance(value, Mapping):
-        raise BrokenRecord(f"{what} should be an object, but is {excerpt(value)}")
-    return value
-
-
-def read_messages(value: Any, column: str) -> list[Message]:
+def read_messages(value: Any, column: str, note: Note) -> list[Message]:
     turns = as_list(value, column)
     if len(turns) > MAX_MESSAGES:
         raise BrokenRecord(f"it has {len(turns):,} messages, and the limit is {MAX_MESSAGES:,}")
-    messages = [_read_message(turn, f"message {number}") for number, turn in enumerate(turns, 1)]
-    _link_results_to_calls(messages)
+    messages: list[Message] = []
+    for number, turn in enumerate(turns, 1):
+        what = f"message {number}"
+        if isinstance(turn, str) and turn.lstrip().startswith("{"):
+            turn = parse_cell(turn, what)
+        if not isinstance(turn, Mapping):
+            raise BrokenRecord(f"{what} should be an object with a role and content, but is {excerpt(turn)}")
+        keys = _keys(turn)
+        speaker = str(_take(keys, "role", "from")).strip().lower()
+        message = _read_message(speaker, keys, what, note)
+        if messages and _continues(messages[-1], message, speaker):
+            messages[-1]["tool_calls"] = messages[-1].get("tool_calls", []) + message["tool_calls"]
+            note("Rows where a tool call joins the assistant's turn before it")
+        else:
+            messages.append(message)
     return messages
 
 
-def _read_message(turn: Any, what: str) -> Message:
-    if not isinstance(turn, Mapping):
-        raise BrokenRecord(f"{what} should be an object with a role and content, but is {excerpt(turn)}")
-    # Parquet gives every message the keys of all the others, as nulls.
-    turn = {str(key).strip().lower(): value for key, value in turn.items() if value is not None}
-    speaker = str(turn.get("role", turn.get("from"))).strip().lower()
+def _continues(earlier: Message, message: Message, speaker: str) -> bool:
+    """Whether a bare call belongs to the turn before it. Had that turn closed, no call would follow."""
+    is_bare_call = not message["content"] and set(message) - {"weight"} == {"role", "content", "tool_calls"}
+    same_turn = earlier["role"] == "assistant" and earlier.get("weight") == message.get("weight")
+    return is_bare_call and same_turn and (speaker in _CALLERS or "tool_calls" in earlier)
+
+
+def _keys(mapping: Mapping[Any, Any]) -> dict[str, Any]:
+    """A copy to take keys out of. Tables give every object the keys of all the others, as nulls."""
+    present = [(str(key).strip().lower(), value) for key, value in mapping.items() if not is_missing(value)]
+    if len(keys := dict(present)) < len(present):
+        raise BrokenRecord(f"two keys differ only in case or spacing: {excerpt(list(mapping))}")
+    return keys
+
+
+def _take(keys: dict[str, Any], *names: str) -> Any:
+    return next((keys.pop(name) for name in names if name in keys), None)
+
+
+def _name_the_rest(keys: dict[str, Any], owner: str, note: Note) -> None:
+    for key in keys:
+        note(unused(f"{owner} key", key))
+
+
+def _take_flag(keys: dict[str, Any], what: str) -> bool | None:
+    """Whether it is marked as trained or as context. None if it isn't marked."""
+    marks = {key: plain(keys.pop(key)) for key in _FLAGS if key in keys}
+    for key, mark in marks.items():
+        if mark not in (0, 1):
+            raise BrokenRecord(f"{what} has the {key} {excerpt(mark)}; use 1 or 0, or true or false")
+    verdicts = {mark == _FLAGS[key] for key, mark in marks.items()}
+    if len(verdicts) > 1:
+        raise BrokenRecord(f"{what} is marked both as trained and as context: {marks}. Keep one")
+    return verdicts.pop() if verdicts else None
+
+
+def _read_message(speaker: str, keys: dict[str, Any], what: str, note: Note) -> Message:
     if speaker not in _ROLES:
         raise BrokenRecord(f"{what} has the role {excerpt(speaker)}; use system, user, assistant or tool")
-    role, content = _ROLES[speaker], turn.get("content", turn.get("value"))
-    calls = as_list(turn.get("tool_calls", []), f"{what}'s tool_calls")
-    if "function_call" in turn:
-        calls.append(turn["function_call"])
-    if speaker == "function_call":
-        parsed = _parse_inner_json(content, what) if isinstance(content, str) else content
-        calls, content = parsed if isinstance(parsed, list) else [parsed], None
-    if role == "tool" and isinstance(content, Mapping):
-        content = json.dumps(content, ensure_ascii=False, default=str)
+    role, content = _ROLES[speaker], plain(_take(keys, "content", "value"))
+    calls = as_list(keys.pop("tool_calls", []), f"{what}'s tool_calls")
+    if "function_call" in keys:
+        calls.append(keys.pop("function_call"))
+    if speaker in _CALLERS:
+        parsed = parse_cell(content, what) if isinstance(content, str) else content
+        calls, content = calls + (parsed if isinstance(parsed, list) else [parsed]), None
+    if role == "tool" and isinstance(content, Mapping | list) and not _is_parts(content):
+        content = as_json(content)
 
-    message: Message = {"role": role, "content": "" if calls and content is None else _content(content, what)}
+    flag = _take_flag(keys, what)
+    parts = [] if calls and content is None else _read_parts(content, what, note)
+    message: Message = {"role": role, "content": "".join(text for text, _ in parts)}
     if calls:
         if role != "assistant":
             raise BrokenRecord(f"{what} calls a tool, which only the assistant can")
-        message["tool_calls"] = [_read_call(call, f"{what}'s tool call") for call in calls]
+        message["tool_calls"] = [_read_call(call, f"{what}'s tool call", note) for call in calls]
     for key in ("name", "tool_call_id", *REASONING_KEYS):
-        if key in turn:
-            message[key] = as_text(turn[key], f"{what}'s {key}")
-    weight = next((turn[key] for key in ("weight", "train", "loss") if key in turn), 1)
-    if weight not in (0, 1):
-        raise BrokenRecord(f"{what} has the weight {excerpt(weight)}; use 1, or 0 for context")
-    return message if weight else {**message, "weight": 0}
+        if key in keys:
+            message[key] = as_text(keys.pop(key), f"{what}'s {key}")
+    _name_the_rest(keys, "message", note)
+    if role == "assistant":
+        return message | _what_is_trained(parts, flag is not False, bool(calls))
+    if flag or any(mark for _, mark in parts):
+        note(f"Rows with a {role} turn marked as trained, though only the assistant's turns are")
+    return message
 
 
-def _content(content: Any, what: str) -> str:
-    content = content.tolist() if hasattr(content, "tolist") else content
+def _what_is_trained(parts: list[tuple[str, bool | None]], default: bool, has_calls: bool) -> Message:
+    """A part's own mark comes before its message's."""
+    pieces = [""]
+    for text, mark in parts:
+        if text and (default if mark is None else mark) != (len(pieces) % 2 == 0):
+            pieces.append("")
+        pieces[-1] += text
+    if not "".join(pieces[1::2]) and not (default and (has_calls or not pieces[0])):
+        return {"weight": 0}
+    return {"pieces": pieces} if any(pieces[::2]) else {}
+
+
+def _is_parts(result: Any) -> bool:
+    """Whether a tool's result is a list of content parts, and not data that happens to be a list."""
+
+    def is_part(item: Any) -> bool:
+        keys = {key for key in item if item[key] is not None} if isinstance(item, Mapping) else set()
+        if "type" not in keys:
+            return keys == {"text"}
+        return item["type"] in _MEDIA_TYPES or (
+            item["type"] in _TEXT_TYPES and bool(keys & {"text", "value"})
+        )
+
+    return isinstance(result, list) and bool(result) and all(map(is_part, result))
+
+
+def _read_parts(content: Any, what: str, note: Note) -> list[tuple[str, bool | None]]:
+    """The text of each part, with its mark."""
     if not isinstance(content, list):
-        return as_text(content, f"{what}'s content")
-    texts = []
+        return [(as_text(content, f"{what}'s content"), None)]
+    parts: list[tuple[str, bool | None]] = []
     for part in content:
-        if isinstance(part, Mapping):
-            if part.get("type") not in (None, "text", "input_text", "output_text"):
-                raise BrokenRecord(f"{what} has a part of type {excerpt(part['type'])}; only text is trained")
-            part = part.get("text")
-        texts.append(as_text(part, f"a part of {what}"))
-    return "".join(texts)
+        if isinstance(part, str):
+            parts.append((part, None))
+            if len(parts) > 1:
+                note("Rows where a message is a list of strings, joined with nothing between")
+            continue
+        if not isinstance(part, Mapping):
+            raise BrokenRecord(f"{what}'s content should be text or text parts, but is {excerpt(content)}")
+        keys, name = _keys(part), f"a part of {what}"
+        if (kind := keys.pop("type", None)) not in _TEXT_TYPES:
+            raise BrokenRecord(f"{what} has a part of type {excerpt(kind)}; only text is trained")
+        parts.append((as_text(_take(keys, "text", "value", "content"), name), _take_flag(keys, name)))
+        _name_the_rest(keys, "part", note)
+    return parts
 
 
-def _read_call(call: Any, what: str) -> dict[str, Any]:
-    call = _as_object(call, what)
-    function = _as_object(call.get("function") or call, what)
-    # OpenAI keeps the arguments as JSON text, which a template would encode a second time.
-    arguments = _as_object(function.get("arguments") or {}, f"{what}'s arguments")
-    name = as_text(function.get("name"), f"{what}'s name")
-    identity = as_text(call["id"], f"{what}'s id") if call.get("id") else None
+def _read_call(call: Any, what: str, note: Note) -> dict[str, Any]:
+    keys = _keys(as_object(call, what))
+    function = _keys(as_object(inner, what)) if (inner := keys.pop("function", None)) else keys
+    name = as_text(function.pop("name", None), f"{what}'s name")
+    arguments: Mapping[str, Any] = {}
+    for place in (function, keys):
+        for key in ("arguments", "parameters", "args", "input"):
+            # OpenAI keeps the arguments as JSON text, which a template would encode a second time.
+            if key in place and not arguments:
+                arguments = as_object(plain(place.pop(key)) or {}, f"{what}'s {key}")
+    identity = as_text(_take(keys, "id", "call_id") or "", f"{what}'s id")
+    keys.pop("type", None)
+    _name_the_rest(keys | function, "tool call", note)
     return {"id": identity, "type": "function", "function": {"name": name, "arguments": arguments}}
 
 
-def _link_results_to_calls(messages: list[Message]) -> None:
-    """Some templates need the ids and names that the older formats don't have."""
+def link_results_to_calls(messages: list[Message]) -> list[Message]:
+    """A copy with the ids and names that some templates need, and the older formats don't have."""
+    copies = [dict(message) for message in messages]
     waiting: dict[str, str] = {}
     count = 0
-    for message in messages:
+    for message in copies:
         if message["role"] != "tool":
-            waiting = {}
-        for call in message.get("tool_calls", ()):
-            count += 1
-            call["id"] = call["id"] or f"call{count:05}"
-            waiting[call["id"]] = call["function"]["name"]
-        if message["role"] == "tool" and waiting:
+            calls = enumerate(message.get("tool_calls", ()), count + 1)
+            named = [{**call, "id": call["id"] or f"call{number:05}"} for number, call in calls]
+            if named:
+                message["tool_calls"] = named
+            waiting, count = {call["id"]: call["function"]["name"] for call in named}, count + len(named)
+        elif waiting:
             identity = message.setdefault("tool_call_id", next(iter(waiting)))
             if identity in waiting:
                 message.setdefault("name", waiting.pop(identity))
+    return copies
 
 
-def read_tools(value: Any, column: str) -> list[dict[str, Any]] | None:
-    tools = [dict(_as_object(tool, f"an entry of {column}")) for tool in as_list(value, column)]
+def read_tools(value: Any) -> list[dict[str, Any]] | None:
+    tools = [dict(as_object(tool, "an entry of tools")) for tool in as_list(value, "tools")]
     return [tool if "function" in tool else {"type": "function", "function": tool} for tool in tools] or None

@@ -1,11 +1,16 @@
 """What readers hand on: records, the examples made of them, and notes on what was done to them."""
 
 import re
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any, NamedTuple
 
+# A role and content, as templates take them. An assistant's message with "weight": 0 is context only. One
+# that is trained in part has "pieces": its content again, as runs of context, trained, context, ...
 Message = dict[str, Any]
+Note = Callable[[str], None]  # takes a remark on the row in hand, for the summary
+UNUSED = "isn't used"
 
 
 class BrokenRecord(Exception):
@@ -45,8 +50,9 @@ class Completion(NamedTuple):
 
 
 class Conversation(NamedTuple):
-    messages: list[Message]  # an assistant's message with "weight": 0 is context only
+    messages: list[Message]
     tools: list[dict[str, Any]] | None = None
+    variables: Mapping[str, Any] | None = None  # the row's own, for the chat template
 
 
 Example = Text | Completion | Conversation
@@ -68,6 +74,10 @@ class Notes:
             f"{text}: {count:,} ({'first: ' if count > 1 else ''}{self.first_places[text]})"
             for text, count in self.counts.items()
         ]
+
+
+def unused(kind: str, name: object) -> str:
+    return f"Rows whose {kind} {str(name)[:40]} {UNUSED}"
 
 
 @lru_cache(maxsize=1024)

@@ -6,17 +6,19 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, Literal, NamedTuple
 
+from kithara_lite.data.cells import as_text, plain
 from kithara_lite.data.columns import field_columns, fill, find_column, listed, template_fields
-from kithara_lite.data.messages import as_list, as_text, read_messages, read_tools
+from kithara_lite.data.exchanges import Exchange
 from kithara_lite.data.records import (
     BrokenRecord,
-    Completion,
-    Conversation,
     Example,
-    Message,
+    Note,
     Text,
+    WrongColumns,
     column_key,
     excerpt,
+    is_missing,
+    unused,
 )
 from kithara_lite.errors import UserError, suggest
 
@@ -31,10 +33,13 @@ _COLUMNS = {
     "system": ("system", "system_prompt"),
     "history": ("history",),
     "tools": ("tools", "functions"),
+    "chat_template_kwargs": ("chat_template_kwargs",),
     "chosen": ("chosen",),
     "rejected": ("rejected",),
     "text": ("text", "content"),
 }
+_BESIDE_MESSAGES = ["system", "tools", "chat_template_kwargs"]
+_VERDICTS = ("label", "kto_tag")  # false marks a bad answer, in data for unpaired preferences
 # Beside `text`, any other column may be a label that the user means to teach, so we ask.
 _METADATA = re.compile(
     r"(.*_)?(id|idx|index|url|meta|metadata|source|title|author|date|timestamp|dump|path|count|score)"
@@ -46,7 +51,7 @@ class _Layout(NamedTuple):
     shape: Literal["messages", "prompt", "alpaca", "text"]
     columns: dict[str, Any]  # a part of the example -> the row's own column
     fields: dict[str, Any]  # a template's field -> the row's own column
-    unused: tuple[str, ...]
+    unused: tuple[Any, ...]
 
 
 @dataclass(frozen=True)
@@ -70,7 +75,9 @@ class Shaper:
         if self.task == "text" and (self.prompt or self.chat):
             raise UserError("Plain text has no prompt and isn't chat. Use SFTDataset for those.")
         if self.task == "preference" and self.completion is not None:
-            raise UserError("data.completion doesn't apply to dpo, which reads chosen and rejected.")
+            raise UserError(
+                "data.completion doesn't apply to preference pairs, which are chosen and rejected."
+            )
         if self.completion is not None and not template_fields(self.prompt) + template_fields(
             self.completion
         ):
@@ -82,95 +89,57 @@ class Shaper:
         except BrokenRecord:
             return False
 
-    def examples(self, row: Any) -> tuple[list[Example], tuple[str, ...]]:
-        """The row's example (two for a preference pair), and the columns that it didn't use."""
+    def examples(self, row: Any, note: Note) -> list[Example]:
+        """The row's example, or two for a preference pair. Notes each column that they don't use."""
         if isinstance(row, BrokenRecord):
             raise row
         if isinstance(row, Text):
             if self.task == "preference":
-                raise UserError("dpo needs rows with prompt, chosen and rejected, and this is plain text.")
-            return [row], ()
+                raise UserError("Preference pairs need prompt, chosen and rejected, and this is plain text.")
+            return [row]
         if not isinstance(row, Mapping):
             raise BrokenRecord(f"a record should be an object with named columns, but is {excerpt(row)}")
-        layout = _recognise(self, tuple(name for name, value in row.items() if value is not None))
+        layout = self._layout(row)
         cells = {part: row[column] for part, column in layout.columns.items()}
         for part, template in (("prompt", self.prompt), ("completion", self.completion)):
             if template is not None:
                 cells[part] = fill(template, row, layout.fields)
-        if layout.shape == "text":
-            return [Text(as_text(cells.get("completion", cells.get("text")), "the text"))], layout.unused
-        if self.task == "preference":
-            return self._pair(layout, cells), layout.unused
-        if layout.shape == "messages":
-            return [_conversation(cells, read_messages(cells["messages"], "messages"))], layout.unused
-        return [self._exchange(layout, cells, cells["completion"])], layout.unused
+        examples = self._read(layout.shape, cells, note)
+        left = [layout.columns[part] for part in cells if part in layout.columns]
+        for column in layout.unused + tuple(one for one in left if one not in layout.fields.values()):
+            if self.task == "sft" and self.completion is None and column_key(column) in _VERDICTS:
+                _refuse_bad_answer(column, row[column])
+            note(unused("column", column))
+        return examples
 
-    def _exchange(self, layout: _Layout, cells: dict[str, Any], answer: Any) -> Example:
-        prompt = cells["prompt"]
-        if _holds_messages(prompt) or _holds_messages(answer):
-            context = [{**message, "weight": 0} for message in _turns(prompt, "user")]
-            return _conversation(cells, context + _turns(answer, "assistant"))
-        prompt, answer = as_text(prompt, "the prompt"), as_text(answer, "the answer")
-        extra = as_text(cells.get("input", ""), "the input")
-        history = _history(cells.get("history", []))
-        if self.chat or history or (layout.shape == "alpaca" and self.has_template):
-            question = f"{prompt}\n\n{extra}" if extra.strip() else prompt
-            return _conversation(cells, history + _turns(question, "user") + _turns(answer, "assistant"))
-        if layout.shape == "alpaca":
-            system = as_text(cells.get("system", ""), "the system prompt")
-            sections = {"": system, "### Instruction:\n": prompt, "### Input:\n": extra}
-            prompt = "".join(f"{title}{text}\n\n" for title, text in sections.items() if text.strip())
-            prompt += "### Response:\n"
-        return Completion(prompt, answer)
+    def _layout(self, row: Mapping[Any, Any]) -> _Layout:
+        present = tuple(name for name, value in row.items() if not is_missing(value))
+        try:
+            return _recognise(self, present)
+        except WrongColumns:
+            if len(present) == len(row) or not self.knows_columns(list(row)):
+                raise
+        empty = listed(name for name in row if name not in present)
+        raise BrokenRecord(
+            f"its columns ({listed(present)}) aren't enough, with {empty} missing (null or NaN)"
+        )
 
-    def _pair(self, layout: _Layout, cells: dict[str, Any]) -> list[Example]:
-        answers = [cells["chosen"], cells["rejected"]]
-        if layout.shape == "messages":
-            cells["prompt"] = as_list(cells["messages"], "messages")
-        if all(map(_holds_messages, answers)):
-            chosen, rejected = answers = [_turns(answer, "assistant") for answer in answers]
-            shared = 0
-            while shared < min(len(chosen), len(rejected)) - 1 and chosen[shared] == rejected[shared]:
-                shared += 1
-            if any(message["role"] == "user" for message in chosen[:shared]):  # each repeats the prompt
-                cells["prompt"], answers = chosen[:shared], [chosen[shared:], rejected[shared:]]
-        if "prompt" not in cells:
-            raise BrokenRecord(
-                "it has chosen and rejected, but no prompt. Add the column, or set data.prompt"
-            )
-        return [self._exchange(layout, cells, answer) for answer in answers]
+    def _read(self, shape: str, cells: dict[str, Any], note: Note) -> list[Example]:
+        """Takes out of `cells` what it uses."""
+        if shape == "text":
+            return [Text(as_text(cells.pop("completion" if "completion" in cells else "text"), "the text"))]
+        exchange = Exchange(cells, note, self.chat, shape == "alpaca", self.has_template)
+        if self.prompt is None and self.completion is None:
+            exchange.parse_written_messages()
+        return exchange.pair() if self.task == "preference" else [exchange.single()]
 
 
-def _holds_messages(value: Any) -> bool:
-    is_list = isinstance(value, list | tuple) or getattr(value, "ndim", 0) == 1
-    first = value[0] if is_list and len(value) else value
-    return isinstance(first, Mapping) and ("role" in first or "from" in first)
-
-
-def _turns(value: Any, role: str) -> list[Message]:
-    if _holds_messages(value):
-        return read_messages([value] if isinstance(value, Mapping) else value, f"the {role}'s turn")
-    return [{"role": role, "content": as_text(value, f"the {role}'s turn")}]
-
-
-def _history(value: Any) -> list[Message]:
-    """Alpaca's earlier exchanges, as pairs of question and answer."""
-    messages = []
-    for pair in as_list(value, "history"):
-        if len(pair := as_list(pair, "an entry of history")) != 2:
-            raise BrokenRecord(f"history should hold pairs of question and answer, but has {excerpt(pair)}")
-        messages += _turns(pair[0], "user") + _turns(pair[1], "assistant")
-    return messages
-
-
-def _conversation(cells: dict[str, Any], messages: list[Message]) -> Conversation:
-    system = as_text(cells.get("system", ""), "the system prompt")
-    own = messages[0]["content"] if messages and messages[0]["role"] == "system" else None
-    if system.strip() and own is None:
-        messages = _turns(system, "system") + messages
-    elif system.strip() and own != system:
-        raise BrokenRecord("its system column and its system turn differ. Keep one")
-    return Conversation(messages, read_tools(cells.get("tools", []), "tools"))
+def _refuse_bad_answer(column: str, verdict: Any) -> None:
+    if plain(verdict) is False or (isinstance(verdict, str) and verdict.strip().lower() == "false"):
+        raise BrokenRecord(
+            f"its {column} is false, which marks a bad answer (as for KTO), and it would be learned as a "
+            "good one. Keep only the good rows, or rename the column if it means something else"
+        )
 
 
 @lru_cache(maxsize=256)
@@ -188,9 +157,16 @@ def _recognise(shaper: Shaper, names: tuple[Any, ...]) -> _Layout:
             fields |= field_columns(template, by_key, f"data.{part}")
 
     shape, parts = _choose_shape(shaper, found, by_key)
+    if "history" in parts and shape == "prompt" and fields:
+        # Templates say what the prompt holds. A history still leads a chat, unless they print it themselves.
+        parts = [
+            part
+            for part in parts
+            if part != "history" or (shaper.chat and found.get(part) not in fields.values())
+        ]
     columns = {part: found[part] for part in parts if part in found}
     used = [*columns.values(), *fields.values()]
-    return _Layout(shape, columns, fields, tuple(str(name) for name in names if name not in used))
+    return _Layout(shape, columns, fields, tuple(name for name in names if name not in used))
 
 
 def _choose_shape(shaper: Shaper, found: dict[str, Any], by_key: dict[str, Any]) -> tuple[Any, list[str]]:
@@ -204,26 +180,25 @@ def _choose_shape(shaper: Shaper, found: dict[str, Any], by_key: dict[str, Any])
         if shaper.completion is not None or "text" in found:
             return "text", ["text"]
     elif shaper.task == "sft" and "messages" in found and not templated and "prompt" not in mapped:
-        return "messages", ["messages", "system", "tools"]
+        return "messages", ["messages", *_BESIDE_MESSAGES]
     elif has_answer and has_prompt:
         if column_key(found.get("prompt")) == "instruction" and "prompt" not in mapped:
-            return "alpaca", ["prompt", "input", "system", "history", "tools", *answers]
-        in_chat = ["system", "tools"] if shaper.chat else []
-        return "prompt", ["prompt", *answers, *in_chat, *(["input"] if "input" in mapped and in_chat else [])]
+            return "alpaca", ["prompt", *answers, "input", "history", *_BESIDE_MESSAGES]
+        return "prompt", ["prompt", *answers, *mapped.keys() & {"input"}, "history", *_BESIDE_MESSAGES]
     elif has_answer and shaper.task == "preference":
-        return "messages" if "messages" in found else "prompt", ["messages", "system", "tools", *answers]
+        return "messages" if "messages" in found else "prompt", ["messages", *answers, *_BESIDE_MESSAGES]
     elif shaper.task == "sft" and not shaper.chat and not shaper.prompt:
         others = [key for key, name in by_key.items() if name != found.get("text")]
         only_text = "text" in mapped or ("text" in found and all(map(_METADATA.fullmatch, others)))
         if shaper.completion is not None or only_text:
             return "text", [] if templated else ["text"]
-    raise BrokenRecord(_nothing_fits(shaper.task, [str(name).strip() for name in by_key.values()]))
+    raise WrongColumns(_nothing_fits(shaper.task, [str(name).strip() for name in by_key.values()]))
 
 
 def _nothing_fits(task: Task, names: list[str]) -> str:
     problem = f"its columns ({listed(names)}) aren't a known shape"
     if task == "preference":
-        return f"{problem}. dpo needs prompt, chosen and rejected"
+        return f"{problem}. A preference pair needs prompt, chosen and rejected"
     if task == "text":
         return f'{problem}. Name the one with the text: column_mapping={{"text": "{(names or ["..."])[0]}"}}'
     if {"chosen", "rejected"} <= set(map(column_key, names)):

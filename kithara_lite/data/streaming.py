@@ -12,7 +12,7 @@ import numpy as np
 from kithara_lite.console import warn
 from kithara_lite.data.encoder import Encoder
 from kithara_lite.data.packing import Packing, empty_batch, fill_row
-from kithara_lite.data.records import Notes, Record
+from kithara_lite.data.records import UNUSED, Notes, Record
 from kithara_lite.data.sources import Part, Source
 from kithara_lite.data.store import TokenStore
 from kithara_lite.errors import UserError
@@ -124,7 +124,7 @@ class StreamRows:
     def _load(self, number: int, window: list[Record]) -> int:
         self._store = self._stream.tokenise(window)
         for line in self._reading_notes.lines() + self._store.notes.lines():
-            if not line.startswith(("Rows whose column", "Texts split")):
+            if UNUSED not in line and not line.startswith("Texts split"):
                 warn(f"Window {number + 1} of the stream. {line}")
         self._reading_notes.counts.clear()
         count = 0

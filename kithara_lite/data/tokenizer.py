@@ -1,11 +1,18 @@
 """Load a tokenizer, and tokenise text in pieces whose edges no token crosses."""
 
 import hashlib
+import itertools
 import os
-from collections.abc import Sequence
+import re
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from kithara_lite.errors import UserError
+
+_PASSAGE = 250_000  # characters
+_BETWEEN_WORDS = re.compile(r"(?<=[^\W\d_]) (?=[^\W\d_])")
+
+Piece = list[str]  # text, in fragments that are tokenised apart
 
 
 def load_tokenizer(name: str | os.PathLike[str]) -> Any:
@@ -89,19 +96,56 @@ class PieceTokenizer:
                 return token
         return self._neutral_anchor if before else ""
 
-    def encode(self, sequences: list[list[str]]) -> list[list[list[int]]]:
-        """The ids of each piece of each sequence."""
-        anchored = [
-            (self._anchor(before), piece)
-            for pieces in sequences
-            for before, piece in zip(["", *pieces], pieces, strict=False)
+    def encode(
+        self, sequences: list[list[Piece]], limits: Sequence[int | None] = ()
+    ) -> list[list[list[int]]]:
+        """The ids of each piece of each sequence. A long one may stop anywhere past its limit of tokens."""
+        is_short = [sum(map(len, itertools.chain(*pieces))) <= _PASSAGE for pieces in sequences]
+        short = (list(itertools.chain(*pieces)) for pieces in itertools.compress(sequences, is_short))
+        ids = iter(self._encode_after([pair for texts in short for pair in itertools.pairwise(["", *texts])]))
+        return [
+            [[token for _ in piece for token in next(ids)] for piece in pieces]
+            if in_bulk
+            else self._encode_long(pieces, limit)
+            for pieces, in_bulk, limit in itertools.zip_longest(sequences, is_short, limits)
         ]
+
+    def _encode_long(self, pieces: list[Piece], limit: int | None) -> list[list[int]]:
+        """A passage at a time, as the library takes over 100 bytes a character."""
+        results: list[list[int]] = [[] for _ in pieces]
+        before, count = "", 0
+        for ids, piece in zip(results, pieces, strict=True):
+            for passage in (
+                one for text in piece for one in _passages(text, may_cut_words=limit is not None)
+            ):
+                if limit is not None and count > limit:
+                    return results
+                [more] = self._encode_after([(before, passage)])
+                ids += more
+                before, count = passage, count + len(more)
+        return results
+
+    def _encode_after(self, pairs: list[tuple[str, str]]) -> list[list[int]]:
+        """The ids of each text, given the text before it."""
+        anchored = [(self._anchor(before), text) for before, text in pairs]
         anchors = list({anchor for anchor, _ in anchored})
         anchor_ids = dict(zip(anchors, self._encode(anchors), strict=True))
-        results = self._encode([anchor + piece for anchor, piece in anchored])
-        for index, (anchor, piece) in enumerate(anchored):
+        results = self._encode([anchor + text for anchor, text in anchored])
+        for index, (anchor, text) in enumerate(anchored):
             if lead := anchor_ids[anchor]:
                 apart = results[index][: len(lead)] == lead
-                results[index] = results[index][len(lead) :] if apart else self._encode([piece])[0]
-        remaining = iter(results)
-        return [[next(remaining) for _ in pieces] for pieces in sequences]
+                results[index] = results[index][len(lead) :] if apart else self._encode([text])[0]
+        return results
+
+
+def _passages(text: str, may_cut_words: bool) -> Iterator[str]:
+    """Cut between two words, where no token reaches across."""
+    start = 0
+    while len(text) - start > _PASSAGE:
+        reach = start + 2 * _PASSAGE if may_cut_words else len(text)
+        gap = _BETWEEN_WORDS.search(text, start + _PASSAGE, reach)
+        if (end := gap.start() if gap else reach) >= len(text):
+            break
+        yield text[start:end]
+        start = end
+    yield text[start:]

@@ -92,7 +92,8 @@ def test_columns_that_are_not_used_are_named():
     ("row", "options", "message"),
     [
         ({"prompt": "Q", "completion": None}, {}, r"columns \(prompt\)"),
-        ({"prompt": "Q", "completion": float("nan")}, {}, "answer has no value"),
+        ({"prompt": "Q", "completion": float("nan")}, {}, "completion missing"),
+        ({"prompt": "Q", "completion": np.float32("nan")}, {}, "answer has no value"),
         ({"prompt": "Q", "completion": ["A"]}, {}, "answer should be text"),
         ({"prompt": "Q", "Prompt": "R", "completion": "A"}, {}, "differ only in case"),
         ({"prompt": "Q\ud800", "completion": "A"}, {}, "isn't valid Unicode"),

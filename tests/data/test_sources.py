@@ -101,3 +101,12 @@ def test_the_prompt_format_fills_a_new_row_as_training_did():
     assert FAULT.startswith("<s>" + fill_template(data.prompt_format["prompt"], {"Text": "Течь"}))
     with pytest.raises(UserError, match="names the column text"):
         fill_template(ENTRY["prompt"], {"other": 1})
+
+
+def test_templates_that_miss_a_whole_source_are_not_mended_by_skipping():
+    options = {key: ENTRY[key] for key in ("prompt", "completion", "encoding")}
+    with pytest.raises(UserError, match=r"(?s)chats\.jsonl, line 1.*its own templates") as error:
+        SFTDataset(["faults.csv", "chats.jsonl"], make_tokenizer(), **options)
+    assert "skip_broken" not in str(error.value)
+    with pytest.raises(UserError, match=r"nothing is left of chats\.jsonl"):
+        SFTDataset(["faults.csv", "chats.jsonl"], make_tokenizer(), skip_broken=True, **options)

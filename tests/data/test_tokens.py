@@ -5,8 +5,9 @@ import pytest
 
 from kithara_lite.data.dataloader import Dataloader
 from kithara_lite.data.datasets import PreferenceDataset, SFTDataset, TextCompletionDataset
+from kithara_lite.data.tokenizer import PieceTokenizer
 from kithara_lite.errors import UserError
-from tests.support.data import examples, make_tokenizer, summary, texts, trained
+from tests.support.data import chat, examples, make_tokenizer, summary, texts, trained
 
 
 def exchange(prompt, completion):
@@ -113,3 +114,31 @@ def test_the_tokens_in_use_are_reported():
     assert tokenizer.convert_ids_to_tokens(list(data.special_token_ids)) == ["<s>", "</s>", "<|im_start|>"]
     assert data.largest_token_id == max(examples(data)[0]["token_ids"])
     assert data.chat_template is None
+
+
+def test_an_eos_inside_an_answer_stays_a_token_and_is_counted():
+    data = SFTDataset([exchange("Q", "A</s>"), exchange("Q", "A</s>B")], make_tokenizer())
+    assert examples(data)[1]["token_ids"].count(data.tokenizer.eos_token_id) == 2
+    assert "inside their text, where it is the EOS token: 1 (row 2)" in summary(data)
+
+
+@pytest.mark.parametrize("kind", ["bytes", "spaces"])
+@pytest.mark.parametrize("filler", ["the red fox, and 12 hens\n", "x"])
+def test_a_long_row_is_tokenised_only_as_far_as_it_is_kept(tmp_path, monkeypatch, kind, filler):
+    long = filler * (5000 // len(filler))
+    rows = [exchange("Q", long), exchange(long, "A"), chat("Q", "A", long, "B"), chat("Q", "A", long)]
+
+    def load(rows, cache):
+        options = {"max_seq_len": 32, "chat_template": "plain", "cache_dir": tmp_path / cache}
+        data = SFTDataset(rows, make_tokenizer(kind), **options)
+        return examples(data), data.summary()
+
+    expected, document = load(rows, "whole"), load([{"text": long}], "whole")
+    sizes, encode = [], PieceTokenizer._encode
+    monkeypatch.setattr("kithara_lite.data.tokenizer._PASSAGE", 100)
+    monkeypatch.setattr(
+        PieceTokenizer, "_encode", lambda self, texts: sizes.extend(map(len, texts)) or encode(self, texts)
+    )
+    assert load(rows, "cut") == expected
+    assert sum(sizes) < 2000
+    assert load([{"text": long}], "cut") == document

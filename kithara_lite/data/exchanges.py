@@ -1,0 +1,150 @@
+"""Make a row's cells into a prompt with its completion, a conversation, or a preference pair."""
+
+import contextlib
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from kithara_lite.data.cells import as_list, as_object, as_text, parse_cell, plain
+from kithara_lite.data.messages import link_results_to_calls, read_messages, read_tools
+from kithara_lite.data.records import BrokenRecord, Completion, Conversation, Example, Message, Note, excerpt
+
+_WRITTEN_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']\s*:""")
+_WRITTEN_HISTORY = re.compile(r"\s*\[\s*[\[\]({]")
+_UNSPACED = "\u2e80-\u9fff\uff00-\uffef"  # Chinese and Japanese, in which any character may end a word
+_WORD = re.compile(rf"\s*(?:[{_UNSPACED}]|[^\s{_UNSPACED}]+)")
+
+Side = str | list[Message]  # a prompt or an answer
+
+
+@dataclass
+class Exchange:
+    """One row, by the parts of an example. Cells are taken out as they are used, so the rest can be named."""
+
+    cells: dict[str, Any]
+    note: Note
+    chat: bool
+    is_alpaca: bool
+    has_template: bool
+
+    def parse_written_messages(self) -> None:
+        """A table holds a list of messages as text. An answer alone may be meant as that very text."""
+        written = [
+            part
+            for part in ("prompt", "completion", "chosen", "rejected")
+            if isinstance(self.cells.get(part), str) and _WRITTEN_MESSAGES.match(self.cells[part])
+        ]
+        for part in written:
+            if written[0] == "prompt" or written == ["chosen", "rejected"]:
+                with contextlib.suppress(BrokenRecord):
+                    if _holds_messages(parsed := parse_cell(self.cells[part], part)):
+                        self.cells[part] = parsed
+            outcome = "trained as text" if isinstance(self.cells[part], str) else "read as messages"
+            self.note(f"Rows whose {part} is a list of messages written as text, and is {outcome}")
+
+    def single(self) -> Example:
+        if "messages" in self.cells:
+            return self._conversations([], [self._side("messages")])[0]
+        return self._examples(self._side("prompt"), [self._side("completion")])[0]
+
+    def pair(self) -> list[Example]:
+        prompt = next((self._side(part) for part in ("messages", "prompt") if part in self.cells), None)
+        chosen, rejected = self._side("chosen"), self._side("rejected")
+        if isinstance(chosen, list) and isinstance(rejected, list):
+            shared = _count_shared(chosen, rejected)
+            if any(message["role"] == "user" for message in chosen[:shared]):  # each repeats the prompt
+                prompt, chosen, rejected = chosen[:shared], chosen[shared:], rejected[shared:]
+        elif prompt is None and isinstance(chosen, str) and isinstance(rejected, str):
+            words = _WORD.findall(chosen)
+            if shared := len("".join(words[: _count_shared(words, _WORD.findall(rejected))])):
+                prompt, chosen, rejected = chosen[:shared], chosen[shared:], rejected[shared:]
+                self.note("Pairs with no prompt, split after the last word that their sides share")
+        if prompt is None:
+            raise BrokenRecord(
+                "it has no prompt, and its two sides don't start alike. Add the column, or set data.prompt"
+            )
+        return self._examples(prompt, [chosen, rejected])
+
+    def _side(self, part: str) -> Side:
+        value = self.cells.pop(part)
+        if part == "messages" or _holds_messages(value):
+            return read_messages([value] if isinstance(value, Mapping) else value, part, self.note)
+        return as_text(value, "the prompt" if part == "prompt" else "the answer")
+
+    def _text(self, part: str) -> str:
+        return as_text(self.cells.pop(part, ""), f"the {part}")
+
+    def _examples(self, prompt: Side, answers: list[Side]) -> list[Example]:
+        history = self._history()
+        in_turns = self.chat or history or (self.has_template and (self.is_alpaca or history is not None))
+        texts = [answer for answer in answers if isinstance(answer, str)]
+        if isinstance(prompt, str) and len(texts) == len(answers) and not in_turns:
+            if self.is_alpaca:
+                sections = {"": self._text("system"), "### Instruction:\n": prompt}
+                sections["### Input:\n"] = self._text("input")
+                prompt = "".join(f"{title}{text}\n\n" for title, text in sections.items() if text.strip())
+                prompt += "### Response:\n"
+            return [Completion(prompt, answer) for answer in texts]
+        if isinstance(prompt, str) and (extra := self._text("input")).strip():
+            prompt = f"{prompt}\n\n{extra}"
+        # Earlier exchanges are examples too, but say nothing of which side of a pair is better.
+        earlier = history or [] if len(answers) == 1 else _as_context(history or [])
+        return self._conversations(earlier + _as_context(_turns(prompt, "user")), answers)
+
+    def _history(self) -> list[Message] | None:
+        """Earlier exchanges, as pairs of question and answer or as messages. None without such a column."""
+        value = plain(self.cells.get("history"))
+        is_list = isinstance(value, list | tuple) or (
+            isinstance(value, str) and _WRITTEN_HISTORY.match(value)
+        )
+        if value is None or not (is_list or self.is_alpaca):  # a patient's history is no conversation
+            return None
+        entries = as_list(self.cells.pop("history"), "history")
+        if _holds_messages(entries):
+            return read_messages(entries, "history", self.note)
+        messages = []
+        for entry in entries:
+            if len(entry := as_list(entry, "an entry of history")) != 2:
+                raise BrokenRecord(
+                    f"history should hold pairs of question and answer, but has {excerpt(entry)}"
+                )
+            for role, text in zip(("user", "assistant"), entry, strict=True):
+                messages += _turns(as_text(text, "an entry of history"), role)
+        return messages
+
+    def _conversations(self, context: list[Message], answers: list[Side]) -> list[Example]:
+        system, tools = self._text("system"), read_tools(self.cells.pop("tools", []))
+        variables = as_object(self.cells.pop("chat_template_kwargs", {}), "chat_template_kwargs")
+        conversations: list[Example] = []
+        for answer in answers:
+            messages = context + _turns(answer, "assistant")
+            own = messages[0]["content"] if messages and messages[0]["role"] == "system" else None
+            if system.strip() and own is None:
+                messages = _turns(system, "system") + messages
+            elif system.strip() and own != system:
+                raise BrokenRecord("its system column and its system turn differ. Keep one")
+            conversations.append(Conversation(link_results_to_calls(messages), tools, variables))
+        return conversations
+
+
+def _holds_messages(value: Any) -> bool:
+    is_list = isinstance(value, list | tuple) or getattr(value, "ndim", 0) == 1
+    first = value[0] if is_list and len(value) else value
+    if is_list and isinstance(first, str):  # `datasets` stores uneven messages as JSON text
+        return bool(_WRITTEN_MESSAGES.match(f"[{first[:100]}"))
+    return isinstance(first, Mapping) and ("role" in first or "from" in first)
+
+
+def _turns(side: Side, role: str) -> list[Message]:
+    return [{"role": role, "content": side}] if isinstance(side, str) else side
+
+
+def _as_context(messages: list[Message]) -> list[Message]:
+    return [{**message, "weight": 0} for message in messages]
+
+
+def _count_shared(first: list[Any], second: list[Any]) -> int:
+    """How many items both start with, leaving each at least one."""
+    limit = max(0, min(len(first), len(second)) - 1)
+    return next((index for index in range(limit) if first[index] != second[index]), limit)

@@ -1,0 +1,158 @@
+"""Find the assistant's turns in the text that any chat template makes of a conversation.
+
+Templates don't say where a turn is, and some rewrite earlier turns as a conversation grows, so the
+rendering of a prefix can't be trusted to be a prefix. Instead we render a second copy that has a mark at
+the end of each message. A turn begins where the generation prompt would stop after the mark before it,
+and ends with the end-of-turn token that follows its own mark.
+"""
+
+import re
+from collections.abc import Callable
+
+from kithara_lite.data.dialects import with_function
+from kithara_lite.data.messages import REASONING_KEYS
+from kithara_lite.data.records import BrokenRecord, Message
+
+MARK = re.compile(r"qzMark(\d+)([ct])zq")  # letters and digits pass through every filter unchanged
+TAG = r"<[^<>\s]+>|\[/?[A-Z_]+\]"
+_ATOM = re.compile(rf"{TAG}|\w+|.", re.DOTALL)
+
+Span = tuple[int, int]
+Marks = dict[int, list[tuple[int, str]]]  # for each message: a position, and "c" (content) or "t" (tool)
+Render = Callable[[list[Message], bool], str]  # messages, and whether to end in the generation prompt
+
+
+def find_spans(
+    render: Render, messages: list[Message], closers: list[str], eos: str, remarks: list[str]
+) -> tuple[str, list[Span]]:
+    """The rendered text, and the ranges of characters in it that are trained. `closers` can end a turn."""
+    marked = with_marks(messages)
+    text, marks = _remove_marks(render(marked, False), messages)
+    _check_nothing_is_lost(messages, text, marks, remarks)
+    if text != render(messages, False):
+        raise BrokenRecord("the chat template rewrites its text, so the assistant's turns can't be found")
+
+    def tail(count: int, ask: bool) -> str:
+        """What the template prints after the mark of the last of `count` messages."""
+        return MARK.split(render(marked[:count], ask))[-1]
+
+    spans: list[Span] = []
+    after_user = None  # the generation prompt after a user's turn is the same all through a conversation
+    for index, message in enumerate(messages):
+        if not is_trained(message):
+            continue
+        own = [position for position, _ in marks[index]]
+        if index - 1 in marks:
+            follows_user = messages[index - 1]["role"] == "user"
+            lead = after_user if follows_user and after_user else tail(index, True)
+            after_user = lead if follows_user else after_user
+            start = _follow(text, marks[index - 1][-1][0], lead)
+        else:
+            start = text.rfind(message["content"].strip(), 0, own[0])
+        if not (spans[-1][1] if spans else 0) <= start < own[0]:
+            raise BrokenRecord(f"the start of message {index + 1} can't be found in the template's text")
+
+        limit = marks[index + 1][0][0] if index + 1 in marks else len(text)
+        ends = [at + len(tag) for tag in closers if (at := text.find(tag, own[-1], limit)) >= 0]
+        if ends:
+            end = min(ends)
+        else:  # a tool call may close with a token of its own, and a bare template with none
+            end = _follow(text, own[-1], tail(index + 1, False).rstrip())
+            closed = "tool_calls" in message and re.search(rf"({TAG})$", text[own[-1] : end])
+            if index == len(messages) - 1 and not closed:
+                text = text[:end] + eos
+                end = len(text)
+                remarks.append("Rows given an EOS, as the chat template leaves the last turn open")
+        content_end = next((position for position, kind in marks[index] if kind == "c"), None)
+        if "pieces" in message and content_end is not None:
+            spans += _without_context(message["pieces"], text, (start, end), content_end)
+        else:
+            spans.append((start, end))
+    return text, spans
+
+
+def _without_context(pieces: list[str], text: str, turn: Span, content_end: int) -> list[Span]:
+    """A turn, less the parts of its content that are context. What closes it is trained in any case."""
+    content = "".join(pieces)
+    body, trailing = content.rstrip(), content[len(content.rstrip()) :]
+
+    def place(offset: int) -> int:
+        """Counted back from the content's end, as templates trim or rewrite its start."""
+        if offset >= len(body):
+            return content_end + (offset - len(body) if text.startswith(trailing, content_end) else 0)
+        for rest in (body[offset:], body[offset:].lstrip()):
+            if text.endswith(rest, turn[0], content_end):
+                return content_end - len(rest)
+        raise BrokenRecord("the chat template rewrites a message whose parts are marked. Mark whole messages")
+
+    edges, offset = [turn[0]], 0
+    for number, piece in enumerate(pieces):
+        if number % 2 == 0 and piece:
+            edges += [place(offset) if offset else turn[0], place(offset + len(piece))]
+        offset += len(piece)
+    edges.append(turn[1])
+    return [(start, end) for start, end in zip(edges[::2], edges[1::2], strict=True) if start < end]
+
+
+def is_trained(message: Message) -> bool:
+    return message["role"] == "assistant" and message.get("weight") != 0
+
+
+def with_marks(messages: list[Message]) -> list[Message]:
+    """A copy with a mark after each message's last visible character, and after each called tool's name."""
+    copies = []
+    for index, message in enumerate(messages):
+        copy, content = dict(message), message["content"]
+        # An empty message stays empty where templates test for that.
+        if (body := content.rstrip()) or message["role"] in ("user", "tool"):
+            copy["content"] = f"{body}qzMark{index}czq{content[len(body) :]}"
+        if "tool_calls" in message:
+            copy["tool_calls"] = [
+                with_function(call, name=f"{call['function']['name']}qzMark{index}tzq")
+                for call in message["tool_calls"]
+            ]
+        copies.append(copy)
+    return copies
+
+
+def _remove_marks(marked_text: str, messages: list[Message]) -> tuple[str, Marks]:
+    parts = MARK.split(marked_text)
+    marks: Marks = {}
+    position = 0
+    for before, number, kind in zip(parts[::3], parts[1::3], parts[2::3], strict=False):
+        position += len(before)
+        own = marks.setdefault(int(number), [])
+        calls = len(messages[int(number)].get("tool_calls", ())) if int(number) < len(messages) else 0
+        # Some templates name the tool again over its result. That isn't a part of the call.
+        if kind == "c" or sum(earlier == "t" for _, earlier in own) < calls:
+            own.append((position, kind))
+    return "".join(parts[::3]), marks
+
+
+def _follow(text: str, position: int, expected: str) -> int:
+    """Where `text`, read from `position`, parts from `expected`. Tags and words match whole or not at all."""
+    if text.startswith(expected, position):
+        return position + len(expected)
+    for atom in _ATOM.findall(expected):
+        if not text.startswith(atom, position):
+            break
+        position += len(atom)
+    return position
+
+
+def _check_nothing_is_lost(messages: list[Message], text: str, marks: Marks, remarks: list[str]) -> None:
+    for index, message in enumerate(messages):
+        kinds = [kind for _, kind in marks.get(index, [])]
+        content = message["content"].strip()
+        if kinds.count("t") < len(message.get("tool_calls", ())):
+            raise BrokenRecord(f"the chat template leaves out the call in message {index + 1}")
+        if content and "c" not in kinds:
+            if "tool_calls" not in message:
+                raise BrokenRecord(f"the chat template leaves out message {index + 1} ({message['role']})")
+            remarks.append("Rows where the chat template leaves out the text beside a tool call")
+        inline = content.rpartition("</think>")[0].replace("<think>", "")
+        reasoning = next((message[key] for key in REASONING_KEYS if message.get(key)), inline)
+        if (message["role"] == "assistant" or reasoning is not inline) and reasoning.strip() not in text:
+            remarks.append("Rows where the chat template drops reasoning text, which is then not trained")
+        if message["role"] != "tool" and message.get("name", "") not in text:
+            remarks.append("Rows where the chat template leaves out a speaker's name")
