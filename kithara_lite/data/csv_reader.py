@@ -3,7 +3,7 @@
 import csv
 import io
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import IO, NamedTuple
 
 from kithara_lite.data.json_reader import MAX_RECORD_CHARACTERS, limited_lines
@@ -64,22 +64,68 @@ def read_csv(file: IO[str], path: str, knows_columns: KnowsColumns, notes: Notes
         raise UserError(f"{origin} {header.lines_above + 1}: two columns are named {repeated}. Rename one.")
 
     body = itertools.chain(head[header.lines_above + 1 :], lines)
-    reader = csv.reader(body, delimiter=header.delimiter, skipinitialspace=header.padded, strict=True)
-    while True:
-        number = header.lines_above + reader.line_num + 2
-        try:
-            cells = next(reader)
-        except StopIteration:
-            return
-        except csv.Error as error:
-            last = header.lines_above + reader.line_num + 1
-            problem = f'a quote is out of place, up to line {last} ({error}). Write " in a cell as ""'
-            yield Record(origin, number, BrokenRecord(problem))
-            continue
-        if [cell.strip("\ufeff ") for cell in cells] == header.names and len(keys) > 1:
+    for number, cells in _read_rows(body, header, lambda remark, line: notes.add(remark, f"{origin} {line}")):
+        if isinstance(cells, BrokenRecord):
+            yield Record(origin, number, cells)
+        elif [cell.strip("\ufeff ") for cell in cells] == header.names and len(keys) > 1:
             notes.add("Repeats of the header, not read", f"{origin} {number}")
         elif "".join(cells).strip():
             yield Record(origin, number, _name_cells(cells, header))
+
+
+def _read_rows(
+    body: Iterator[str], header: _Header, note: Callable[[str, int], None]
+) -> Iterator[tuple[int, list[str] | BrokenRecord]]:
+    """The cells of each row, with its first line's number. A stray quote takes in the rows after it, so each
+    row that runs over several lines is looked at again."""
+    taken: list[str] = []
+    reader = _reader((taken.append(line) or line for line in body), header)  # type: ignore[func-returns-value]
+    number = header.lines_above + 2
+    while True:
+        number += len(taken)
+        taken.clear()
+        cells = _next_row(reader, number, taken)
+        if not taken:
+            return
+        if len(taken) == 1 and isinstance(cells, list):
+            yield number, cells
+            continue
+        lines = [(at, line) for at, line in enumerate(taken, number) if line.strip()]
+        whole_rows = sum(_is_row(line, header) for _, line in lines)
+        mostly_rows = 3 * whole_rows >= 2 * len(lines)
+        if header.delimiter == "\t" and whole_rows == len(lines):  # many programs write tabs with no quoting
+            note("Stray quotes, read as text since each line is a whole row", number)
+            yield from ((at, line.removesuffix("\n").split("\t")) for at, line in lines)
+        elif isinstance(cells, list) and isinstance(_name_cells(cells, header), dict):
+            if mostly_rows and len(header.names) > 1:
+                note(
+                    "Quoted cells whose lines look like rows, read as one cell. Check for a stray quote",
+                    number,
+                )
+            yield number, cells
+        else:
+            yield number, cells
+            inside = BrokenRecord(f"it is inside the broken row that starts on line {number}")
+            for at, line in lines[1:]:
+                yield at, _next_row(_reader([line], header), at, [line]) if mostly_rows else inside
+
+
+def _reader(lines: Iterable[str], header: _Header) -> Iterator[list[str]]:
+    return csv.reader(lines, delimiter=header.delimiter, skipinitialspace=header.padded, strict=True)
+
+
+def _next_row(reader: Iterator[list[str]], number: int, lines: list[str]) -> list[str] | BrokenRecord:
+    """The row on line `number`. Once it is read, `lines` holds its lines."""
+    try:
+        return next(reader, [])
+    except csv.Error as error:
+        last = number + len(lines) - 1
+        return BrokenRecord(f'a quote is out of place, up to line {last} ({error}). Write " in a cell as ""')
+
+
+def _is_row(line: str, header: _Header) -> bool:
+    """Whether a line has the header's width. One that starts with a tab is more likely indented."""
+    return line.count(header.delimiter) + 1 == len(header.names) and not line.startswith("\t")
 
 
 def _name_cells(cells: list[str], header: _Header) -> dict[str, str] | BrokenRecord:

@@ -7,7 +7,6 @@ import gzip
 import hashlib
 import io
 import os
-import re
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
@@ -20,14 +19,8 @@ from kithara_lite.locations import recipes_folder
 
 _BLOCK = 1 << 20
 _BLOCKS_TO_SNIFF = 64
-# UTF-32's little-endian mark begins with UTF-16's, so it comes first.
-_BYTE_ORDER_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF8: "utf-8-sig",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
+_ASCII = bytes(range(128))
+_BYTE_ORDER_MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)
 
 
 def find_files(name: str) -> list[str]:
@@ -117,10 +110,7 @@ def open_text(path: str, encoding: str | None, notes: Notes) -> Iterator[IO[str]
 
 def _choose_encoding(file: IO[bytes], path: str, setting: str | None, notes: Notes) -> str:
     block = file.read(_BLOCK)
-    for mark, encoding in _BYTE_ORDER_MARKS.items():
-        if block.startswith(mark):
-            return encoding
-    if setting:
+    if setting and not block.startswith(_BYTE_ORDER_MARKS):
         try:
             "".encode(setting)
         except LookupError:
@@ -128,24 +118,36 @@ def _choose_encoding(file: IO[bytes], path: str, setting: str | None, notes: Not
         return setting
     if block.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
         raise UserError(f"{path} is a workbook or a zip archive. Save it as CSV, or unpack it.")
-    if re.match(b"([^\0]\0){2}|(\0[^\0]){2}", block):
-        return "utf-16-le" if block[0] else "utf-16-be"
+    if not (evidence := _not_utf8(file, block)):
+        return "utf-8-sig"
+    import chardet
+
+    # A few accents fit some old code page of DOS or the Mac by chance, so those need more evidence.
+    accents = len(evidence.translate(None, _ASCII))
+    era = chardet.EncodingEra.ALL if accents >= 8 else chardet.EncodingEra.MODERN_WEB
+    encoding = chardet.detect(evidence, prefer_superset=True, encoding_era=era)["encoding"]
+    if encoding is None:
+        raise UserError(f"{path} isn't text in a known encoding. Save it as UTF-8, or set data.encoding.")
+    if not block.startswith(_BYTE_ORDER_MARKS):
+        notes.add(f"Files read as {encoding}, which is a guess (data.encoding names another)", path)
+    return encoding
+
+
+def _not_utf8(file: IO[bytes], block: bytes) -> bytes:
+    """The first stretch of a file that isn't UTF-8, unless it looks like damage to a file that is.
+
+    chardet sees only this, as it can take plain text for UTF-7, or believe a <meta charset> in a row.
+    """
+    if b"\0" in block[:8] or block.startswith(_BYTE_ORDER_MARKS[1:]):
+        return block
     for _ in range(_BLOCKS_TO_SNIFF):
-        if not block.isascii():
+        if not (block := block + file.readline(_BLOCK)).isascii():
             break
         block = file.read(_BLOCK)
-    decoded = codecs.getincrementaldecoder("utf-8")("surrogateescape").decode(block)
-    undecoded = len(re.findall("[\udc80-\udcff]", decoded))
-    outside_ascii = len(block.translate(None, bytes(range(128))))
-    if 2 * undecoded <= outside_ascii:
-        return "utf-8"
-    # Western text has its accents one or two at a time. Longer runs are some other alphabet.
-    if 2 * sum(map(len, re.findall(b"[\x80-\xff]{4,}", block))) > outside_ascii:
-        raise UserError(
-            f"{path} is neither UTF-8 nor Western European text. Save it as UTF-8, or name its "
-            "encoding, as in data.encoding=shift_jis or cp1251."
-        )
-    if undecoded < outside_ascii:
-        return "utf-8"  # a mixture: the lines that aren't UTF-8 are reported
-    notes.add("Files read as Windows-1252 (data.encoding names another)", path)
-    return "cp1252"
+    if file.read(1):
+        block = block.rstrip(bytes(range(128, 256)))  # a very long line may be cut inside a character
+    lines = [line for line in block.splitlines() if not line.isascii()]
+    if sum(line.decode(errors="ignore").encode() != line for line in lines) <= 0.9 * len(lines):
+        return b""
+    first = len(block) - len(block.lstrip(_ASCII))
+    return b"\n".join(block[max(0, first - 1000) :].splitlines())

@@ -5,7 +5,7 @@ import hashlib
 import json
 import os
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import IO, Any
@@ -17,10 +17,11 @@ from kithara_lite.config.data_schema import SourceConfig
 from kithara_lite.console import console, say
 from kithara_lite.data.columns import template_fields
 from kithara_lite.data.csv_reader import read_csv
-from kithara_lite.data.files import file_digest, file_suffix, find_files, open_bytes, open_text
+from kithara_lite.data.files import file_digest, file_suffix, find_files, open_text
 from kithara_lite.data.json_reader import read_json
 from kithara_lite.data.records import BrokenRecord, Notes, Record, Text
 from kithara_lite.data.shapes import Shaper
+from kithara_lite.data.tables import iterate_rows, read_parquet
 from kithara_lite.errors import UserError, suggest
 
 _JSON, _CSV, _TEXT = (".jsonl", ".json", ".ndjson"), (".csv", ".tsv"), (".txt", ".md")
@@ -94,7 +95,7 @@ class SourceOpener:
     def _read_file(self, path: str, notes: Notes) -> Iterator[Record]:
         suffix = file_suffix(path)
         if suffix == ".parquet":
-            yield from _read_parquet(path)
+            yield from read_parquet(path)
             return
         with open_text(path, self.encoding, notes) as file:
             if suffix in _JSON:
@@ -136,7 +137,7 @@ class SourceOpener:
             source = list(source)
 
         def read(notes: Notes) -> Iterator[Record]:
-            for number, row in enumerate(_iterate_rows(source), 1):
+            for number, row in enumerate(iterate_rows(source), 1):
                 yield Record(origin, number, {"text": row} if isinstance(row, str) else row)
 
         return Part(read, lambda: _rows_digest(read(Notes()), whole=not self.streaming))
@@ -226,31 +227,6 @@ def _not_found(name: str) -> str:
     return f"No data file matches {name} (looked from {os.getcwd()}). {hint}"
 
 
-def _iterate_rows(source: Any) -> Iterable[Any]:
-    if hasattr(source, "iter_rows") and hasattr(source, "context"):  # Ray
-        source.context.execution_options.preserve_order = True  # every host must see the same order
-        return map(_without_nulls, source.iter_rows())
-    if hasattr(source, "iloc") and hasattr(source, "columns"):  # pandas
-        return source.astype(object).where(source.notna(), None).to_dict("records")
-    if hasattr(source, "features") and hasattr(source, "column_names"):  # `datasets`
-        return map(_without_nulls, source)
-    if isinstance(source, Mapping):
-        raise UserError(
-            f"The data is a mapping with the keys {', '.join(map(str, source))}. Pass a list of rows, or "
-            'one split of a data set, such as data["train"].'
-        )
-    if not isinstance(source, Iterable):
-        raise UserError(f"Can't read rows from a {type(source).__name__}. Pass a file or a list of dicts.")
-    return source
-
-
-def _without_nulls(value: Any) -> Any:
-    """Arrow gives each object the keys of all the others as nulls, which a tool call would be trained on."""
-    if isinstance(value, Mapping):
-        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
-    return [_without_nulls(item) for item in value] if isinstance(value, list) else value
-
-
 def _rows_digest(records: Iterator[Record], whole: bool) -> str:
     def plain(value: Any) -> Any:
         if isinstance(value, Mapping):
@@ -266,19 +242,6 @@ def _rows_digest(records: Iterator[Record], whole: bool) -> str:
         except (RecursionError, ValueError):
             raise UserError(f"{record.place}: it holds itself, or is nested too deep. Flatten it.") from None
     return digest.hexdigest()
-
-
-def _read_parquet(path: str) -> Iterator[Record]:
-    import pyarrow
-    import pyarrow.parquet
-
-    with open_bytes(path) as file:
-        try:
-            batches = pyarrow.parquet.ParquetFile(file).iter_batches(batch_size=1024)
-            for number, row in enumerate((row for batch in batches for row in batch.to_pylist()), 1):
-                yield Record(f"{path}, row", number, _without_nulls(row))
-        except pyarrow.ArrowException as error:
-            raise UserError(f"{path} isn't a whole Parquet file ({error}). Copy it again.") from error
 
 
 def _read_passages(file: IO[str], path: str) -> Iterator[Record]:

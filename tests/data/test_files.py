@@ -2,6 +2,8 @@
 
 import gzip
 import json
+import random
+import re
 
 import pyarrow
 import pyarrow.parquet
@@ -105,7 +107,7 @@ UNREADABLE = {
     "no header.csv": ("Hello,World\nHi,There\n", r"columns \(Hello, World\)"),
     "same name.csv": ("prompt,Prompt,completion\nQ,R,A\n", "two columns are named prompt"),
     "unclosed.csv": ('prompt,completion\nQ,"A\nR,B\n', "line 2: a quote is out of place, up to line 3"),
-    "cyrillic.csv": ("prompt,completion\nПривет,Здравствуйте\n".encode("cp1251"), "data.encoding"),
+    "binary.csv": (bytes(range(256)), "isn't text"),
     "workbook.csv": (b"PK\x03\x04rest", "workbook"),
     "sheet.xlsx": (b"PK\x03\x04rest", "Can't tell the format"),
     "cut.json": (ARRAY[:-2], "ends before the array's closing"),
@@ -121,6 +123,89 @@ def test_unreadable_files_are_refused_with_the_cause(tmp_path, name):
     content, message = UNREADABLE[name]
     with pytest.raises(UserError, match=message):
         load(tmp_path, name, content)
+
+
+@pytest.mark.parametrize(
+    ("encoding", "text"),
+    [
+        ("cp1250", "Příliš žluťoučký kůň běžel přes řeku a čekal."),
+        ("cp1251", "Вокзал находится рядом с рынком"),
+        ("cp1253", "Ο σταθμός είναι δίπλα στην αγορά"),
+        ("shift_jis", "駅は市場の隣にあります。"),
+        ("gbk", "车站在市场的旁边。"),
+    ],
+)
+@pytest.mark.parametrize("rows_before", [0, 30])
+def test_a_legacy_encoding_is_guessed_and_named(tmp_path, monkeypatch, encoding, text, rows_before):
+    monkeypatch.setattr("kithara_lite.data.files._BLOCK", 100)
+    data = load(tmp_path, "a.csv", ("text\n" + "plain words\n" * rows_before + text).encode(encoding))
+    assert texts(data)[-1] == f"<s>{text}</s>"
+    assert "which is a guess" in summary(data)
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["<meta charset=koi8-r>", "1 +AGEAYgBj- 2 +ZeVnLIqe-", "~{<:Ky2;S{#,NpJ)l6HK!#~}", "\x1b$B$3$s\x1b(B"],
+)
+def test_utf8_is_never_taken_for_another_encoding(tmp_path, monkeypatch, text):
+    monkeypatch.setattr("kithara_lite.data.files._BLOCK", 10)
+    data = load(tmp_path, "a.txt", whole := text + "\n" * 2000 + "é", max_seq_len=4096)
+    assert "".join(texts(data)).replace("<s>", "") == whole + "</s>"
+    assert "guess" not in summary(data)
+
+
+@pytest.mark.parametrize("block", range(20, 26))
+def test_utf8_on_one_long_line_is_no_guess(tmp_path, monkeypatch, block):
+    monkeypatch.setattr("kithara_lite.data.files._BLOCK", block)
+    data = load(tmp_path, "a.json", json.dumps(["駅" * 99], ensure_ascii=False), cache_dir=tmp_path)
+    assert texts(data) == [f"<s>{'駅' * 99}</s>"] and "guess" not in summary(data)
+
+
+def test_a_stray_quote_between_tabs_is_text(tmp_path):
+    rows = [("a", "1"), ('"Half a line', "2"), ("c", "3"), ('a pipe of 2"', "4"), ('"Hi" he said', "5")]
+    data = load(tmp_path, "a.tsv", "prompt\tcompletion\n" + "".join(f"{q}\t{a}\n" for q, a in rows))
+    assert texts(data) == [f"<s>{q}{a}</s>" for q, a in rows]
+    assert "Stray quotes, read as text" in summary(data)
+    code = load(tmp_path, "b.tsv", 'prompt\tcompletion\nQ\t"if a:\n\tb"\n')
+    assert texts(code) == ["<s>Qif a:\n\tb</s>"]
+
+
+def test_two_stray_quotes_between_commas_are_reported(tmp_path):
+    data = load(tmp_path, "a.csv", 'prompt,completion\n"Half,1\nb,2\na pipe of 2",3\n')
+    assert re.search(r"Check for a stray quote: 1 \(.*line 2\)", summary(data))
+    assert "stray" not in summary(load(tmp_path, "b.csv", table()))
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_every_line_after_a_stray_quote_is_read_or_counted(tmp_path, seed):
+    chance = random.Random(seed)
+    lines = [chance.choice([f"q{n},a", f"q{n},a", f'"q{n}, too",a', f"q{n}"]) for n in range(12)]
+    lines[chance.randrange(12)] = '"open,a'
+    content = "prompt,completion\nq,a\n" + "\n".join(lines)
+    data = load(tmp_path, "a.csv", content, skip_broken=True)
+    assert len(data) + data.store.notes.counts["Broken rows skipped"] == 13
+
+
+def test_an_unclosed_quote_costs_only_its_own_row(tmp_path):
+    data = load(tmp_path, "a.csv", 'prompt,completion\n"open,a\n' + "q,a\n" * 40, skip_broken=True)
+    assert len(data) == 40
+
+
+def test_json_cells_of_parquet_are_read_as_the_same_rows_in_json(tmp_path):
+    call = {"function": {"name": "f", "arguments": {"day": None, "n": 2}}}
+    messages = [*chat("Q")["messages"], {"role": "assistant", "tool_calls": [call]}]
+    tool = {"name": "f", "parameters": {"n": {"type": "number"}}}
+
+    def json_cells(values):
+        return pyarrow.array(map(json.dumps, values), pyarrow.string()).cast(pyarrow.json_())
+
+    tools = pyarrow.StructArray.from_arrays([["f"], json_cells([tool["parameters"]])], list(tool))
+    columns = {"messages": json_cells(messages), "tools": tools}
+    lists = {name: pyarrow.ListArray.from_arrays([0, len(cells)], cells) for name, cells in columns.items()}
+    pyarrow.parquet.write_table(pyarrow.table(lists), tmp_path / "a.parquet")
+    sources = (tmp_path / "a.parquet", [{"messages": messages, "tools": [tool]}])
+    read, expected = (texts(SFTDataset(one, make_tokenizer(), chat_template="plain")) for one in sources)
+    assert read == expected and '"day": null' in read[0]
 
 
 def test_an_encoding_can_be_named(tmp_path):
