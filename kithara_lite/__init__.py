@@ -17,12 +17,12 @@ if TYPE_CHECKING:
     from kithara_lite.api.custom_model import CustomModel
     from kithara_lite.api.model import KerasHubModel, Model
     from kithara_lite.api.trainer import Trainer
+    from kithara_lite.checkpointing.checkpointer import Checkpointer
     from kithara_lite.data.dataloader import Dataloader
     from kithara_lite.data.datasets import PreferenceDataset, SFTDataset, TextCompletionDataset
     from kithara_lite.errors import UserError
     from kithara_lite.launch.ray_cluster import train_on_ray
     from kithara_lite.reporting.events import Callback
-    from kithara_lite.training.checkpoints import Checkpointer
     from kithara_lite.training.profiler import Profiler
 
 __version__ = "0.1.0"
@@ -45,7 +45,7 @@ __all__ = [
 
 _HOMES = {
     "Callback": "reporting.events",
-    "Checkpointer": "training.checkpoints",
+    "Checkpointer": "checkpointing.checkpointer",
     "CustomModel": "api.custom_model",
     "Dataloader": "data.dataloader",
     "KerasHubModel": "api.model",

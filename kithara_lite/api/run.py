@@ -15,6 +15,8 @@ from kithara_lite.api.run_outputs import RunOutputs
 from kithara_lite.api.run_plan import RunPlan, plan_run
 from kithara_lite.api.summary import run_info, warn_of_waste
 from kithara_lite.api.trainable import Trainable
+from kithara_lite.checkpointing.checkpointer import Checkpointer
+from kithara_lite.checkpointing.format import run_notes, tally_fields
 from kithara_lite.config.schema import TrainConfig
 from kithara_lite.console import output_optional, say, warn
 from kithara_lite.data.dataloader import Dataloader
@@ -26,7 +28,6 @@ from kithara_lite.planning.fitting import compile_to_fit, explaining_out_of_memo
 from kithara_lite.reporting.events import Callback, TrainResult
 from kithara_lite.reporting.progress import Progress
 from kithara_lite.reporting.sinks import TensorBoard
-from kithara_lite.training.checkpoints import Checkpointer
 from kithara_lite.training.divergence import DivergenceWatch
 from kithara_lite.training.evaluation import Evaluator
 from kithara_lite.training.feed import Feed
@@ -156,7 +157,7 @@ class Run:
         restored = self.checkpointer and self.checkpointer.restore_state(self._step.abstract_state)
         if restored:
             self._state, notes = restored
-            self._resume(Tally(**notes["tally"]), notes["last_step"])
+            self._resume(Tally(**tally_fields(notes)), notes["last_step"])
         else:
             self._state = initial_state(self._step.optimizer, self.model.trained, self._step.abstract_state)
         self.model.trained = self._state.weights
@@ -240,13 +241,9 @@ class Run:
             self.outputs.before_saving()
         is_usable = self._divergence.approves(self.model.trained, self.history.tally.step, self._trial_loss)
         if self.checkpointer and is_usable:
-            notes = {
-                "identity": self._plan.identity,
-                "tally": asdict(self.history.tally),
-                "last_step": self._last_step,
-                "diverged": False,
-                "model": self.model._notes(),
-            }
+            notes = run_notes(
+                self._plan.identity, asdict(self.history.tally), self._last_step, self.model._notes()
+            )
             self.checkpointer.save_state(
                 self.history.tally.step, self._state, notes, self.history.current_eval_loss()
             )

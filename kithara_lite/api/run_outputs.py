@@ -10,17 +10,17 @@ from kithara_lite import storage
 from kithara_lite.api.model import Model
 from kithara_lite.api.run_plan import RunPlan
 from kithara_lite.api.trainable import Trainable
+from kithara_lite.checkpointing.checkpointer import Checkpointer
+from kithara_lite.checkpointing.run_folder import RunFolder
 from kithara_lite.config.loading import dump_config
 from kithara_lite.config.schema import Config
 from kithara_lite.errors import UserError
 from kithara_lite.formats.destination import Destination
 from kithara_lite.parallel.hosts import from_first_host
 from kithara_lite.reporting.events import Callback, Record, TrainResult
+from kithara_lite.reporting.records import is_number
 from kithara_lite.reporting.report import Report
 from kithara_lite.reporting.sinks import MetricsFile, WeightsAndBiases, read_metrics
-from kithara_lite.reporting.wording import is_number
-from kithara_lite.training.checkpoints import Checkpointer
-from kithara_lite.training.run_folder import RunFolder
 
 
 class _StopIfLost(Callback):

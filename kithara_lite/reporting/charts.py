@@ -4,8 +4,7 @@ import itertools
 import math
 from statistics import fmean
 
-from kithara_lite.reporting.events import Record
-from kithara_lite.reporting.wording import is_number
+from kithara_lite.reporting.records import Record, escape, extra_metrics, is_number
 
 _Points = list[tuple[int, float]]  # step, value
 
@@ -29,7 +28,8 @@ def all_charts(history: list[Record]) -> list[str]:
         _chart("Real tokens a second", _throughput(history), []),
         _chart("Gradient norm", _series(history, "grad_norm"), []),
     ]
-    for title, key in (("Reward margin", "reward_margin"), ("Reward accuracy", "reward_accuracy")):
+    for key in dict.fromkeys(name for record in history for name in extra_metrics(record)):
+        title = escape(key.replace("_", " ").capitalize())
         charts.append(_chart(title, _series(history, key), _series(history, f"eval_{key}")))
     return [chart for chart in charts if chart]
 

@@ -10,8 +10,9 @@ from rich.live import Live
 from rich.text import Text
 
 from kithara_lite.console import console, say
-from kithara_lite.reporting.events import Callback, Record, RunInfo, Sample, TrainResult
-from kithara_lite.reporting.wording import format_duration, format_loss, headline, is_number, outcome
+from kithara_lite.reporting.events import Callback, RunInfo
+from kithara_lite.reporting.records import Record, extra_metrics, format_duration, format_loss
+from kithara_lite.reporting.result import Sample, TrainResult, headline, outcome
 
 _SPEED_WINDOW = 200  # updates
 _SKIPS_ANNOUNCED = 3
@@ -73,7 +74,7 @@ class Progress(Callback):
             self._update_notebook()
 
     def on_evaluation(self, record: Record) -> None:
-        figures = [f"held-out loss {format_loss(record['eval_loss'])}", *_rewards(record, "eval_")]
+        figures = [f"held-out loss {format_loss(record['eval_loss'])}", *_extras(record)]
         say("  ".join([self._counter(record["step"]), *figures]), "cyan")
 
     def on_end(self, result: TrainResult) -> None:
@@ -105,7 +106,7 @@ class Progress(Callback):
                 figures.append(f"{format_duration((run.last_step - self._step) * seconds / steps)} left")
         if self._skipped:
             figures.append(f"{self._skipped} skipped")
-        return figures + _rewards(record)
+        return figures + _extras(record)
 
     def _counter(self, step: int | None = None) -> str:
         last = str(self._run.last_step)
@@ -134,13 +135,8 @@ class Progress(Callback):
             self._notebook_display.update(self._notebook_bar(), raw=True)
 
 
-def _rewards(record: Record, prefix: str = "") -> list[str]:
-    margin, accuracy = record.get(f"{prefix}reward_margin"), record.get(f"{prefix}reward_accuracy")
-    return (
-        [f"margin {margin:.3f}", f"accuracy {accuracy:.0%}"]
-        if is_number(margin) and is_number(accuracy)
-        else []
-    )
+def _extras(record: Record) -> list[str]:
+    return [f"{name.replace('_', ' ')} {value:.3f}" for name, value in extra_metrics(record).items()]
 
 
 def _sample_lines(sample: Sample) -> dict[str, str]:

@@ -1,14 +1,13 @@
 """report.html: the whole run on one page, which loads nothing else and runs no script."""
 
-import html
 import platform
 
 from kithara_lite import __version__, storage
-from kithara_lite.console import printable
 from kithara_lite.parallel.machine import installed_version
-from kithara_lite.reporting.charts import all_charts, loss_chart
-from kithara_lite.reporting.events import Callback, RunInfo, Sample, TrainResult
-from kithara_lite.reporting.wording import headline, outcome
+from kithara_lite.reporting.charts import all_charts
+from kithara_lite.reporting.events import Callback, RunInfo
+from kithara_lite.reporting.records import escape, html_table
+from kithara_lite.reporting.result import Sample, TrainResult, headline, outcome
 
 _LIBRARIES = ("jax", "jaxlib", "libtpu", "keras", "optax", "orbax-checkpoint", "transformers", "tokenizers")
 _HEAD = """<!doctype html>
@@ -44,39 +43,24 @@ class Report(Callback):
         sections = {
             "Curves": charts and f'<div class="charts">{charts}</div>',
             "Held-out answers": "".join(map(_sample, result.samples)),
-            "Set-up": _table(self._run.summary),
+            "Set-up": html_table(self._run.summary),
             "Data": _block("\n".join(self._run.data_summary)),
             "Config": _block(self._config_yaml),
-            "Versions": _table(_versions()),
+            "Versions": html_table(_versions()),
         }
-        title = _escape(result.output_dir or "Training run")
+        title = escape(result.output_dir or "Training run")
         summary = {label: text for label, text in outcome(result).items() if label != "Report"}
-        page = [_HEAD, f"<title>{title}</title>", f"<h1>{headline(result)}</h1>", _table(summary)]
+        page = [_HEAD, f"<title>{title}</title>", f"<h1>{headline(result)}</h1>", html_table(summary)]
         page += [f"<h2>{heading}</h2>\n{body}" for heading, body in sections.items() if body]
         storage.write_whole(self._path, "\n".join(page) + "\n</html>\n")
 
 
-def notebook_summary(result: TrainResult) -> str:
-    # The classes keep Jupyter's MathJax from reading a $ in a path as a formula.
-    body = f"<b>{headline(result)}</b>{_table(outcome(result))}{loss_chart(result.history)}"
-    return f'<div class="tex2jax_ignore mathjax_ignore">{body}</div>'
-
-
-def _escape(text: str) -> str:
-    return html.escape(printable(text))
-
-
 def _block(text: str) -> str:
-    return text and f"<pre>{_escape(text)}</pre>"
-
-
-def _table(rows: dict[str, str]) -> str:
-    cells = "".join(f"<tr><th>{_escape(key)}</th><td>{_escape(text)}</td></tr>" for key, text in rows.items())
-    return cells and f"<table>{cells}</table>"
+    return text and f"<pre>{escape(text)}</pre>"
 
 
 def _sample(sample: Sample) -> str:
-    return f'<div class="sample">{_table(sample.labelled())}</div>'
+    return f'<div class="sample">{html_table(sample.labelled())}</div>'
 
 
 def _versions() -> dict[str, str]:

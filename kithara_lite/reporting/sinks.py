@@ -10,8 +10,8 @@ from typing import Any, TextIO
 
 from kithara_lite.console import warn
 from kithara_lite.errors import TemporaryError, UserError
-from kithara_lite.reporting.events import Callback, Record, RunInfo, finite_or_null
-from kithara_lite.reporting.wording import is_number
+from kithara_lite.reporting.events import Callback, RunInfo
+from kithara_lite.reporting.records import Record, finite_or_null, is_number
 from kithara_lite.storage import PathLike, is_remote, may_pass, read_if_there, resolve, write_whole
 
 _REWRITE_SECONDS = 60

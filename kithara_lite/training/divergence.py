@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import optax
 
 from kithara_lite.models.network import Batch, Weights
-from kithara_lite.reporting.events import Record
+from kithara_lite.reporting.records import Record
 
 # A loss or a weight is absurd at this many times what the run began with, or 1 if that is more. Weights are
 # watched too, since norm layers keep the loss of a ruined model finite, and often small.

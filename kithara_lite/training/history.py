@@ -7,14 +7,15 @@ from dataclasses import dataclass, field
 
 import jax
 
-from kithara_lite.reporting.events import Callback, Record, finite_or_null
+from kithara_lite.reporting.events import Callback
+from kithara_lite.reporting.records import Record, finite_or_null
 from kithara_lite.training.feed import Span
 from kithara_lite.training.step import Metrics
 
 
 @dataclass
 class Tally:
-    """What the host knows of a run so far. It is saved with each checkpoint."""
+    """What the host knows of a run so far. Checkpoints store it by `TALLY_KEYS`."""
 
     step: int = 0
     tokens: int = 0

@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterator
 from contextlib import closing
 from dataclasses import dataclass
 
+from kithara_lite.checkpointing.checkpointer import Checkpointer
 from kithara_lite.console import warn
 from kithara_lite.errors import TemporaryError
 from kithara_lite.models.network import Batch
-from kithara_lite.training.checkpoints import Checkpointer
 from kithara_lite.training.divergence import DivergenceWatch
 from kithara_lite.training.feed import Feed, Span
 from kithara_lite.training.history import History

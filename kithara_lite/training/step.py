@@ -38,7 +38,7 @@ class TrainStep:
     def update(
         self, state: TrainState, frozen: Weights, batch: Batch, is_trial: Array
     ) -> tuple[TrainState, Metrics]:
-        """One update, from a batch [passes, rows, seq]. A trial gives the metrics and changes nothing."""
+        """One update, from a batch [micro_batches, rows, seq]. A trial only gives the metrics."""
         scales_loss = self.network.precision == "mixed_float16"
         scale = state.loss_scale.value if scales_loss else 1.0
         count = jnp.maximum(self.objective.count(batch), 1)
@@ -100,29 +100,28 @@ class TrainStep:
     def _gradients(
         self, state: TrainState, frozen: Weights, batch: Batch, factor: Array
     ) -> tuple[Weights, Sums]:
-        """Of `factor` times the summed loss, added up in float32 over the passes."""
-        passes, rows = batch["tokens"].shape[:2]
+        """Of `factor` times the summed loss, added up in float32 over the micro-batches."""
+        micro_batches, rows = batch["tokens"].shape[:2]
         step_key = jax.random.fold_in(jax.random.key(self.seed), state.step)
-        keys = jax.vmap(jax.random.fold_in, (None, 0))(step_key, jnp.arange(passes * rows)).reshape(
-            passes, rows
-        )
+        keys = jax.vmap(jax.random.fold_in, (None, 0))(step_key, jnp.arange(micro_batches * rows))
+        keys = keys.reshape(micro_batches, rows)
 
         def loss(weights: Weights, micro_batch: Batch, keys: Array) -> tuple[Array, Sums]:
             sums = self.objective.sums(Forward(self.network, weights, frozen, keys), micro_batch)
             return sums["loss"] * factor, sums
 
         @jax.jit  # traced once, for its shapes and for the loop
-        def one_pass(index: Array | int) -> tuple[Weights, Sums]:
+        def of_one(index: Array | int) -> tuple[Weights, Sums]:
             gradients, sums = jax.grad(loss, has_aux=True)(state.weights, _take(batch, index), keys[index])
             return jax.lax.with_sharding_constraint(
                 gradients, shardings_of(self.abstract_state.weights)
             ), sums
 
-        if passes == 1:
-            return one_pass(0)
-        zeros = optax.tree.zeros_like(one_pass.eval_shape(jnp.int32(0)))
+        if micro_batches == 1:
+            return of_one(0)
+        zeros = optax.tree.zeros_like(of_one.eval_shape(jnp.int32(0)))
         return jax.lax.fori_loop(
-            0, passes, lambda i, total: optax.tree.add(total, one_pass(jnp.int32(i))), zeros
+            0, micro_batches, lambda i, total: optax.tree.add(total, of_one(jnp.int32(i))), zeros
         )
 
     def dispatch(

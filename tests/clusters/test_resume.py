@@ -6,7 +6,7 @@ import signal
 import pytest
 
 from kithara_lite import Callback, Checkpointer, Trainer, UserError
-from kithara_lite.training.run_folder import RunFolder
+from kithara_lite.checkpointing.run_folder import RunFolder
 from tests.support.small_runs import assert_same_run, small_config, steps_of
 from tests.support.tiny_models import tiny_model
 

@@ -33,8 +33,8 @@ def run_commands(arguments):
     from jax._src import distributed
 
     from kithara_lite import storage
+    from kithara_lite.checkpointing import files as checkpoint_files
     from kithara_lite.cli.main import main
-    from kithara_lite.training import checkpoint_files
 
     coordinator, _, process_id = (setting.partition("=")[2] for setting in arguments[-3:])
     own_id, other_id = int(process_id), 1 - int(process_id)

@@ -57,9 +57,9 @@ def meet_mishaps(output_dir, coordinator, processes, process_id):
     import numpy as np
 
     from kithara_lite import Checkpointer, UserError
+    from kithara_lite.checkpointing.run_folder import RunFolder
     from kithara_lite.config.schema import DistributedConfig
     from kithara_lite.parallel import startup
-    from kithara_lite.training.run_folder import RunFolder
     from kithara_lite.training.stopping import StopRequests
 
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))

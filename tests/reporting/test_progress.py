@@ -7,8 +7,8 @@ from rich.console import Console
 
 from kithara_lite.console import console
 from kithara_lite.reporting import progress
-from kithara_lite.reporting.events import Sample, TrainResult
 from kithara_lite.reporting.progress import Progress
+from kithara_lite.reporting.result import Sample, TrainResult
 from tests.support.made_up_run import evaluation, feed, run_info, update
 
 
@@ -52,7 +52,7 @@ def test_the_end_tells_what_changed_and_where_the_result_is(capsys):
         "Devices  4 x TPU v5e\n90 examples",
         "step 0/3  held-out loss 4.0000",
         "step 2/3  update skipped",
-        "1 skipped  margin 0.250  accuracy 75%",
+        "1 skipped  reward margin 0.250  reward accuracy 0.750",
         "xWhy?\nExpected  [bold]yes[/bold]\nAfter     \\x1b[2Jno",
         "4.0000 -> 1.0000 (-75.0%); lowest 0.5000 at step 1",
         "1.2% of the time",

@@ -4,8 +4,9 @@ from html.parser import HTMLParser
 from xml.etree import ElementTree
 
 from kithara_lite.reporting.charts import all_charts, loss_chart
-from kithara_lite.reporting.events import RunInfo, Sample, TrainResult
+from kithara_lite.reporting.events import RunInfo
 from kithara_lite.reporting.report import Report
+from kithara_lite.reporting.result import Sample, TrainResult
 from tests.support.made_up_run import evaluation, run_info, update
 from tests.support.memory_bucket import memory_bucket
 
@@ -85,6 +86,7 @@ def test_only_what_was_recorded_is_drawn():
     assert titles([skipped]) == ["Real tokens a second"]
     history = [evaluation(0, 1.0), update(1, reward_margin=-0.1, reward_accuracy=0.5), skipped, update(3)]
     assert {"Held-out loss", "Learning rate", "Reward margin", "Reward accuracy"} < set(titles(history))
+    assert titles([{"step": 1, "eval_a_<b>": 0.5, "loss_scale": 8.0}]) == ["A <b>"]
     speed = all_charts(history)[3]
     assert {y for _, y in points(speed)} == {dict(axis(speed))[500]}
 

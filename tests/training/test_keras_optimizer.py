@@ -9,11 +9,11 @@ import pytest
 from keras import optimizers
 from keras.optimizers import schedules
 
+from kithara_lite.checkpointing.format import flatten
 from kithara_lite.config.schema import MeshConfig
 from kithara_lite.errors import UserError
 from kithara_lite.parallel.mesh import build_mesh
 from kithara_lite.parallel.sharding import abstract_array
-from kithara_lite.training.checkpoint_files import flatten
 from kithara_lite.training.keras_optimizer import as_optax
 from kithara_lite.training.optimizers import last_learning_rate
 from kithara_lite.training.state import abstract_state

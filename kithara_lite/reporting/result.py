@@ -1,9 +1,9 @@
-"""Figures in words, the same in the terminal, the notebook and the report."""
+"""What a run achieved, in the same words for the terminal, the notebook and the report."""
 
-import math
-from typing import Any, TypeGuard
+from dataclasses import dataclass, field
 
-from kithara_lite.reporting.events import Record, TrainResult
+from kithara_lite.reporting.charts import loss_chart
+from kithara_lite.reporting.records import Record, format_duration, format_loss, html_table, is_number
 
 _STOP_REASONS = {
     "finished": "Finished",
@@ -14,20 +14,59 @@ _STOP_REASONS = {
 }
 
 
-def is_number(value: Any) -> TypeGuard[float]:
-    return isinstance(value, int | float) and math.isfinite(value)
+@dataclass(frozen=True)
+class Sample:
+    prompt: str
+    expected: str
+    before: str | None  # None when a resumed run didn't keep it
+    after: str
+
+    def labelled(self) -> dict[str, str]:
+        texts = {"Prompt": self.prompt, "Expected": self.expected, "Before": self.before, "After": self.after}
+        return {label: text for label, text in texts.items() if text is not None}
 
 
-def format_loss(loss: float | None) -> str:
-    if loss is None or not math.isfinite(loss):
-        return "not finite"
-    return f"{loss:.2e}" if 0 < abs(loss) < 1e-3 else f"{loss:.4f}"
+@dataclass
+class TrainResult:
+    """What `Trainer.train()` returns."""
 
+    steps: int
+    stop_reason: str  # finished | early_stopping | time_limit | signal | callback
+    history: list[Record] = field(default_factory=list)  # the lines of metrics.jsonl
+    samples: list[Sample] = field(default_factory=list)
+    data_wait_fraction: float = 0.0
+    output_dir: str | None = None
+    export_dir: str | None = None
+    best_step: int | None = None  # where `keep_best` chose the result
 
-def format_duration(seconds: float) -> str:
-    minutes, second = divmod(round(seconds), 60)
-    hours, minute = divmod(minutes, 60)
-    return f"{hours}h {minute:02}m" if hours else f"{minute}m {second:02}s" if minute else f"{second}s"
+    @property
+    def saved_step(self) -> int:
+        """The step whose weights are the result."""
+        return self.steps if self.best_step is None else self.best_step
+
+    @property
+    def loss(self) -> float | None:
+        """The last update's training loss."""
+        return next((record["loss"] for record in reversed(self.history) if "loss" in record), None)
+
+    @property
+    def eval_loss(self) -> float | None:
+        """The held-out loss of the weights of `saved_step`. None if they weren't evaluated."""
+        at_that_step = (record for record in reversed(self.history) if record["step"] == self.saved_step)
+        return next((record["eval_loss"] for record in at_that_step if "eval_loss" in record), None)
+
+    def __repr__(self) -> str:
+        names = ("steps", "stop_reason", "loss", "eval_loss", "export_dir")
+        values = {name: getattr(self, name) for name in names if getattr(self, name) is not None}
+        shown = (
+            f"{key}={one:.5g}" if isinstance(one, float) else f"{key}={one!r}" for key, one in values.items()
+        )
+        return f"TrainResult({', '.join(shown)})"
+
+    def _repr_html_(self) -> str:
+        # The classes keep Jupyter's MathJax from reading a $ in a path as a formula.
+        body = f"<b>{headline(self)}</b>{html_table(outcome(self))}{loss_chart(self.history)}"
+        return f'<div class="tex2jax_ignore mathjax_ignore">{body}</div>'
 
 
 def headline(result: TrainResult) -> str:

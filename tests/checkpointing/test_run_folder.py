@@ -5,9 +5,9 @@ from contextlib import ExitStack
 
 import pytest
 
+from kithara_lite.checkpointing import run_folder
+from kithara_lite.checkpointing.run_folder import RunFolder, check_same_run
 from kithara_lite.errors import UserError
-from kithara_lite.training import run_folder
-from kithara_lite.training.run_folder import RunFolder, check_same_run
 
 
 @pytest.fixture(params=["locks", "no locks"])

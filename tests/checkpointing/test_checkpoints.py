@@ -16,9 +16,9 @@ from fsspec.implementations.local import LocalFileSystem
 from jax.sharding import Mesh, NamedSharding
 
 from kithara_lite import storage
+from kithara_lite.checkpointing import files as checkpoint_files
+from kithara_lite.checkpointing.checkpointer import Checkpointer
 from kithara_lite.errors import TemporaryError, UserError
-from kithara_lite.training import checkpoint_files
-from kithara_lite.training.checkpoints import Checkpointer
 from kithara_lite.training.state import LossScale, TrainState
 
 STORED = Path(__file__).parent / "stored_checkpoint"

@@ -1,0 +1,50 @@
+"""The record of an update or an evaluation, and its figures in words."""
+
+import html
+import math
+from typing import Any, TypeGuard
+
+from kithara_lite.console import printable
+
+Record = dict[str, Any]
+
+_OF_EVERY_RUN = {"step", "loss", "grad_norm", "learning_rate", "loss_scale", "tokens", "seconds", "skipped"}
+
+
+def is_number(value: Any) -> TypeGuard[float]:
+    return isinstance(value, int | float) and math.isfinite(value)
+
+
+def finite_or_null(record: Record) -> Record:
+    """Strict JSON has no NaN or infinity."""
+    return {
+        key: None if isinstance(value, float) and not math.isfinite(value) else value
+        for key, value in record.items()
+    }
+
+
+def extra_metrics(record: Record) -> dict[str, float]:
+    """Whatever the objective or an evaluator logged beside the loss, without the prefix `eval_`."""
+    named = {key.removeprefix("eval_"): value for key, value in record.items() if is_number(value)}
+    return {name: value for name, value in named.items() if name not in _OF_EVERY_RUN}
+
+
+def format_loss(loss: float | None) -> str:
+    if loss is None or not math.isfinite(loss):
+        return "not finite"
+    return f"{loss:.2e}" if 0 < abs(loss) < 1e-3 else f"{loss:.4f}"
+
+
+def format_duration(seconds: float) -> str:
+    minutes, second = divmod(round(seconds), 60)
+    hours, minute = divmod(minutes, 60)
+    return f"{hours}h {minute:02}m" if hours else f"{minute}m {second:02}s" if minute else f"{second}s"
+
+
+def escape(text: str) -> str:
+    return html.escape(printable(text))
+
+
+def html_table(rows: dict[str, str]) -> str:
+    cells = "".join(f"<tr><th>{escape(key)}</th><td>{escape(text)}</td></tr>" for key, text in rows.items())
+    return cells and f"<table>{cells}</table>"
