@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from kithara_lite.config.schema import Config
+from kithara_lite.config.section import Section
 from kithara_lite.errors import suggest
 
 Schema = dict[str, Any]  # a part of Config's JSON Schema
@@ -36,8 +37,8 @@ _OTHER_NAMES = {
 
 
 @functools.cache
-def root() -> Schema:
-    return Config.model_json_schema()
+def root(kind: type[Section] = Config) -> Schema:
+    return kind.model_json_schema()
 
 
 def options(schema: Schema) -> list[Schema]:
@@ -49,15 +50,25 @@ def options(schema: Schema) -> list[Schema]:
     return [schema | {"enum": [schema["const"]]} if "const" in schema else schema]
 
 
-def option_of(schema: Schema, kind: str) -> Schema | None:
-    """The alternative of this JSON type, if any. A fixed choice of words is not a `string`."""
-    return next((one for one in options(schema) if one.get("type") == kind and "enum" not in one), None)
+def option_of(schema: Schema, kind: str) -> Schema:
+    """The alternative of this JSON type, or an empty one. A fixed choice of words is not a `string`."""
+    return next((one for one in options(schema) if one.get("type") == kind and "enum" not in one), {})
+
+
+def choices(schema: Schema) -> list[str]:
+    return [choice for option in options(schema) for choice in option.get("enum", [])]
 
 
 def section_keys(schema: Schema) -> dict[str, Schema]:
     """A section's keys. Empty for anything that is not a section."""
-    first, *others = (option for option in options(schema) if option.get("type") != "null")
-    return {} if others else first.get("properties", {})
+    return option_of(schema, "object").get("properties", {})
+
+
+def child(schema: Schema, name: str | int) -> Schema:
+    """The schema of a key, a mapping's entry or a list's item. Empty if there is no such thing."""
+    if isinstance(name, int):
+        return option_of(schema, "array").get("items", {})
+    return section_keys(schema).get(name) or option_of(schema, "object").get("additionalProperties") or {}
 
 
 def all_keys(schema: Schema, prefix: str = "") -> Iterator[tuple[str, Schema]]:
@@ -80,8 +91,10 @@ def describe(schema: Schema) -> str:
     return f"{', '.join(others)} or {last}" if others else last
 
 
-def unknown_key(section: str, name: str, known: dict[str, Schema]) -> str:
+def unknown_key(section: str, name: str, schema: Schema) -> str:
     """Why `name` can't stand in `section` (dotted, or "" for the top level), and what was probably meant."""
+    if not (known := section_keys(schema)):
+        return f"{section} has no keys under it. It takes {describe(schema)}."
     problem = f"there is no key {f'{section}.{name[:80]}'.lstrip('.')}."
     spelling = name[:80].lower().replace("-", "_")
     every = [key for key, _ in all_keys(root())]

@@ -17,19 +17,12 @@ def current_page() -> str:
     for name, schema in keys.all_keys(keys.root()):
         if section := keys.section_keys(schema):
             lines += _table(f"`{name}`", section, schema.get("description"))
-        for option in keys.options(schema) if not section else ():
-            if entry := keys.section_keys(option.get("items", {})):
-                lines += _table(f"A mapping in the list `{name}`", entry)
+        elif name != "data.eval" and (entry := keys.section_keys(keys.child(schema, 0))):
+            lines += _table(f"A mapping in the list `{name}`", entry)
     lines += ["", "## Keys that need others", "", "Changing one of these without what it needs is refused."]
     lines += ["", "| Key | Needs |", "|---|---|"]
     lines += [f"| `{key}` | {need} |" for key, need, _ in checks.NEEDS]
-    lines += [
-        "",
-        "## Limits",
-        "",
-        f"A config is at most {yaml_tree.MAX_BYTES // 1024} KiB and {yaml_tree.MAX_VALUES:,} keys and "
-        f"values, nested at most {yaml_tree.MAX_DEPTH} deep. What aliases expand to counts.",
-    ]
+    lines += ["", "## Limits", "", f"A config has at most {yaml_tree.LIMITS}."]
     return "\n".join(lines) + "\n"
 
 

@@ -1,103 +1,102 @@
-"""Give each value the type of its key, so that `no` and `007` mean what that key needs."""
+"""Pydantic converts and checks the values. Here is what it can't know, and its errors in plain words."""
 
 import difflib
 import math
-import operator
 import re
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, TypeVar
+
+from pydantic import ValidationError
 
 from kithara_lite.config import keys
 from kithara_lite.config.keys import Schema
-from kithara_lite.config.yaml_tree import Node
+from kithara_lite.config.section import Section
+from kithara_lite.config.yaml_tree import Text
 from kithara_lite.errors import UserError
 
+SectionT = TypeVar("SectionT", bound=Section)
+
 _NULLS = ("", "~", "null")
-_BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
-_NUMBER = re.compile(r"[-+]?(\d+(_\d+)*(\.\d*)?|\.\d+)([eE][-+]?\d+)?", re.ASCII)
-_BOUNDS = {
-    "minimum": operator.ge,
-    "exclusiveMinimum": operator.gt,
-    "maximum": operator.le,
-    "exclusiveMaximum": operator.lt,
-    "multipleOf": lambda number, step: number % step == 0,
-}
+_NUMBER = re.compile(r"(?!.{101})[-+]?(\d+(_\d+)*(\.\d*)?|\.\d+)([eE][-+]?\d+)?", re.ASCII)
+_PARTICULAR = ("missing", "value_error")  # these say more than that a value has the wrong type
 
 
-def is_null(node: Node) -> bool:
-    return isinstance(node.value, str) and not node.quoted and node.value.lower() in _NULLS
+def validate(kind: type[SectionT], tree: dict[Text, Any], name: str) -> SectionT:
+    try:
+        return kind.model_validate(as_meant(tree, keys.root(kind)))
+    except ValidationError as error:
+        raise _refusal(error, tree, keys.root(kind), name) from None
 
 
-def convert(node: Node, schema: Schema, key: str) -> Any:
-    """The value of the dotted `key`, or a refusal that says what it takes."""
-    if isinstance(node.value, str):
-        return _scalar(node, node.value, schema, key)
-    if isinstance(node.value, list) and (array := keys.option_of(schema, "array")):
-        return [convert(item, array["items"], f"an item of {key}") for item in node.value]
-    if isinstance(node.value, dict) and (mapping := keys.option_of(schema, "object")):
-        key = key.removeprefix("an item of ")
-        known = mapping.get("properties", {})
-        entries = {}
-        for name, item in node.value.items():
-            if not (item_schema := known.get(name) or mapping["additionalProperties"]):
-                raise item.refuse(keys.unknown_key(key, name, known))
-            entries[name] = convert(item, item_schema, f"{key}.{name}".lstrip("."))
-        return entries
-    shape = "a list" if isinstance(node.value, list) else "a mapping"
-    hint = " Put text that starts with { or [ in quotes." if keys.option_of(schema, "string") else ""
-    raise node.refuse(f"{key} takes {keys.describe(schema)}, not {shape}.{hint}")
-
-
-def _scalar(node: Node, text: str, schema: Schema, key: str) -> Any:
-    word = text.strip()
-    string = keys.option_of(schema, "string")
-    takes_text = string is not None and len(text) >= string.get("minLength", 0)
-    for choice in _choices(schema):
-        if word == str(choice):
-            return choice
-    if node.quoted and takes_text:
-        return text
-    if keys.option_of(schema, "null") and (
-        is_null(node) or (word.lower() in ("none", "null") and not string)
-    ):
+def as_meant(value: Any, schema: Schema) -> Any:
+    """Settle what bare text is, where its key takes several kinds: `none`, `true` and `007` may be text."""
+    if isinstance(value, dict):
+        return {str(name): as_meant(item, keys.child(schema, name)) for name, item in value.items()}
+    if isinstance(value, list):
+        return [as_meant(item, keys.child(schema, 0)) for item in value]
+    word, takes_text = value.strip(), keys.option_of(schema, "string")
+    if takes_text and value.quoted:
+        return str(value)
+    may_be_none = keys.option_of(schema, "null") and not takes_text and word not in keys.choices(schema)
+    if (not value.quoted and value.lower() in _NULLS) or (may_be_none and word.lower() in ("none", "null")):
         return None
-    switches = ("true", "false") if string else _BOOLEANS  # where text is allowed too, "on" is text
-    if keys.option_of(schema, "boolean") and word.lower() in switches:
-        return _BOOLEANS[word.lower()]
-    for kind in ("integer", "number"):
-        if (option := keys.option_of(schema, kind)) and (number := _number(word, kind)) is not None:
-            if all(holds(number, option[bound]) for bound, holds in _BOUNDS.items() if bound in option):
-                return number
-            raise _wrong_value(node, word, schema, key)
-    if takes_text and not is_null(node):
-        return text
-    raise _wrong_value(node, word, schema, key)
+    if word.lower() in ("true", "false") and keys.option_of(schema, "boolean"):
+        return word.lower() == "true"
+    if _NUMBER.fullmatch(word) and math.isfinite(number := float(word)):
+        if keys.option_of(schema, "integer") and number.is_integer():  # pydantic wouldn't take 1e3
+            return int(word if word.lstrip("+-").isdigit() else number)
+        if keys.option_of(schema, "number"):
+            return number
+    return str(value) if takes_text else word
 
 
-def _choices(schema: Schema) -> list[Any]:
-    return [choice for option in keys.options(schema) for choice in option.get("enum", [])]
+def locate(tree: Any, schema: Schema, path: Sequence[str | int], place: str) -> tuple[str, Any, Schema, str]:
+    """The dotted key, value, schema and place of as much of `path` as was written."""
+    key = ""
+    for part in path:  # pydantic puts the names of a union's members among them
+        if isinstance(tree, dict) and part in tree:
+            key, place = f"{key}.{part}", next(name.place for name in tree if name == part)
+        elif isinstance(tree, list) and isinstance(part, int):
+            key += f"[{part}]"
+        else:
+            continue
+        tree, schema = tree[part], keys.child(schema, part)  # type: ignore[index]
+    return key.lstrip("."), tree, schema, place
 
 
-def _number(word: str, kind: str) -> float | None:
-    if len(word) > 100 or not _NUMBER.fullmatch(word) or not math.isfinite(number := float(word)):
-        return None
-    if kind == "number":
-        return number
-    if word.lstrip("+-").isdigit():
-        return int(word)
-    return int(number) if number.is_integer() else None
+def _refusal(error: ValidationError, tree: dict[Text, Any], root: Schema, name: str) -> UserError:
+    """Each member of a union fails in its own way. The one that got furthest is the one that was meant."""
+    found = [(one, locate(tree, root, one["loc"], name)) for one in error.errors()[:100]]
+    cause, (key, value, schema, place) = max(
+        found, key=lambda one: (len(re.findall(r"[^.[]+", one[1][0])), one[0]["type"] in _PARTICULAR)
+    )
+    last = str(cause["loc"][-1]) if cause["loc"] else ""
+    if cause["type"] == "extra_forbidden":
+        section, _, schema, _ = locate(tree, root, cause["loc"][:-1], name)
+        problem = keys.unknown_key(section, last, schema)
+    elif cause["type"] == "missing":
+        problem = f"{key}.{last} is missing. {keys.child(schema, last).get('description', '')}"
+    elif cause["type"] == "value_error":
+        problem = f"{key}: {cause['ctx']['error']}".removeprefix(": ")
+    else:
+        problem = f"{key} takes {keys.describe(schema)}, not {_what_it_is(value, schema)}"
+    return UserError(f"{place}: {problem}")
 
 
-def _wrong_value(node: Node, word: str, schema: Schema, key: str) -> UserError:
-    shown = word[:80] or "an empty value"
-    hint = ""
-    if nearest := difflib.get_close_matches(shown.lower(), map(str, _choices(schema)), n=1):
-        hint = f" Did you mean {nearest[0]}?"
-    elif known := keys.section_keys(schema):
-        hint = f" Under it, write each key with a colon and a space, such as `{next(iter(known))}: VALUE`."
-    elif re.fullmatch(r"[\d.]+(,[\d.]+)+(e-?\d+)?", shown):
-        hint = " Write numbers with a decimal point and no commas."
-    elif keys.option_of(schema, "string") and word:
-        hint = " If it is meant as text, put it in quotes."
-    elif keys.option_of(schema, "array") and word:
-        hint = f" A list goes in brackets: [{shown}]."
-    return node.refuse(f"{key} takes {keys.describe(schema)}, not {shown}.{hint}")
+def _what_it_is(value: Any, schema: Schema) -> str:
+    """The wrong value, and the likeliest fix."""
+    takes_text = keys.option_of(schema, "string")
+    if not isinstance(value, str):
+        hint = " Put text that starts with { or [ in quotes." if takes_text else ""
+        return f"a {'list' if isinstance(value, list) else 'mapping'}.{hint}"
+    if not (word := value.strip()[:80]):
+        return "an empty value."
+    if nearest := difflib.get_close_matches(word.lower(), keys.choices(schema), n=1):
+        return f"{word}. Did you mean {nearest[0]}?"
+    if first := next(iter(keys.section_keys(schema)), None):
+        return f"{word}. Under it, write each key with a colon and a space, such as `{first}: VALUE`."
+    if re.fullmatch(r"[\d.]+(,[\d.]+)+(e-?\d+)?", word):
+        return f"{word}. Write numbers with a decimal point and no commas."
+    if takes_text:
+        return f"{word}. If it is meant as text, put it in quotes."
+    return f"{word}. A list goes in brackets: [{word}]." if keys.option_of(schema, "array") else f"{word}."

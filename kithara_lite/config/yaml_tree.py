@@ -1,12 +1,12 @@
-"""YAML and Python values as one kind of tree, with every value's place and no guess at its type."""
+"""YAML and Python values as plain lists and dicts of Text, which keeps its place and has no type yet."""
 
+import itertools
 import json
 import numbers
 import os
 import re
-from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, Self
 
 import chardet
 import yaml
@@ -14,11 +14,10 @@ import yaml
 from kithara_lite.console import warn
 from kithara_lite.errors import UserError
 
-MAX_BYTES = 256 * 1024
-MAX_DEPTH = 20
-MAX_VALUES = 5_000
+MAX_BYTES, MAX_DEPTH, MAX_VALUES = 256 * 1024, 20, 5_000
+LIMITS = f"{MAX_VALUES:,} keys and values, {MAX_BYTES // 1024} KiB and {MAX_DEPTH} levels, aliases expanded"
 
-_CORE_TAGS = {f"tag:yaml.org,2002:{name}" for name in ("str", "int", "float", "bool", "null", "seq", "map")}
+_TAGS = re.compile("tag:yaml.org,2002:(str|int|float|bool|null|seq|map|merge)")
 _ODD_SPACE = "[\u00a0\u2000-\u200b\u202f\u2060\u3000\ufeff]"
 # What word processors and web pages leave behind, where YAML would take it as part of a name or value.
 _PASTED = {
@@ -37,14 +36,16 @@ _SYNTAX_HINTS = {
 }
 
 
-@dataclass(frozen=True)
-class Node:
-    value: "str | list[Node] | dict[str, Node]"
-    place: str  # such as "run.yaml, line 3"
-    quoted: bool = False  # quoted text is never null, and stays text wherever text is allowed
+class Text(str):
+    """A key or a value as it was written."""
 
-    def refuse(self, problem: str) -> UserError:
-        return UserError(f"{self.place}: {problem}")
+    place: str  # such as "run.yaml, line 3"
+    quoted: bool  # quoted text is never null, and stays text wherever text is allowed
+
+    def __new__(cls, text: str, place: str = "", quoted: bool = False) -> Self:
+        self = super().__new__(cls, text)
+        self.place, self.quoted = place, quoted
+        return self
 
 
 def decode(content: bytes, name: str) -> str:
@@ -63,83 +64,93 @@ def decode(content: bytes, name: str) -> str:
     return text
 
 
-def from_yaml(text: str, name: str, *, numbered: bool = True) -> Node:
-    """Parse one YAML document. `numbered` adds line numbers to the places."""
-    try:
-        return _Parser(text, name, numbered).tree()
-    except yaml.reader.ReaderError as error:
-        line = text.count("\n", 0, error.position) + 1
-        raise UserError(
-            f"{name}, line {line}: there is a control character (U+{error.character:04X}). Delete it."
-        ) from None
-    except yaml.MarkedYAMLError as error:
-        line, text, problem = _syntax_problem(error, re.split("\r\n|[\r\n\x85\u2028\u2029]", text))
-        place = f"{name}, line {line + 1}" if numbered else name
-        raise UserError(f"{place}: {problem}\n    {text[:200]}".rstrip()) from None
-
-
-def _syntax_problem(error: yaml.MarkedYAMLError, lines: list[str]) -> tuple[int, str, str]:
-    """The line most likely at fault, its text, and what is wrong with it."""
-    suspects = [mark.line for mark in (error.problem_mark, error.context_mark) if mark]
-    for line in suspects:
-        if hint := _hint(lines[line][:500], _SYNTAX_HINTS):
-            return line, lines[line], hint
-    # An open quote or bracket, or a key without its colon, is noticed only on a later line.
-    line = suspects[-1 if re.search("quoted|flow|simple key", str(error.context)) else 0]
-    return line, lines[line], f"this is not valid YAML ({error.problem}). Check indents, quotes and brackets."
-
-
-def from_python(value: Any, place: str, depth: int = 0) -> Node:
+def from_python(value: Any, place: str, depth: int = 0) -> Any:
     if depth > MAX_DEPTH:
         raise UserError(f"{place}: values are nested more than {MAX_DEPTH} deep, which is the limit.")
     if isinstance(value, Mapping):
-        return Node({str(key): from_python(item, place, depth + 1) for key, item in value.items()}, place)
+        return {Text(str(key), place): from_python(item, place, depth + 1) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return Node([from_python(item, place, depth + 1) for item in value], place)
+        return [from_python(item, place, depth + 1) for item in value]
     if isinstance(value, str | os.PathLike):
-        return Node(os.fsdecode(value), place, quoted=True)
+        return Text(os.fsdecode(value), place, quoted=True)
     if value is None or isinstance(value, numbers.Real):
-        return Node("null" if value is None else str(value), place)
+        return Text("null" if value is None else str(value), place)
     raise UserError(
         f"{place}: a config can't hold a {type(value).__name__}, only text, numbers, paths, lists and dicts. "
         "To train on objects in memory, give them to SFTDataset and Trainer."
     )
 
 
+def from_yaml(text: str, name: str) -> Any:
+    """Parse one YAML document. If it has several lines, the places say which."""
+    lines = re.split("\r\n|[\r\n\x85\u2028\u2029]", text)
+
+    def place(line: int) -> str:
+        return f"{name}, line {line + 1}" if lines[1:] else name
+
+    try:
+        loader = _Loader(text, place)
+        loader.check_node()
+        nodes = [node for node in iter(loader.get_node, None) if node.value != ""]
+        if not nodes:
+            raise UserError(f"{name} is empty. `kithara-lite configs` lists recipes to start from.")
+        if nodes[1:]:
+            raise loader.refuse(nodes[1], "a second YAML document starts here. Remove the --- above it.")
+        loader.check(nodes[0])
+        return loader.construct_document(nodes[0])
+    except RecursionError:
+        raise UserError(f"{name}: the limits are {LIMITS}. For many data files, use a glob.") from None
+    except yaml.reader.ReaderError as error:
+        problem = f"there is a control character (U+{error.character:04X}). Delete it."
+        raise UserError(f"{place(text.count(chr(10), 0, error.position))}: {problem}") from None
+    except yaml.MarkedYAMLError as error:
+        suspects = [mark.line for mark in (error.problem_mark, error.context_mark) if mark]
+        # An open quote or bracket, or a key without its colon, is noticed only on a later line.
+        line = suspects[-1 if re.search("quoted|flow|simple key", str(error.context)) else 0]
+        line = next((one for one in suspects if _hint(lines[one][:500], _SYNTAX_HINTS)), line)
+        invalid = f"this is not valid YAML ({error.problem}). Check indents, quotes and brackets."
+        problem = _hint(lines[line][:500], _SYNTAX_HINTS) or invalid
+        raise UserError(f"{place(line)}: {problem}\n    {lines[line][:200]}".rstrip()) from None
+
+
 def _hint(text: str, hints: dict[str, str]) -> str | None:
     return next((hint for pattern, hint in hints.items() if re.search(pattern, text)), None)
 
 
-class _Parser(yaml.BaseLoader):
-    """Counts values and depth twice: as they are written, and again as aliases expand."""
+class _Loader(yaml.SafeLoader):
+    """Leaves each value as text, and refuses what PyYAML lets by. Past any limit, raises RecursionError."""
 
-    def __init__(self, text: str, name: str, numbered: bool) -> None:
+    yaml_implicit_resolvers = {"<": yaml.SafeLoader.yaml_implicit_resolvers["<"]}  # merges, and no types
+
+    def __init__(self, text: str, place: Callable[[int], str]) -> None:
         super().__init__(text)
-        self.name, self.numbered = name, numbered
-        self.depth = self.count = self.characters = 0
+        self.place, self.parsed, self.expanded, self.characters = place, itertools.count(), 0, 0
 
-    def tree(self) -> Node:
-        documents = []
-        while self.check_node():
-            document = self.get_node()
-            if document is not None and document.value != "":
-                documents.append(document)
-        if not documents:
-            raise UserError(f"{self.name} is empty. `kithara-lite configs` lists recipes to start from.")
-        if len(documents) > 1:
-            raise UserError(
-                f"{self._place(documents[1].start_mark)}: a second YAML document starts here. "
-                "A config is one document, so remove the --- above it."
-            )
-        self.count = 0
-        return self._expand(documents[0], 0)
+    def refuse(self, node: Any, problem: str) -> UserError:
+        return UserError(f"{self.place(node.start_mark.line)}: {problem}")
+
+    def check(self, node: Any, depth: int = 0) -> None:
+        pairs = node.value if node.id == "mapping" else []
+        self.expanded += 1
+        self.characters += len(node.value) if node.id == "scalar" else 0
+        if depth > MAX_DEPTH or self.expanded > MAX_VALUES or self.characters > MAX_BYTES:
+            raise RecursionError
+        if not _TAGS.fullmatch(node.tag):
+            raise self.refuse(node, f"the tag {node.tag} has no meaning here. If it is text, quote it.")
+        if node.id == "scalar" and not node.style and (hint := _hint(node.value, _PASTED)):
+            raise self.refuse(node, f"{hint} If that is meant, put the whole value in straight quotes.")
+        firsts: dict[str, str] = {}
+        for key in (key for key, _ in pairs if key.id == "scalar" and key.value != "<<"):
+            if first := firsts.get(key.value):
+                raise self.refuse(key, f"{key.value} is given twice (first at {first}). Keep one.")
+            firsts[key.value] = self.place(key.start_mark.line)
+        for child in node.value if node.id == "sequence" else itertools.chain(*pairs):
+            self.check(child, depth + 1)
 
     def compose_node(self, parent: Any, index: Any) -> Any:
-        self.depth += 1
-        self._check_limits(self.depth, self.peek_event().start_mark)
-        node = super().compose_node(parent, index)
-        self.depth -= 1
-        return node
+        if next(self.parsed) > MAX_VALUES:  # parsing all of a long list would take seconds
+            raise RecursionError
+        return super().compose_node(parent, index)
 
     def scan_flow_scalar_non_spaces(self, double: bool, start_mark: Any) -> Any:
         try:
@@ -147,53 +158,7 @@ class _Parser(yaml.BaseLoader):
         except (ValueError, OverflowError):  # PyYAML doesn't check that \U names a character
             raise yaml.MarkedYAMLError(problem="no such character", problem_mark=start_mark) from None
 
-    def _place(self, mark: Any) -> str:
-        return f"{self.name}, line {mark.line + 1}" if self.numbered else self.name
-
-    def _check_limits(self, depth: int, mark: Any) -> None:
-        self.count += 1
-        if depth > MAX_DEPTH or self.count > MAX_VALUES or self.characters > MAX_BYTES:
-            raise UserError(
-                f"{self._place(mark)}: the limits are {MAX_VALUES:,} values, {MAX_BYTES // 1024} KiB and "
-                f"{MAX_DEPTH} levels, counting what aliases expand to. For many data files, use a glob."
-            )
-
-    def _expand(self, node: yaml.Node, depth: int, place: str | None = None) -> Node:
-        self.characters += len(node.value) if isinstance(node, yaml.ScalarNode) else 0
-        self._check_limits(depth, node.start_mark)
-        place = place or self._place(node.start_mark)
-        if node.tag not in _CORE_TAGS:
-            raise UserError(
-                f"{place}: the tag {node.tag} has no meaning here. If it is text, put it in quotes."
-            )
-        if isinstance(node, yaml.SequenceNode):
-            return Node([self._expand(item, depth + 1) for item in node.value], place)
-        if isinstance(node, yaml.MappingNode):
-            return Node(self._entries(node, depth + 1), place)
-        assert isinstance(node, yaml.ScalarNode)
-        if not node.style and (hint := _hint(node.value, _PASTED)):
-            place = self._place(node.start_mark)
-            raise UserError(f"{place}: {hint} If that is meant, put the whole value in straight quotes.")
-        return Node(node.value, place, quoted=bool(node.style))
-
-    def _entries(self, node: yaml.Node, depth: int) -> dict[str, Node]:
-        entries: dict[str, Node] = {}
-        merged: dict[str, Node] = {}
-        for key_node, value_node in node.value:
-            key = self._expand(key_node, depth)
-            value = self._expand(value_node, depth, key.place)
-            if not isinstance(key.value, str):
-                raise key.refuse(
-                    "a list or a mapping stands where a key should. If it is text, put it in quotes."
-                )
-            if key.value in entries:
-                first = entries[key.value].place
-                raise key.refuse(f"{key.value} is given twice (first at {first}). Keep one.")
-            if key.value != "<<":
-                entries[key.value] = value
-                continue
-            for source in value.value if isinstance(value.value, list) else [value]:
-                if not isinstance(source.value, dict):
-                    raise key.refuse("<< merges mappings, and this is not one.")
-                merged = source.value | merged
-        return merged | entries
+    def construct_object(self, node: Any, deep: bool = False) -> Any:
+        if node.id == "scalar":
+            return Text(node.value, self.place(node.start_mark.line), quoted=bool(node.style))
+        return super().construct_object(node, deep)

@@ -239,7 +239,7 @@ def test_a_config_is_read_from_a_bucket(monkeypatch):
     bucket = memory_bucket(monkeypatch)
     (bucket / "remote.yaml").write_text("model: {name: m}")
     assert load_config(bucket / "remote.yaml").output_dir == "runs/remote"
-    with pytest.raises(UserError, match=r"Can't read the config gs://.*/absent\.yaml"):
+    with pytest.raises(UserError, match=r"There is no gs://.*/absent\.yaml"):
         load_config(bucket / "absent.yaml")
 
 
