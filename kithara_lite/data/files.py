@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
 
-from kithara_lite.data.buckets import bucket_errors, bucket_filesystem
+from kithara_lite import storage
 from kithara_lite.data.records import Notes
 from kithara_lite.errors import UserError, suggest
 from kithara_lite.locations import recipes_folder
@@ -31,9 +31,10 @@ def find_files(name: str) -> list[str]:
             shipped = sorted(path.name for path in folder.iterdir() if path.suffix != ".md")
             raise UserError(f"No data file named {file} is bundled. {suggest(file, shipped)}")
         return [str(folder / file)]
-    if "://" in name:
-        return _find_in_bucket(name)
-    return local_files(name)
+    if not storage.is_remote(name):
+        return local_files(name)
+    with storage.explained(name):
+        return storage.retried(_find_in_bucket, name)
 
 
 def local_files(name: str) -> list[str]:
@@ -52,18 +53,8 @@ def local_files(name: str) -> list[str]:
 
 
 def _find_in_bucket(name: str) -> list[str]:
-    if not name.startswith("gs://"):
-        raise UserError(f"Can't read {name}: only local paths and gs:// are supported. Download it first.")
-    with bucket_errors(name):
-        bucket = bucket_filesystem(name)
-        return sorted(f"gs://{match}" for match in bucket.glob(name) if bucket.isfile(match))
-
-
-def _open_file(path: str) -> IO[bytes]:
-    if not path.startswith("gs://"):
-        return open(path, "rb")
-    with bucket_errors(path):
-        return bucket_filesystem(path).open(path, "rb")
+    bucket = storage.filesystem(name)
+    return sorted(f"gs://{match}" for match in bucket.glob(name) if bucket.isfile(match))
 
 
 def file_suffix(path: str) -> str:
@@ -72,13 +63,14 @@ def file_suffix(path: str) -> str:
 
 @contextlib.contextmanager
 def open_bytes(path: str, unzip: bool = True) -> Iterator[IO[bytes]]:
-    try:
-        with _open_file(path) as file:
-            zipped = unzip and file.read(2) == b"\x1f\x8b"
-            file.seek(0)
+    opener = storage.filesystem(path).open if storage.is_remote(path) else open
+    with storage.explained(path), storage.retried(opener, path, "rb") as file:
+        zipped = unzip and file.read(2) == b"\x1f\x8b"
+        file.seek(0)
+        try:
             yield gzip.GzipFile(fileobj=file) if zipped else file  # type: ignore[misc]
-    except (OSError, EOFError, zlib.error) as error:
-        raise UserError(f"Can't read {path}: {error}. Check that it is whole and readable.") from error
+        except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+            raise UserError(f"Can't read {path}: {error}. Check that it is whole.") from error
 
 
 def file_digest(path: str, whole: bool) -> str:

@@ -4,7 +4,8 @@ from functools import partial
 from typing import Any
 
 from kithara_lite.config.schema import Config
-from kithara_lite.data.datasets import Dataset, PreferenceDataset, SFTDataset
+from kithara_lite.data.datasets import Dataset, PreferenceDataset, SFTDataset, TextCompletionDataset
+from kithara_lite.data.shapes import Task
 from kithara_lite.data.sources import locate
 from kithara_lite.errors import UserError
 
@@ -17,10 +18,14 @@ def check_training_files(config: Config) -> None:
         locate(source.path)
 
 
-def datasets_from_config(config: Config, tokenizer: Any) -> tuple[Dataset | None, Dataset | None]:
+def datasets_from_config(
+    config: Config, tokenizer: Any, shape: Task | None = None
+) -> tuple[Dataset | None, Dataset | None]:
+    """The training and evaluation data, as rows of the `shape` that the objective takes."""
     data, seed = config.data, config.train.seed
+    shape = shape or ("preference" if config.train.objective == "dpo" else "sft")
     build = partial(
-        PreferenceDataset if config.train.objective == "dpo" else SFTDataset,
+        {"sft": SFTDataset, "text": TextCompletionDataset, "preference": PreferenceDataset}[shape],
         tokenizer=tokenizer,
         max_seq_len=data.seq_len,
         prompt=data.prompt,

@@ -13,6 +13,7 @@ from typing import IO, Any
 from pydantic import ValidationError
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
+from kithara_lite import storage
 from kithara_lite.config.data_schema import SourceConfig
 from kithara_lite.console import console, say
 from kithara_lite.data.columns import template_fields
@@ -218,7 +219,7 @@ def _is_source(item: Any) -> bool:
 
 
 def _not_found(name: str) -> str:
-    if "://" in name:
+    if storage.is_remote(name):
         return f"No file matches {name}. Check the name, and end a folder with a glob such as /*.jsonl."
     folder = os.path.dirname(os.path.expanduser(name)) or "."
     nearby = sorted(os.listdir(folder)) if os.path.isdir(folder) else []

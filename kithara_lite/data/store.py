@@ -4,17 +4,15 @@ import dataclasses
 import hashlib
 import itertools
 import json
-import os
 import shutil
-import uuid
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
 import numpy as np
 
+from kithara_lite import storage
 from kithara_lite.data.encoder import Sequence
 from kithara_lite.data.records import Notes
-from kithara_lite.errors import UserError
 
 _TRAINED = np.uint32(1 << 31)  # a token's id and whether it is trained share one word
 _INDEX = np.dtype([("length", "<i4"), ("trained", "<i4"), ("source", "<i4"), ("kind", "u1"), ("key", "<u8")])
@@ -50,28 +48,16 @@ class TokenStore:
     @classmethod
     def cached(cls, folder: Path, encode: Encode) -> "TokenStore":
         """The store in `folder`, which is written first if it is missing or damaged."""
+        storage.clear_drafts(folder.parent)
         if store := cls._read(folder):
             return store
-        # Jobs that race each write a folder of their own. The first to rename it wins, with the same bytes.
-        draft = folder.with_name(f"{folder.name}.{uuid.uuid4().hex}.partial")
-        try:
-            draft.mkdir(parents=True)
-            _write(draft, encode)
-            if folder.exists() and not cls._read(folder):
-                shutil.rmtree(folder, ignore_errors=True)
-            try:
-                draft.rename(folder)
-            except OSError:
-                if not folder.exists():
-                    raise
+        with storage.explained(folder.parent, "Set cache_dir to a folder that you can write."):
+            # Of jobs that race, the first to finish wins, with the same bytes.
+            with storage.whole(folder) as draft:
+                _write(draft, encode)
+                if folder.exists() and not cls._read(folder):
+                    shutil.rmtree(folder, ignore_errors=True)
             return cls._open(folder)
-        except OSError as error:
-            raise UserError(
-                f"Can't write the token cache in {folder.parent}: {error}. "
-                "Set cache_dir to a folder that you can write, with room."
-            ) from error
-        finally:
-            shutil.rmtree(draft, ignore_errors=True)
 
     @classmethod
     def _read(cls, folder: Path) -> "TokenStore | None":
@@ -116,6 +102,7 @@ def _to_arrays(sequences: list[Sequence]) -> tuple[np.ndarray, np.ndarray]:
 def _write(folder: Path, encode: Encode) -> None:
     notes, count, digest = Notes(), 0, hashlib.sha256()
     token_ids: set[int] = set()
+    folder.mkdir()
     with open(folder / "tokens.bin", "wb") as tokens_file, open(folder / "index.bin", "wb") as index_file:
         for words, index in map(_to_arrays, encode(notes)):
             tokens_file.write(words.tobytes())
@@ -123,8 +110,5 @@ def _write(folder: Path, encode: Encode) -> None:
             digest.update(words.tobytes())
             token_ids.update(_distinct_ids(words))
             count += len(index)
-        for file in (tokens_file, index_file):
-            file.flush()
-            os.fsync(file.fileno())
     about = {"sequences": count, "token_ids": sorted(token_ids), "notes": dataclasses.asdict(notes)}
     (folder / "about.json").write_text(json.dumps(about | {"digest": digest.hexdigest()}), encoding="utf-8")

@@ -3,12 +3,12 @@
 import contextlib
 import itertools
 import json
-import uuid
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
 
+from kithara_lite import storage
 from kithara_lite.console import warn
 from kithara_lite.data.encoder import Encoder
 from kithara_lite.data.packing import Packing, empty_batch, fill_row
@@ -134,12 +134,6 @@ class StreamRows:
             count = self._packing.row_count
         if number == len(self._row_counts):
             self._row_counts.append(count)
-            self._save_bookmarks()
+            with contextlib.suppress(UserError):  # a full disk shouldn't stop the run for a shortcut's sake
+                storage.write_whole(self._bookmarks, json.dumps(self._row_counts))
         return count
-
-    def _save_bookmarks(self) -> None:
-        with contextlib.suppress(OSError):  # a full disk shouldn't stop the run for the sake of a shortcut
-            self._bookmarks.parent.mkdir(parents=True, exist_ok=True)
-            draft = self._bookmarks.with_suffix(f".{uuid.uuid4().hex}.partial")
-            draft.write_text(json.dumps(self._row_counts))
-            draft.replace(self._bookmarks)
