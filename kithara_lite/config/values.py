@@ -60,7 +60,7 @@ def locate(tree: Any, schema: Schema, path: Sequence[str | int], place: str) -> 
             key += f"[{part}]"
         else:
             continue
-        tree, schema = tree[part], keys.child(schema, part)  # type: ignore[index]
+        tree, schema = tree[part], keys.child(schema, part)
     return key.lstrip("."), tree, schema, place
 
 
