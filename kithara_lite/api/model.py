@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import asdict, replace
 from functools import cached_property
 from typing import Any, Literal, Self
@@ -11,16 +11,17 @@ import jax
 import numpy as np
 
 from kithara_lite.api.trainable import Trainable, mesh_config
+from kithara_lite.config.data_schema import DataConfig
 from kithara_lite.config.loading import load_config
 from kithara_lite.config.schema import Config
 from kithara_lite.console import say, warn
+from kithara_lite.data.chat import Template
 from kithara_lite.data.datasets import Dataset
 from kithara_lite.data.tokenizer import load_tokenizer
 from kithara_lite.errors import UserError
-from kithara_lite.formats.adapter_choice import lora_from_config
+from kithara_lite.formats.adapter_choice import lora_from_config, open_model
 from kithara_lite.formats.export import Export
 from kithara_lite.formats.loading import load_adapter, load_weights
-from kithara_lite.formats.source import ModelSource
 from kithara_lite.inference.generation import generate_tokens
 from kithara_lite.inference.prompts import TextCodec, answer_limits
 from kithara_lite.inference.sampling import choose_sampling
@@ -38,6 +39,8 @@ from kithara_lite.training.compilation import keep_compiled_programs
 
 # Above this share of trained positions, sorting them to the front saves less than it costs.
 FEW_TRAINED_POSITIONS = 0.85
+# The keys of `data` that say how a model is asked. They travel with it.
+FORMAT_KEYS = ("prompt", "completion", "chat", "chat_template", "chat_template_args")
 
 
 class Model(Trainable):
@@ -50,18 +53,24 @@ class Model(Trainable):
 
     _network: Decoder
 
-    def __init__(self, config: Config) -> None:
-        """Reads `config.json` alone. The weights are fetched when they are first needed."""
-        model = config.model
+    def __init__(self, config: Config, notes: Mapping[str, Any] | None = None) -> None:
+        """Reads `config.json` alone. The weights are fetched when they are first needed.
+
+        `notes` are the `_notes` of a checkpoint that it will take up.
+        """
         start_runtime(config.distributed)
         keep_compiled_programs(cache_folder(config.cache_dir))
-        self._config = config
-        self._source = ModelSource(model.name, model.revision, config.cache_dir, tuple(model.new_tokens))
+        # Release 0.1.0 took only the weights of a named adapter. Its runs go on as they began.
+        self._takes_whole_adapter = not notes or notes.get("takes_whole_adapter", False)
+        self._config, self._source = open_model(config, self._takes_whole_adapter)
+        config, model = self._config, self._config.model
         spec = self._source.spec
         decoder = Decoder.from_config(model, spec, lora_from_config(config), build_mesh(config.mesh))
         self._network = replace(decoder, attention=decoder.attention.checked(spec.head_size, decoder.dtype))
-        self._chat_template: str | None = None
+        self._first_network = self._network  # before data or a checkpoint adds token rows
+        self._chat_template: Template | None = None
         self._trained_stop_ids: tuple[int, ...] = ()
+        self._prompt_format = self._source.prompt_format
         if decoder.precision == "mixed_float16" and spec.family in OVERFLOW_IN_FLOAT16:
             warn(
                 f"{spec.family} models are known to overflow in float16. If updates keep being skipped, "
@@ -116,12 +125,13 @@ class Model(Trainable):
 
     @cached_property
     def trained(self) -> Weights:  # type: ignore[override]
-        abstract, _ = self._network.abstract_weights()
-        if not self._network.lora:
+        first, adapter = self._first_network, self._config.model.adapter
+        abstract, _ = first.abstract_weights()
+        if not first.lora:
             return load_weights(self._source, abstract)
-        if self._config.model.adapter:
-            return load_adapter(self._config.model.adapter, abstract, self._source)
-        return initial_factors(abstract, self._config.train.seed)
+        if adapter:
+            return self._with_token_rows(first, load_adapter(adapter, abstract, self._source))
+        return self._with_token_rows(first, initial_factors(abstract, self._config.train.seed))
 
     def logits(self, token_ids: Any) -> np.ndarray:
         """[rows, seq] -> [rows, seq, vocab], in float32."""
@@ -150,7 +160,8 @@ class Model(Trainable):
         top_p: float | None = None,
         seed: int = 0,
     ) -> list[Any]:
-        """Continue a string, a list of messages or a list of ids, or each of a list of them.
+        """Continue a string, a list of messages or a list of ids, or each of a list of them. A dict of
+        columns is a prompt too: it fills the prompt template that the model was trained with.
 
         `max_length` counts the prompt and `max_new_tokens` doesn't. Decoding is greedy unless `temperature`,
         `top_k` or `top_p` is given. Returns strings, or without `return_decoded` lists of ids.
@@ -202,14 +213,17 @@ class Model(Trainable):
         elif save_adapters_separately:
             unchanged = {name: weight * 0 for name, weight in self.trained.items() if ".lora_" in name}
             lora = self._network.lora and replace(self._network.lora, token_ids=())
-            replace(export, trained=unchanged, lora=lora).write_model(folder, self._export_dtype(dtype))
+            base = replace(export, trained=unchanged, lora=lora, adapter_apart=True)
+            base.write_model(folder, self._export_dtype(dtype))
             export.write_adapter(f"{folder}/adapter")
         else:
             export.write_model(folder, self._export_dtype(dtype))
 
     def _export(self) -> Export:
-        lora = self._network.lora
-        return Export(self._source, self.trained, lora, self.tokenizer, self._chat_template, self._stop_ids())
+        text = (self.tokenizer, self._chat_template, self._stop_ids())
+        return Export(
+            self._source, self.trained, self._network.lora, *text, prompt_format=self._prompt_format
+        )
 
     def _export_dtype(self, dtype: str) -> str:
         return self._network.dtype.name if dtype == "auto" else dtype
@@ -217,10 +231,27 @@ class Model(Trainable):
     def _stop_ids(self) -> tuple[int, ...]:
         return tuple(dict.fromkeys(self._source.stop_token_ids() + self._trained_stop_ids))
 
-    def _codec(self, tokenizer: Any = None) -> TextCodec:
+    def _codec(self, tokenizer: Any = None, insisted: Collection[str] = ()) -> TextCodec:
+        data = self._config.data.model_copy(update={"train": None, "eval": None})
         return TextCodec(
-            lambda: self.tokenizer if tokenizer is None else tokenizer, self._config.data, self._chat_template
+            lambda: self.tokenizer if tokenizer is None else tokenizer,
+            data.model_copy(update=self._trained_format(data, insisted)),
+            self._chat_template,
         )
+
+    def _trained_format(self, data: DataConfig, insisted: Collection[str]) -> dict[str, Any]:
+        """The keys of `data` that the model's training changes. Those that are set and `insisted` on stay."""
+        # A null selects the trained chat template.
+        trained = self._prompt_format | ({"chat_template": None} if self._chat_template else {})
+        given = {key for key in insisted if getattr(data, key) not in (None, {})}
+        if given & {"prompt", "completion"}:  # together they describe one set of columns
+            given |= {"prompt", "completion"}
+        if any(
+            one.prompt or one.completion or one.chat for one in data.sources("train") + data.sources("eval")
+        ):
+            given |= {"prompt", "completion", "chat"}
+        changed = [key for key in FORMAT_KEYS if key in trained and trained[key] != getattr(data, key)]
+        return {key: trained[key] for key in changed if key not in given}
 
     def _answer(self, prompts: Sequence[list[int]], most_tokens: int, dataset: Dataset) -> list[str]:
         stops = self._stop_ids() + dataset.stop_token_ids
@@ -251,11 +282,14 @@ class Model(Trainable):
             "token_ids": token_ids,
             "chat_template": self._chat_template,
             "stop_ids": self._trained_stop_ids,
+            "prompt_format": self._prompt_format,
+            "takes_whole_adapter": self._takes_whole_adapter,
         }
 
     def _adopt(self, notes: Mapping[str, Any]) -> Weights:
         if notes:
             self._chat_template, self._trained_stop_ids = notes["chat_template"], tuple(notes["stop_ids"])
+            self._prompt_format = notes.get("prompt_format", {})
         if notes and (lora := self._network.lora):
             self._network = replace(self._network, lora=replace(lora, token_ids=tuple(notes["token_ids"])))
         return super()._adopt(notes)
@@ -278,7 +312,10 @@ class Model(Trainable):
         if self._network.lora:
             self._train_rows(self._tokens_to_learn(dataset), dataset.tokenizer)
         self.tokenizer = dataset.tokenizer
-        self._chat_template, self._trained_stop_ids = dataset.chat_template, tuple(dataset.stop_token_ids)
+        # What earlier training taught still holds where this data has nothing to say.
+        self._chat_template = dataset.chat_template or self._chat_template
+        self._trained_stop_ids = tuple(dict.fromkeys((*dataset.stop_token_ids, *self._trained_stop_ids)))
+        self._prompt_format = dataset.prompt_format
 
     def _check_ids(self, smallest: int, largest: int) -> None:
         size = self._network.spec.vocab_size
@@ -308,13 +345,21 @@ class Model(Trainable):
         decoder, lora = self._network, self._network.lora
         if lora is None or ids <= set(lora.token_ids):
             return
-        weights, chosen = self.frozen | self.trained, sorted(ids | set(lora.token_ids))
+        weights, chosen = self.trained, sorted(ids | set(lora.token_ids))
         say(f"Also training the embedding rows of {', '.join(tokenizer.convert_ids_to_tokens(chosen))}.")
         self._network = replace(decoder, lora=replace(lora, token_ids=tuple(chosen)))
+        self.trained = self._with_token_rows(decoder, weights)
+
+    def _with_token_rows(self, earlier: Decoder, trained: Weights) -> Weights:
+        """`earlier`'s trained weights, with the rows that are trained now, as it has them."""
+        if (lora := self._network.lora) is None or lora == earlier.lora:
+            return trained
         places = shardings_of(self._network.abstract_weights()[0])
-        for table in layout.token_tables(decoder.spec):
-            rows = decoder.table(weights, table)[np.array(chosen)].astype(np.float32)
-            self.trained[f"{table}.rows"] = jax.device_put(rows, places[f"{table}.rows"])
+        rows = {
+            f"{table}.rows": earlier.table(self.frozen | trained, table)[np.array(lora.token_ids)]
+            for table in layout.token_tables(earlier.spec)
+        }
+        return trained | {name: jax.device_put(rows[name].astype(np.float32), places[name]) for name in rows}
 
 
 KerasHubModel = Model

@@ -11,7 +11,6 @@ from kithara_lite.api.custom_model import CustomModel
 from kithara_lite.api.from_config import NOT_TRAINER_SETTINGS, trainer_arguments
 from kithara_lite.api.held_out import choose_objective
 from kithara_lite.api.run import Run
-from kithara_lite.api.run_outputs import RunOutputs
 from kithara_lite.api.trainable import Trainable
 from kithara_lite.config.loading import load_config, load_section
 from kithara_lite.config.schema import Config, TrainConfig
@@ -135,9 +134,8 @@ class Trainer:
         callbacks: Sequence[Callback] = (),
     ) -> Self:
         """From a file, a shipped recipe's name or a dict. The run fills its `output_dir`."""
-        settled = load_config(config, overrides)
-        outputs = RunOutputs(settled)
-        trainer = cls(**trainer_arguments(settled, outputs), loss=loss, callbacks=callbacks)
+        arguments, outputs = trainer_arguments(load_config(config, overrides))
+        trainer = cls(**arguments, loss=loss, callbacks=callbacks)
         trainer._run.outputs = outputs
         return trainer
 

@@ -23,7 +23,7 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
         raise UserError("data.eval is not set. Give it a file, or a fraction of data.train: data.eval=0.1")
     from kithara_lite.api.from_config import evaluate_run
 
-    scores = evaluate_run(args.config, args.exact_match)
+    scores = evaluate_run(args.config, args.exact_match, args.overrides)
     is_token_loss = args.config.train.objective == "sft"
     perplexity = math.exp(scores["loss"]) if is_token_loss and scores["loss"] < 700 else None
     result = {"loss": None, "perplexity": perplexity, "tokens": None, "exact_match": None} | scores

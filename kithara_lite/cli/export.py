@@ -24,15 +24,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> dict[str, Any]:
-    from kithara_lite.api.from_config import restore_run
-    from kithara_lite.api.model import Model
+    from kithara_lite.api.from_config import open_run, restore_run
     from kithara_lite.formats.export import push_to_hub
     from kithara_lite.parallel.hosts import from_first_host
 
-    config = args.config
+    model = open_run(args.config)
+    config, step = model._config, restore_run(model)
     kind = args.format or ("adapter" if config.lora or config.model.adapter else "merged")
-    model = Model(config)
-    step = restore_run(model, config)
     if step is None and not config.model.adapter:
         raise UserError(
             f"{config.output_dir} has no checkpoint to export. Train first, with the same output_dir."

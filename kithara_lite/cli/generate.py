@@ -1,15 +1,24 @@
 """`kithara-lite generate`."""
 
 import argparse
+from collections.abc import Iterator
 from typing import Any
 
 from kithara_lite.console import say
+from kithara_lite.errors import UserError
 
 TAKES_CONFIG = True
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--prompt", required=True, help="raw text, unless --chat is given")
+    asked = parser.add_mutually_exclusive_group(required=True)
+    asked.add_argument("--prompt", action="append", help="raw text, unless --chat is given; repeatable")
+    asked.add_argument(
+        "--column",
+        action="append",
+        metavar="NAME=TEXT",
+        help="fill the prompt template that the model was trained with; once for each of its columns",
+    )
     parser.add_argument("--chat", action="store_true", help="wrap the prompt in the chat template")
     parser.add_argument("--max-new-tokens", type=int, metavar="N", help="default: 100")
     parser.add_argument("--temperature", type=float, help="sample at this temperature (default: greedy)")
@@ -21,16 +30,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def run(args: argparse.Namespace) -> dict[str, Any]:
-    from kithara_lite.api.from_config import restore_run_or_base
-    from kithara_lite.api.model import Model
+def run(args: argparse.Namespace) -> Iterator[dict[str, Any]]:
+    asked = args.prompt or _row(args.column)
+    from kithara_lite.api.from_config import insisted_keys, open_run, restore_run_or_base
 
-    model = Model(args.config)
-    restore_run_or_base(model, args.config)
-    codec = model._codec()
-    [prompt] = codec.encode(args.prompt, args.chat)
-    [token_ids] = model.generate(
-        prompt,
+    model = open_run(args.config)
+    codec = model._codec(insisted=insisted_keys(args.config, args.overrides))
+    prompts = codec.encode(asked, args.chat)
+    restore_run_or_base(model)
+    answers = model.generate(
+        prompts,
         stop_token_ids=[*model._stop_ids(), *(args.stop_token_id or ())],
         strip_prompt=True,
         return_decoded=False,
@@ -40,6 +49,17 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
         top_p=args.top_p,
         seed=args.seed,
     )
-    text = codec.decode(prompt, token_ids, strip_prompt=True, skip_special_tokens=True)
-    say(text)
-    return {"text": text, "token_ids": token_ids}
+    for prompt, token_ids in zip(prompts, answers, strict=True):
+        text = codec.decode(prompt, token_ids, strip_prompt=True, skip_special_tokens=True)
+        say(text)
+        yield {"text": text, "token_ids": token_ids}
+
+
+def _row(columns: list[str]) -> dict[str, str]:
+    row: dict[str, str] = {}
+    for column in columns:
+        name, equals, text = column.partition("=")
+        if not equals or name in row:
+            raise UserError(f"--column {column}: give each column once, as NAME=TEXT.")
+        row[name] = text
+    return row

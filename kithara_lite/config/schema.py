@@ -56,14 +56,14 @@ class ModelConfig(Section):
 
 
 class LoraConfig(Section):
-    rank: PositiveInt = 16
+    rank: Annotated[int, Field(gt=0, le=4096)] = 16
     """The inner size of the two factors."""
     alpha: PositiveFloat = 32
     """The update is scaled by alpha / rank."""
     targets: Literal["all-linear"] | list[str] = "all-linear"
     """`all-linear`, or some of q_proj, k_proj, v_proj, o_proj, gate_proj, up_proj and down_proj."""
-    dropout: Fraction = 0.0
-    """Dropout on the adapter's input, in training."""
+    dropout: Fraction | None = None
+    """Dropout on the adapter's input, in training. Default: that of `model.adapter`, else 0."""
     rslora: bool = False
     """Scale by alpha / sqrt(rank) instead."""
     train_tokens: Literal["auto"] | list[str] = "auto"

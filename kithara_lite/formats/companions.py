@@ -3,6 +3,7 @@
 import copy
 import json
 import shutil
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +13,18 @@ from kithara_lite.models.families import portable_config
 from kithara_lite.models.spec import LoraSpec
 
 _LOADERS = {
-    "transformers": ("transformers", "AutoModelForCausalLM", "from_pretrained"),
-    "peft": ("peft", "AutoPeftModelForCausalLM", "from_pretrained"),
-    "keras-hub": ("keras_hub.models", "CausalLM", "from_preset"),
+    "transformers": """from transformers import AutoModelForCausalLM
+
+model = AutoModelForCausalLM.from_pretrained("path/to/this")""",
+    "peft": """from peft import AutoPeftModelForCausalLM
+from transformers import GenerationConfig
+
+model = AutoPeftModelForCausalLM.from_pretrained("path/to/this")
+# PEFT keeps the base model's stop tokens, which may not end a turn.
+model.generation_config = GenerationConfig.from_pretrained("path/to/this")""",
+    "keras-hub": """from keras_hub.models import CausalLM
+
+model = CausalLM.from_preset("path/to/this")""",
 }
 
 
@@ -51,16 +61,25 @@ def write_generation_config(folder: Path, source: ModelSource, stop_token_ids: t
     write_json(folder / GENERATION_CONFIG, settings)
 
 
-def write_model_card(folder: Path, source: ModelSource, lora: LoraSpec | None, library: str) -> None:
+def write_model_card(
+    folder: Path,
+    source: ModelSource,
+    lora: LoraSpec | None,
+    library: str,
+    prompt_format: Mapping[str, Any] | None = None,
+    adapter_apart: bool = False,
+) -> None:
+    """With `adapter_apart`, the folder holds the base model, and the adapter is in `adapter/`."""
     hub_id = source.folder.hub_id
     base = hub_id or Path(source.name).name  # a shared card shouldn't show a local path
     method = "All of its weights were trained."
     if lora:
+        where = "" if library == "peft" else ", and is merged into the weights"
+        where = ", and is in `adapter/`. The weights here are the base model's" if adapter_apart else where
         method = (
             f"{'rsLoRA' if lora.rslora else 'LoRA'} of rank {lora.rank} and alpha {lora.alpha:g} was trained "
-            f"on {', '.join(lora.targets)}{'' if library == 'peft' else ', and is merged into the weights'}."
+            f"on {', '.join(lora.targets)}{where}."
         )
-    module, loader, function = _LOADERS[library]
     lines = [
         "---",
         *([f"base_model: {hub_id}"] if hub_id else []),
@@ -70,9 +89,11 @@ def write_model_card(folder: Path, source: ModelSource, lora: LoraSpec | None, l
         "---",
         f"# A fine-tune of {base}\n",
         f"Made with kithara-lite. {method} The base model's licence applies.\n",
-        "```python",
-        f"from {module} import {loader}\n",
-        f'model = {loader}.{function}("path/to/this")',
+        f"```python\n{_LOADERS[library]}",
+        *(['model.load_adapter("path/to/this/adapter")'] if adapter_apart else []),
         "```\n",
     ]
+    if prompt_format:  # indented, since a template could close a fence
+        settings = [f"    {key}: {json.dumps(one, ensure_ascii=False)}" for key, one in prompt_format.items()]
+        lines += ["Ask it as it was trained. Names in braces stand for a row's columns.\n", *settings, ""]
     (folder / MODEL_CARD).write_text("\n".join(lines), encoding="utf-8")

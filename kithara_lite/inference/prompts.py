@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from kithara_lite.config.data_schema import DataConfig
-from kithara_lite.data.chat import ChatTemplate, find_template
-from kithara_lite.data.records import BrokenRecord
+from kithara_lite.data.chat import ChatTemplate, Template, find_template
+from kithara_lite.data.columns import fill_template
 from kithara_lite.data.tokenizer import opening_ids
 from kithara_lite.errors import UserError
 
@@ -20,16 +20,17 @@ MOST_NEW_TOKENS = 131_072
 class TextCodec:
     tokenizer: Callable[[], Any]  # not called for ids in and ids out, so a model needn't have one
     data: DataConfig
-    trained_template: str | None = None
+    trained_template: Template | None = None
 
     def encode(self, inputs: Any, chat: bool) -> list[list[int]]:
         """One prompt or a list of them, each a string, a list of messages or a list of ids."""
         inputs = inputs.tolist() if hasattr(inputs, "tolist") else inputs
-        if not isinstance(inputs, str) and not (isinstance(inputs, list | tuple) and inputs):
+        if not isinstance(inputs, str | Mapping) and not (isinstance(inputs, list | tuple) and inputs):
             raise UserError(
-                "generate takes a string, a list of messages or of token ids, or a list of those."
+                "generate takes a string, a list of messages or of token ids, a dict of columns, or a list "
+                "of those."
             )
-        is_single = isinstance(inputs, str) or isinstance(inputs[0], int | np.integer | Mapping)
+        is_single = isinstance(inputs, str | Mapping) or _is_token_or_message(inputs[0])
         prompts = [self._encode_one(prompt, chat) for prompt in ([inputs] if is_single else inputs)]
         if not all(prompts):
             raise UserError("A prompt is empty, and this tokenizer has no start token. Give it some text.")
@@ -46,6 +47,10 @@ class TextCodec:
         return whole.removeprefix(start) if whole.startswith(start) else text(answer)
 
     def _encode_one(self, prompt: Any, chat: bool) -> list[int]:
+        if isinstance(prompt, Mapping):
+            if not self.data.prompt:
+                raise UserError("The model has no prompt template to fill with columns. Give it the prompt.")
+            prompt, chat = fill_template(self.data.prompt, prompt), chat or bool(self.data.chat)
         if isinstance(prompt, str) and chat:
             prompt = [{"role": "user", "content": prompt}]
         if isinstance(prompt, str):
@@ -55,19 +60,21 @@ class TextCodec:
             )
             return ids if ids[: len(opening)] == opening else opening + ids
         if len(prompt) and isinstance(prompt[0], Mapping):
-            return self.tokenizer().encode(self._render(list(prompt)), add_special_tokens=False)
+            return self._chat_template().prompt_ids(list(prompt))
         if chat:
             raise UserError("chat=True wraps text in the chat template. Token ids are used as they are.")
         return [int(token) for token in prompt]
 
-    def _render(self, messages: list[Any]) -> str:
-        template = self.trained_template or find_template(self.tokenizer(), self.data.chat_template)
-        try:
-            return ChatTemplate(self.tokenizer(), template, self.data.chat_template_args).render(
-                messages, ask=True
-            )
-        except BrokenRecord as error:
-            raise UserError(f"Can't answer this conversation: {error}.") from None
+    def _chat_template(self) -> ChatTemplate:
+        template = None if self.data.chat_template else self.trained_template
+        template = template or find_template(self.tokenizer(), self.data.chat_template)
+        return ChatTemplate(self.tokenizer(), template, self.data.chat_template_args)
+
+
+def _is_token_or_message(item: Any) -> bool:
+    return isinstance(item, int | np.integer) or (
+        isinstance(item, Mapping) and bool({"role", "from"} & {*item})
+    )
 
 
 def answer_limits(
