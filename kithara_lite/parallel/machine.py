@@ -5,6 +5,8 @@ import importlib.util
 import os
 from pathlib import Path
 
+from kithara_lite.errors import UserError
+
 PCI_DEVICES = Path("/sys/bus/pci/devices")
 _GOOGLE = "0x1ae0"
 _TPU_DEVICE_IDS = ("0x0027", "0x005e", "0x0062", "0x0063", "0x006f", "0x0076")  # v2 and v3, v4 ... 7x
@@ -65,8 +67,25 @@ def may_be_tpu_pod() -> bool:
     if os.environ.get("TPU_PROCESS_BOUNDS") == "1,1,1":
         return False
     # GKE, Vertex AI, Colab and Kaggle list the hosts. A TPU VM leaves that to its metadata server.
-    hosts = os.environ.get("TPU_PROCESS_ADDRESSES") or os.environ.get("TPU_WORKER_HOSTNAMES")
+    hosts = _listed_hosts()
     return "," in hosts if hosts else "TPU_SKIP_MDS_QUERY" not in os.environ
+
+
+def _listed_hosts() -> str | None:
+    """The slice's hosts, with commas between them, from the first of the places that JAX looks in."""
+    if not (path := os.environ.get("TPU_PROCESS_ADDRESSES_PATH")):
+        return os.environ.get("TPU_PROCESS_ADDRESSES") or os.environ.get("TPU_WORKER_HOSTNAMES")
+    try:
+        hosts, problem = Path(path).read_text(encoding="utf-8").strip(), "It is empty"
+    except (OSError, UnicodeError) as error:
+        hosts, problem = "", str(error)
+    if not hosts:
+        raise UserError(
+            f"TPU_PROCESS_ADDRESSES_PATH is {path}, which should list the slice's hosts. {problem}. "
+            "Mount that file, or unset the variable."
+        )
+    os.environ["TPU_PROCESS_ADDRESSES"] = hosts  # JAX 0.10 knows the list only by this name
+    return hosts
 
 
 def slurm_tasks() -> int:
