@@ -1,6 +1,7 @@
 """`kithara-lite launch`: write what a TPU VM, Vertex AI, GKE or Slurm needs to run a config."""
 
 import argparse
+import os
 import re
 import shlex
 import shutil
@@ -8,9 +9,11 @@ import subprocess
 import sys
 from pathlib import Path
 from typing import Any, NamedTuple
+from unittest.mock import patch
 
+from kithara_lite import storage
 from kithara_lite.config.schema import DistributedConfig
-from kithara_lite.console import say
+from kithara_lite.console import say, warn
 from kithara_lite.errors import UserError
 from kithara_lite.launch.containers import gke_jobset, vertex_job
 from kithara_lite.launch.job import Job, job_name
@@ -27,19 +30,26 @@ class _Place(NamedTuple):
     programs: tuple[str, ...]
 
 
-_CLOUD = ("project", "service_account", "hf_secret")
+_CLOUD = ("project", "service_account", "hf_secret", "wandb_secret", "max_restarts")
+_NODES = ("nodes", "gpus", "cpus", "memory")
 _PLACES = {
-    "tpu-vm": _Place(("tpu", "zone"), (*_CLOUD, "spot"), ("gcloud",)),
-    "queued": _Place(("tpu", "zone"), (*_CLOUD, "spot", "slices"), ("gcloud",)),
-    "vertex": _Place(("tpu", "region", "image"), _CLOUD, ("gcloud",)),
+    "tpu-vm": _Place(("tpu", "zone"), (*_CLOUD, "spot", "delete_when_done"), ("gcloud",)),
+    "queued": _Place(("tpu", "zone"), (*_CLOUD, "spot", "slices", "delete_when_done"), ("gcloud",)),
+    "vertex": _Place(("tpu", "region", "image"), (*_CLOUD, "time"), ("gcloud",)),
     "gke": _Place(("tpu", "image"), (*_CLOUD, "spot", "slices", "grace_seconds"), ("gcloud", "kubectl")),
     "slurm": _Place(
         ("time",),
-        ("nodes", "gpus", "cpus", "memory", "grace_seconds", "partition", "account", "scratch"),
+        (*_NODES, "grace_seconds", "partition", "account", "scratch", "max_restarts"),
         ("sbatch",),
     ),
 }
+_SWITCHES = {
+    "spot": "use Spot capacity",
+    "delete_when_done": "delete the TPU once the job has ended and its logs are in output_dir",
+}
+_SLURM_RESTARTS = 100  # every time limit takes one
 _COUNTS = {
+    "max_restarts": f"how often a run may start again (default {Job.max_restarts}; Slurm {_SLURM_RESTARTS})",
     "slices": "how many slices to train across (default 1)",
     "nodes": "how many nodes, with one process on each (default 1)",
     "cpus": "CPU cores a node",
@@ -53,14 +63,16 @@ _WORDS = {
     "image": "the image to build and run, such as us-docker.pkg.dev/PROJECT/REPOSITORY/NAME",
     "service_account": "whom the job runs as; on GKE, a Kubernetes service account",
     "hf_secret": "the name of a Secret Manager secret that holds your hub token",
+    "wandb_secret": "the name of a Secret Manager secret that holds your W&B key",
     "gpus": "GPUs a node, such as 2 or a100:4",
     "memory": "memory a node, such as 64G",
     "partition": "the Slurm partition",
     "account": "the Slurm account",
 }
+_TOKEN = re.compile(r"hf_[A-Za-z0-9]{30,}|(local-)?[0-9a-f]{40}|wandb_v1_\w{30,}")  # the hub's, or W&B's
 _OTHERS = {
     "tpu": "the slice, such as v5e:2x2 or v6e-8",
-    "time": "the time limit of each job, such as 4-00:00:00",
+    "time": "the time limit of each job, such as 4-00:00:00 (default on Vertex AI: 28 days)",
     "scratch": "where caches go (default $SCRATCH)",
 }
 
@@ -70,7 +82,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--name", help="the job's name (default: from output_dir)")
     parser.add_argument("--to", metavar="DIR", help="the folder to write (default launch/NAME)")
     parser.add_argument("--submit", action="store_true", help="also run submit.sh, which may cost money")
-    parser.add_argument("--spot", action="store_true", default=None, help=_help("spot", "use Spot capacity"))
+    parser.add_argument("--skip-checks", action="store_true", help="don't check that the job can succeed")
+    for option, meaning in _SWITCHES.items():
+        parser.add_argument(_flag(option), action="store_true", default=None, help=_help(option, meaning))
     for option, meaning in (_OTHERS | _WORDS | _COUNTS).items():
         parser.add_argument(
             _flag(option), type=int if option in _COUNTS else str, help=_help(option, meaning)
@@ -83,31 +97,50 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
     cloud = {"tpu-vm": tpu_vm, "queued": queued_resource, "vertex": vertex_job, "gke": gke_jobset}
     bundle = cloud[args.on](job) if args.on in cloud else slurm_job(job, str(folder))
     submit = ["bash", str(folder / "submit.sh")]
-    try:
+    unchecked = {"anything": "--skip-checks was given."} if args.skip_checks else _check(job, args.submit)
+    for subject, reason in unchecked.items():
+        warn(f"Could not check {subject}. {reason}")
+    if job.tpu and job.config.train.time_limit_minutes and job.max_restarts:
+        warn("train.time_limit_minutes only pauses this job. To end it there, add --max-restarts 0.")
+    with storage.explained(folder, "Choose another folder with --to."):
         bundle.write(folder)
-    except OSError as error:
-        raise UserError(f"Can't write {folder}: {error}. Choose another folder with --to.") from error
     say(f"Wrote {', '.join(sorted(bundle.texts))} in {folder}.")
     if args.submit:
         _submit(submit, _PLACES[args.on].programs)
     else:
         say(f"\n{bundle.texts['submit.sh']}", style="dim")
         say(f"Nothing was submitted. Add --submit, or run: {shlex.join(submit)}")
-    return {"folder": str(folder), "files": sorted(bundle.texts), "submitted": args.submit}
+    files = sorted(bundle.texts)
+    return {"folder": str(folder), "files": files, "submitted": args.submit, "unchecked": unchecked}
+
+
+def _check(job: Job, submits: bool) -> dict[str, str]:
+    # The planner needs no accelerator. The environment is put back, since sbatch hands it to the job.
+    with patch.dict(os.environ, JAX_PLATFORMS="cpu"):
+        from kithara_lite.launch.preflight import check_job
+
+        try:
+            return check_job(job, submits)
+        except UserError as error:
+            raise UserError(
+                f"{error}\nNothing was written. If you know better, add --skip-checks."
+            ) from error
 
 
 def _job(args: argparse.Namespace) -> Job:
     place, config = _PLACES[args.on], args.config
-    options = ["spot", *_OTHERS, *_WORDS, *_COUNTS]
+    options = [*_SWITCHES, *_OTHERS, *_WORDS, *_COUNTS]
     given = {option: getattr(args, option) for option in options if getattr(args, option) is not None}
     if missing := [_flag(option) for option in place.needs if option not in given]:
         raise UserError(f"--on {args.on} needs {' and '.join(missing)}. See kithara-lite launch --help.")
     for option, value in given.items():
         if option not in place.needs + place.takes:
             raise UserError(f"{_flag(option)} means nothing with --on {args.on}. Leave it out.")
-        if option in _COUNTS and value < 1:
+        if option == "max_restarts" and not 0 <= value <= 10_000:
+            raise UserError(f"--max-restarts is {value}. Give a number from 0 to 10000.")
+        if option in _COUNTS and option != "max_restarts" and value < 1:
             raise UserError(f"{_flag(option)} is {value}. Give a number above zero.")
-        if option in _WORDS and re.fullmatch("hf_[A-Za-z0-9]{30,}", value):
+        if option in _WORDS and _TOKEN.fullmatch(value):
             raise UserError(
                 f"{_flag(option)} looks like a token. Put it in Secret Manager, and give its name."
             )
@@ -126,6 +159,8 @@ def _job(args: argparse.Namespace) -> Job:
         )
     if "tpu" in given:
         given["tpu"] = parse_slice(given["tpu"])
+    if args.on == "slurm":
+        given.setdefault("max_restarts", _SLURM_RESTARTS)
     return Job(config, name, **given)
 
 

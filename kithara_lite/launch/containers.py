@@ -6,8 +6,9 @@ from typing import Any
 import yaml
 
 from kithara_lite.errors import UserError
-from kithara_lite.launch.job import Bundle, Job, shell_script
-from kithara_lite.launch.payload import PYTHON_VERSION, payload
+from kithara_lite.launch.job import Bundle, Job, limit_seconds, shell_script
+from kithara_lite.launch.payload import PYTHON_VERSION, cloud_checks, payload
+from kithara_lite.launch.run_script import run_once, run_with_restarts
 
 _DOCKERFILE = f"""\
 FROM python:{PYTHON_VERSION}-slim
@@ -18,7 +19,7 @@ COPY . .
 ENTRYPOINT ["bash", "/job/run.sh"]
 """
 _SPOT = "cloud.google.com/gke-spot"
-_MOST_RESTARTS = 20
+_VERTEX_TIME = "28-0"  # unless it is told, Vertex AI ends a job after 7 days
 _USER_ERROR_STATUS = 2
 
 
@@ -33,11 +34,16 @@ def vertex_job(job: Job) -> Bundle:
         "replicaCount": 1,  # one slice, however many hosts it has
         "containerSpec": {"imageUri": job.image},
     }
-    spec: dict[str, Any] = {"workerPoolSpecs": [pool], "scheduling": {"restartJobOnWorkerRestart": True}}
+    if not (seconds := limit_seconds(job.time or _VERTEX_TIME)):
+        raise UserError(f"--time {job.time} leaves no time to train. Ask for more.")
+    scheduling = {"restartJobOnWorkerRestart": True, "timeout": f"{seconds}s"}
+    spec: dict[str, Any] = {"workerPoolSpecs": [pool], "scheduling": scheduling}
     if job.service_account:
         spec["serviceAccount"] = job.service_account
     create = ["gcloud", "ai", "custom-jobs", "create", f"--region={job.region}", f"--display-name={job.name}"]
-    return _bundle(job, "vertex.yaml", spec, [*create, "--config=vertex.yaml", *job.project_flags])
+    create += ["--config=vertex.yaml", *job.project_flags]
+    # Vertex AI takes status 75 as final, so the container starts the run again by itself.
+    return _bundle(job, run_with_restarts(job), "vertex.yaml", spec, create)
 
 
 def gke_jobset(job: Job) -> Bundle:
@@ -62,14 +68,14 @@ def gke_jobset(job: Job) -> Bundle:
         },
         "spec": {
             "failurePolicy": {
-                "maxRestarts": _MOST_RESTARTS,
+                "maxRestarts": job.max_restarts,
                 "restartStrategy": "BlockingRecreate",  # the old pods finish saving before new ones start
                 "rules": [give_up],
             },
             "replicatedJobs": [{"name": "slice", "replicas": job.slices, "template": {"spec": one_slice}}],
         },
     }
-    return _bundle(job, "jobset.yaml", jobset, ["kubectl", "apply", "-f", "jobset.yaml"])
+    return _bundle(job, run_once(job), "jobset.yaml", jobset, ["kubectl", "apply", "-f", "jobset.yaml"])
 
 
 def _pod(job: Job) -> dict[str, Any]:
@@ -99,10 +105,10 @@ def _pod(job: Job) -> dict[str, Any]:
     return pod
 
 
-def _bundle(job: Job, file_name: str, spec: dict[str, Any], submit: list[str]) -> Bundle:
+def _bundle(job: Job, run: str, file_name: str, spec: dict[str, Any], submit: list[str]) -> Bundle:
     bundle = payload(job)
     build = ["gcloud", "builds", "submit", ".", f"--tag={job.image}", *job.project_flags]
-    bundle.texts["Dockerfile"] = _DOCKERFILE
+    bundle.texts |= {"Dockerfile": _DOCKERFILE, "run.sh": run}
     bundle.texts[file_name] = yaml.safe_dump(spec, sort_keys=False)
-    bundle.texts["submit.sh"] = shell_script(shlex.join(build), shlex.join(submit))
+    bundle.texts["submit.sh"] = shell_script(*cloud_checks(job), shlex.join(build), shlex.join(submit))
     return bundle

@@ -2,14 +2,15 @@
 
 import re
 import shutil
-import tempfile
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from kithara_lite import storage
 from kithara_lite.config.schema import Config
 from kithara_lite.errors import UserError
 from kithara_lite.planning.hardware import Slice
 
+RESTART_SECONDS = 60  # before a run starts again, so that an outage has time to pass
 _MARK = ".kithara-launch"
 
 
@@ -28,6 +29,9 @@ class Job:
     image: str | None = None
     service_account: str | None = None
     hf_secret: str | None = None
+    wandb_secret: str | None = None
+    delete_when_done: bool = False
+    max_restarts: int = 20
     nodes: int = 1
     gpus: str | None = None
     cpus: int | None = None
@@ -41,6 +45,16 @@ class Job:
     @property
     def project_flags(self) -> list[str]:
         return [f"--project={self.project}"] if self.project else []
+
+    @property
+    def hosts(self) -> int:
+        return self.tpu.hosts * self.slices if self.tpu else self.nodes
+
+    @property
+    def secrets(self) -> dict[str, str]:
+        """The variables that the job fills from Secret Manager, and the name of each one's secret."""
+        named = {"HF_TOKEN": self.hf_secret, "WANDB_API_KEY": self.wandb_secret}
+        return {variable: name for variable, name in named.items() if name}
 
 
 @dataclass
@@ -58,13 +72,13 @@ class Bundle:
             )
         folder.mkdir(parents=True, exist_ok=True)
         (folder / _MARK).touch()
-        with tempfile.TemporaryDirectory(dir=folder) as staging:  # a copy's source may be in the folder
+        with storage.draft(folder) as staging:  # a copy's source may be in the folder
             for name, source in self.copies.items():
-                Path(staging, name).parent.mkdir(parents=True, exist_ok=True)
-                shutil.copyfile(source, Path(staging, name))
+                (staging / name).parent.mkdir(parents=True, exist_ok=True)
+                shutil.copyfile(source, staging / name)
             for name, text in self.texts.items():
-                Path(staging, name).write_text(text, encoding="utf-8")
-            for entry in Path(staging).iterdir():
+                (staging / name).write_text(text, encoding="utf-8")
+            for entry in staging.iterdir():
                 if entry.is_dir() and (folder / entry.name).exists():
                     shutil.rmtree(folder / entry.name)
                 entry.replace(folder / entry.name)
@@ -74,6 +88,16 @@ def job_name(output_dir: str) -> str:
     """The run folder's name, in the letters that TPUs, Kubernetes and Slurm all accept."""
     words = re.sub("[^a-z0-9]+", "-", output_dir.rstrip("/").rpartition("/")[2].lower()).strip("-")
     return (words if words[:1].isalpha() else f"run-{words}")[:40].rstrip("-")
+
+
+def limit_seconds(time: str) -> int:
+    """Read Slurm's MINUTES, MINUTES:SECONDS, HOURS:MINUTES:SECONDS or DAYS-HOURS[:MINUTES[:SECONDS]]."""
+    if not re.fullmatch("([0-9]{1,4}-)?[0-9]{1,7}(:[0-9]{1,2}){0,2}", time):
+        raise UserError(f"--time is {time!r}. Write it as Slurm does: 90 (minutes), 12:00:00 or 4-00:00:00.")
+    days, _, clock = time.rpartition("-")
+    parts = [int(part) for part in clock.split(":")]
+    units = (3600, 60, 1) if days or len(parts) == 3 else (60, 1)
+    return 86400 * int(days or 0) + sum(part * unit for part, unit in zip(parts, units, strict=False))
 
 
 def shell_script(*lines: str) -> str:

@@ -1,21 +1,22 @@
-"""What travels to a cloud machine: the config, its local data, this package, and a script that runs them."""
+"""What travels to a cloud machine: the config, its local data, and this package."""
 
-import glob
 import importlib.metadata
 import os
 import re
 import shlex
 import sys
+from functools import partial
 from pathlib import Path
-from typing import Any
 
+from kithara_lite import storage
 from kithara_lite.config.data_schema import DataConfig
 from kithara_lite.config.loading import dump_config
 from kithara_lite.console import format_bytes
 from kithara_lite.data.chat import SHIPPED_TEMPLATES
+from kithara_lite.data.files import local_files
 from kithara_lite.errors import UserError
 from kithara_lite.formats.keras_hub.presets import is_kaggle_name
-from kithara_lite.launch.job import Bundle, Job, shell_script
+from kithara_lite.launch.job import Bundle, Job
 from kithara_lite.locations import recipes_folder
 from kithara_lite.parallel.machine import installed_version
 
@@ -23,20 +24,18 @@ PYTHON_VERSION = f"{sys.version_info.major}.{sys.version_info.minor}"
 DATA_FOLDER = "launch_data"
 _MOST_DATA_BYTES = 2 * 2**30
 _LOOKS_LIKE_A_FILE = re.compile(r"^[./~]|\*|\.(jsonl?|ndjson|csv|tsv|parquet|txt|md|jinja|gz)$")
-_READ_SECRET = (
-    "import sys; from google.cloud.secretmanager import SecretManagerServiceClient as Client; "
-    "print(Client().access_secret_version(name=sys.argv[1]).payload.data.decode().strip())"
-)
 
 
 def payload(job: Job, disk_lasts: bool = False) -> Bundle:
     """`disk_lasts` says that there is one host, whose disk outlives the run."""
     config, bundle = job.config, Bundle()
-    if not disk_lasts and not str(config.output_dir).startswith("gs://"):
+    if not disk_lasts and not storage.in_bucket(str(config.output_dir)):
         raise UserError(
             f"output_dir is {config.output_dir}, but this job needs a folder that its hosts share and that "
             "outlives them. Add: output_dir=gs://BUCKET/FOLDER"
         )
+    if job.secrets and not job.project:
+        raise UserError("A secret needs --project, to say whose Secret Manager holds it.")
     for key, name in {"name": config.model.name, "adapter": config.model.adapter}.items():
         if name and os.path.exists(os.path.expanduser(name)):
             raise UserError(
@@ -47,10 +46,11 @@ def payload(job: Job, disk_lasts: bool = False) -> Bundle:
             f"model.name is {config.model.name}, but the job has neither KerasHub nor a Kaggle login to read "
             "a preset with. Name the model on the Hugging Face hub, or such a folder in gs://."
         )
-    keys = ["train", "eval"]
-    if config.data.chat_template not in SHIPPED_TEMPLATES:  # which wins over a folder of the same name
-        keys.append("chat_template")
-    carried = {key: _carry(key, getattr(config.data, key), bundle) for key in keys}
+    data = config.data.with_paths(partial(_carry, bundle))
+    if data.chat_template and data.chat_template not in SHIPPED_TEMPLATES:  # which wins over a folder
+        data = data.model_copy(
+            update={"chat_template": _carry(bundle, "chat_template", 0, data.chat_template)}
+        )
     size = sum(path.stat().st_size for path in bundle.copies.values())
     if size > _MOST_DATA_BYTES:
         raise UserError(
@@ -59,18 +59,14 @@ def payload(job: Job, disk_lasts: bool = False) -> Bundle:
         )
     _add_folder(Path(__file__).parents[1], "kithara_lite", bundle)
     _add_folder(recipes_folder(), "kithara_lite/configs", bundle)
-    moved = config.model_copy(update={"data": config.data.model_copy(update=carried)})
-    bundle.texts["config.yaml"] = dump_config(moved)
-    bundle.texts["requirements.txt"] = "".join(f"{line}\n" for line in _requirements(job, moved.data))
-    bundle.texts["run.sh"] = _run_script(job)
+    bundle.texts["config.yaml"] = dump_config(config.model_copy(update={"data": data}))
+    bundle.texts["requirements.txt"] = "".join(f"{line}\n" for line in _requirements(job, data))
     return bundle
 
 
-def _carry(key: str, value: Any, bundle: Bundle, index: int = 0) -> Any:
-    """Add the local files of `data.<key>` to the bundle, and return the value that finds them there."""
-    if isinstance(value, list):
-        return [_carry(key, item, bundle, position) for position, item in enumerate(value)]
-    if not isinstance(value, str) or "://" in value or value.startswith("bundled:"):
+def _carry(bundle: Bundle, key: str, index: int, value: str) -> str:
+    """Add the local files of an entry of `data.<key>` to the bundle, and return the path that they get."""
+    if storage.is_remote(value) or value.startswith("bundled:"):
         return value
     path, place = os.path.expanduser(value), f"{DATA_FOLDER}/{key}/{index}"
     folder = re.sub(r"(:[\w.-]+)?(@[\w.-]+)?$", "", path)  # a data set may name its subset and split
@@ -80,7 +76,7 @@ def _carry(key: str, value: Any, bundle: Bundle, index: int = 0) -> Any:
     if os.path.isdir(folder):
         _add_folder(Path(folder), place, bundle)
         return place + path.removeprefix(folder)
-    if matches := sorted(filter(os.path.isfile, glob.glob(path, recursive=True))):
+    if matches := local_files(path):
         bundle.copies |= {f"{place}/{n:06}-{Path(file).name}": Path(file) for n, file in enumerate(matches)}
         return f"{place}/*"
     if _LOOKS_LIKE_A_FILE.search(value):
@@ -98,12 +94,11 @@ def _requirements(job: Job, data: DataConfig) -> list[str]:
     """Our dependencies, at the versions that are installed here, so that a restart gets the same ones."""
     needed = [line for line in importlib.metadata.requires("kithara-lite") or [] if "extra ==" not in line]
     needed += ["jax[tpu]", "gcsfs"]
-    sources = [name for key in (data.train, data.eval) for name in (key if isinstance(key, list) else [key])]
-    if any(isinstance(name, str) and not _LOOKS_LIKE_A_FILE.search(name) for name in sources):
+    if not all(_LOOKS_LIKE_A_FILE.search(one.path) for one in data.sources("train") + data.sources("eval")):
         needed.append("datasets")
     if job.config.report.wandb_project:
         needed.append("wandb")
-    if job.hf_secret:
+    if job.secrets:
         needed.append("google-cloud-secret-manager")
     return sorted(map(_pinned, needed))
 
@@ -114,11 +109,23 @@ def _pinned(requirement: str) -> str:
     return f"{name}=={version}" if version else requirement
 
 
-def _run_script(job: Job) -> str:
-    login = []
-    if job.hf_secret:
-        if not job.project:
-            raise UserError("--hf-secret needs --project, to say whose Secret Manager holds it.")
-        secret = f"projects/{job.project}/secrets/{job.hf_secret}/versions/latest"
-        login = [f"HF_TOKEN=$({shlex.join(['python', '-c', _READ_SECRET, secret])})", "export HF_TOKEN"]
-    return shell_script(*login, "exec python -u -m kithara_lite train --config config.yaml")
+def cloud_checks(job: Job) -> list[str]:
+    """submit.sh's first lines. Only "not found" stops it: the job's account may see more than the user's."""
+    wanted = {
+        f"secret {name}": (["secrets", "versions", "describe", "latest", f"--secret={name}"], "NOT_FOUND")
+        for name in job.secrets.values()
+    }
+    if storage.in_bucket(output_dir := str(job.config.output_dir)):
+        bucket = "/".join(output_dir.split("/")[:3])
+        wanted[f"bucket {bucket}"] = (["storage", "buckets", "describe", bucket], "not found: 404")
+    lines = []
+    for thing, (describe, absent) in wanted.items():
+        ask = shlex.join(["gcloud", *describe, *job.project_flags, "--quiet"])
+        complaint = shlex.quote(f"There is no {thing}. Create it, or check its name.")
+        lines += [
+            f'if [[ $({ask} 2>&1) == *"{absent}"* ]]; then',
+            f"  echo {complaint} >&2",
+            "  exit 2",
+            "fi",
+        ]
+    return lines

@@ -2,13 +2,15 @@
 
 import os
 import socket
+import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from kithara_lite.config.loading import load_config
 from kithara_lite.config.schema import Config
 from kithara_lite.console import warn
-from kithara_lite.errors import UserError
+from kithara_lite.errors import TemporaryError, UserError
+from kithara_lite.launch.job import RESTART_SECONDS
 from kithara_lite.reporting.events import TrainResult
 
 
@@ -43,11 +45,15 @@ def train_on_ray(
             result = _attempt(loaded, workers, dict(resources_per_worker), wait_minutes)
         except ray.exceptions.RayError as error:
             cause = getattr(error, "cause", error)
-            if isinstance(cause, UserError):
+            if isinstance(cause, TemporaryError) and restarts < max_restarts:
+                warn(f"{cause}\nResuming from the latest checkpoint in {RESTART_SECONDS} seconds.")
+                time.sleep(RESTART_SECONDS)
+            elif isinstance(cause, UserError):
                 raise cause from None
-            if restarts == max_restarts:
+            elif restarts == max_restarts:
                 raise
-            warn(f"A worker was lost ({type(cause).__name__}). Resuming from the latest checkpoint.")
+            else:
+                warn(f"A worker was lost ({type(cause).__name__}). Resuming from the latest checkpoint.")
         else:
             if result.stop_reason != "signal":  # a signal is how a pre-empted machine says goodbye
                 break

@@ -1,13 +1,12 @@
 """A Slurm job that is signalled before its time limit, saves, and puts itself back in the queue."""
 
 import os
-import re
 import shlex
 import sys
 
 from kithara_lite.config.loading import dump_config
 from kithara_lite.errors import UserError
-from kithara_lite.launch.job import Bundle, Job, shell_script
+from kithara_lite.launch.job import Bundle, Job, limit_seconds, shell_script
 
 # HF_HOME stays where it is, since the hub's login is kept there.
 _CACHES = """\
@@ -24,9 +23,13 @@ fi"""
 
 _REQUEUE = """\
 status=$?
-# 75 means saved and not finished. After scancel or pre-emption, what happens next is up to Slurm.
+# 75 means "run again". After scancel or pre-emption, what happens next is up to Slurm.
 if [[ $status == 75 && -z $terminated ]]; then
-  scontrol requeue "$SLURM_JOB_ID"
+  if ((${SLURM_RESTART_COUNT:-0} < max_restarts)); then
+    scontrol requeue "$SLURM_JOB_ID"
+  else
+    echo "The job has restarted $max_restarts times, which is its limit. Run submit.sh to go on." >&2
+  fi
 fi
 exit "$status"
 """
@@ -36,7 +39,7 @@ def slurm_job(job: Job, folder: str) -> Bundle:
     """The job runs with this Python, in this working folder, so relative paths keep their meaning."""
     assert job.time
     # Slurm may signal a minute early, and a job needs time to start before it can save anything.
-    if _seconds(job.time) < job.grace_seconds + 120:
+    if limit_seconds(job.time) < job.grace_seconds + 120:
         raise UserError(
             f"--time {job.time} leaves no time to train before the signal, which comes {job.grace_seconds} "
             "seconds before the end. Ask for more time, or lower --grace-seconds."
@@ -65,20 +68,10 @@ def slurm_job(job: Job, folder: str) -> Bundle:
         f"cd {shlex.quote(os.getcwd())} || exit",
         f"scratch={scratch}",
         _CACHES,
-        "terminated=",
+        f"terminated= max_restarts={job.max_restarts}",
         "trap terminated=yes TERM  # outlive the signal, so that the run has time to save",
         shlex.join([*srun, *train]),
         _REQUEUE,
     ]
     texts = {"job.sbatch": "\n".join(script), "submit.sh": shell_script("sbatch job.sbatch")}
     return Bundle(texts | {"config.yaml": dump_config(job.config)})
-
-
-def _seconds(time: str) -> int:
-    """Read Slurm's MINUTES, MINUTES:SECONDS, HOURS:MINUTES:SECONDS or DAYS-HOURS[:MINUTES[:SECONDS]]."""
-    if not re.fullmatch("([0-9]{1,4}-)?[0-9]{1,7}(:[0-9]{1,2}){0,2}", time):
-        raise UserError(f"--time is {time!r}. Write it as Slurm does: 90 (minutes), 12:00:00 or 4-00:00:00.")
-    days, _, clock = time.rpartition("-")
-    parts = [int(part) for part in clock.split(":")]
-    units = (3600, 60, 1) if days or len(parts) == 3 else (60, 1)
-    return 86400 * int(days or 0) + sum(part * unit for part, unit in zip(parts, units, strict=False))

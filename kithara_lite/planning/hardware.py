@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from kithara_lite.errors import UserError, suggest
 
 LANES, SUBLANES = 128, 8  # an array's last two dimensions are padded to multiples of these
+# With this, maintenance sends SIGTERM and waits five minutes. Only `gcloud alpha` has the flag.
+AUTOCHECKPOINT = "--autocheckpoint-enabled"
 _GIB = 2**30
 _FLAT_SHAPES = ("1x1", "2x2", "2x4", "4x4", "4x8", "8x8", "8x16", "16x16")
 _CUBIC_SHAPES = ("2x2x1", "2x2x2", "2x2x4", "2x4x4", "4x4x4", "4x4x8", "4x8x8", "8x8x8", "8x8x16", "8x16x16")
@@ -173,6 +175,6 @@ def chip_for_device_kind(device_kind: str) -> Chip | None:
 
 def create_command(tpu: Slice, name: str = "kithara", zone: str = "ZONE", spot: bool = False) -> list[str]:
     """The gcloud command that creates a slice. `shlex.join` makes it a line to print."""
-    command = ["gcloud", "compute", "tpus", "tpu-vm", "create", name, f"--zone={zone}"]
-    command += [f"--accelerator-type={tpu.name}", f"--version={tpu.runtime_version}"]
+    command = ["gcloud", "alpha", "compute", "tpus", "tpu-vm", "create", name, f"--zone={zone}"]
+    command += [f"--accelerator-type={tpu.name}", f"--version={tpu.runtime_version}", AUTOCHECKPOINT]
     return [*command, "--spot"] if spot else command

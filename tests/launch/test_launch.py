@@ -1,7 +1,4 @@
-"""Scripts run here against stand-ins for the providers' programs. The real ones are never on the PATH."""
-
 import json
-import shutil
 import subprocess
 import sys
 import tarfile
@@ -10,62 +7,12 @@ from pathlib import Path
 import pytest
 import yaml
 
-from kithara_lite.cli.main import main
 from kithara_lite.config.loading import load_config
-
-AWKWARD = "it's a $(touch hacked) file"
-BUCKET = "output_dir=gs://bucket/My_Run"
-IMAGE = ["--image", "us-docker.pkg.dev/project/repository/image"]
-PLACES = {
-    "tpu-vm": ["--tpu", "v5e:4x4", "--zone", "us-west4-a"],
-    "queued": ["--tpu", "v6e-16", "--zone", "us-east5-b"],
-    "vertex": ["--tpu", "v5e:4x4", "--region", "us-west1", *IMAGE],
-    "gke": ["--tpu", "v5p-16", *IMAGE],
-    "slurm": ["--time", "4-00:00:00"],
-}
-# Notes its arguments. `describe` answers with the next of STATES, `scp` keeps the file, and FAILING fails.
-STAND_IN = """#!/bin/bash
-{ printf '%s\\t' "${0##*/}" "$@"; echo; } >> "$HOME/calls"
-if [[ $4 == describe ]]; then
-  states=($STATES)
-  state=${states[$(grep -c describe "$HOME/calls") - 1]}
-  [[ $state != missing ]] && echo "$state" || exit 1
-fi
-[[ $4 != scp ]] || cp "$5" "$HOME/sent.tgz"
-[[ $0 != */srun ]] || echo "$KITHARA_LITE_CACHE" > "$HOME/cache"
-[[ $0 != */${FAILING:-none} ]] || exit "$STATUS"
-"""
+from tests.support.stand_in_cloud import IMAGE, PLACES, calls, launch
 
 
-@pytest.fixture(autouse=True)
-def workplace(tmp_path, monkeypatch):
-    programs, work = tmp_path / "bin", tmp_path / AWKWARD
-    programs.mkdir()
-    work.mkdir()
-    for name in ("bash", "cat", "cp", "dirname", "grep", "gzip", "mktemp", "rm", "tar"):
-        (programs / name).symlink_to(shutil.which(name))
-    for name in ("gcloud", "kubectl", "sbatch", "scontrol", "sleep", "srun"):
-        (programs / name).write_text(STAND_IN)
-        (programs / name).chmod(0o755)
-    monkeypatch.setenv("PATH", str(programs))
-    monkeypatch.setenv("HOME", str(work))
-    monkeypatch.chdir(work)
-    Path(f"{AWKWARD}.jsonl").write_text('{"text": "hello"}\n')
-    Path("run.yaml").write_text(
-        json.dumps({"model": {"name": "builtin:tiny"}, "data": {"train": f"{AWKWARD}.jsonl"}})
-    )
-    yield
-    assert not list(tmp_path.rglob("hacked"))
-
-
-def launch(place, *more):
-    return main(
-        ["launch", "--config", "run.yaml", "--on", place, "--to", "out", BUCKET, *PLACES[place], *more]
-    )
-
-
-def calls():
-    return [line.split("\t")[:-1] for line in Path("calls").read_text().splitlines()]
+def verbs_of(gcloud_calls):
+    return [call[call.index("tpus") + 2] for call in gcloud_calls]
 
 
 @pytest.mark.parametrize("place", PLACES)
@@ -85,12 +32,12 @@ def test_nothing_is_submitted_unasked_and_no_token_is_written(place, monkeypatch
 def test_a_tpu_vm_is_created_if_needed_and_all_workers_start(monkeypatch, state, verbs):
     monkeypatch.setenv("STATES", state)
     assert launch("tpu-vm", "--spot", "--project", "mine", "--submit") == 0
-    assert [call[4] for call in calls()] == ["describe", *verbs, "scp", "ssh", "ssh"]
+    assert verbs_of(calls()) == ["describe", *verbs, "scp", "ssh", "ssh"]
     assert all({"--zone=us-west4-a", "--project=mine"} <= set(call) for call in calls())
     assert all("--worker=all" in call for call in calls()[-3:])
     if verbs:
         flags = {"my-run", "--accelerator-type=v5litepod-16", "--version=v2-alpha-tpuv5-lite", "--spot"}
-        assert flags <= set(calls()[-4])
+        assert flags | {"alpha", "--autocheckpoint-enabled"} <= set(calls()[-4])
     with tarfile.open("sent.tgz") as archive:
         assert {"./run.sh", "./config.yaml", "./kithara_lite/__main__.py"} <= set(archive.getnames())
 
@@ -99,17 +46,18 @@ def test_a_queued_resource_is_awaited(monkeypatch):
     monkeypatch.setenv("STATES", "SUSPENDED WAITING_FOR_RESOURCES ACTIVE")
     assert launch("queued", "--slices", "2", "--submit") == 0
     gcloud = [call for call in calls() if call[0] == "gcloud"]
-    assert " ".join(call[4] for call in gcloud) == "describe delete create describe describe scp ssh ssh"
+    assert " ".join(verbs_of(gcloud)) == "describe delete create describe describe scp ssh ssh"
     assert {"--node-count=2", "--accelerator-type=v6e-16", "--runtime-version=v2-alpha-tpuv6e"} <= set(
         gcloud[2]
     )
+    assert gcloud[2][1] == "alpha" and "--autocheckpoint-enabled" in gcloud[2]
     assert {"--node=all", "--worker=all"} <= set(gcloud[-1])
 
 
 def test_a_request_that_fails_ends_the_wait(monkeypatch):
     monkeypatch.setenv("STATES", "missing FAILED")
     assert launch("queued", "--submit") == 2
-    assert [call[4] for call in calls()] == ["describe", "create", "describe"]
+    assert verbs_of(calls()) == ["describe", "create", "describe"]
 
 
 def test_vertex_gets_one_replica_for_a_whole_slice():
@@ -138,26 +86,59 @@ def test_a_jobset_has_a_job_for_each_slice_and_a_pod_for_each_host():
 def test_local_data_travels_and_the_bundle_runs_by_itself(tmp_path):
     for part in "ab":
         Path(part).mkdir()
-        Path(part, "rows.jsonl").write_text(part)
+        Path(part, "rows.jsonl").write_text(f'{{"text": "{part}"}}')
     assert launch("gke", 'data.train=["*/rows.jsonl", gs://bucket/more.jsonl]') == 0
     local, remote = load_config("out/config.yaml").data.train
-    assert [path.read_text() for path in sorted(Path("out").glob(local))] == ["a", "b"]
+    assert [path.read_text() for path in sorted(Path("out").glob(local))] == [
+        '{"text": "a"}',
+        '{"text": "b"}',
+    ]
     assert remote == "gs://bucket/more.jsonl"
     where = "import kithara_lite.cli.main as main; print(main.__file__)"
     found = subprocess.check_output([sys.executable, "-c", where], cwd="out", text=True)
     assert Path(found.strip()).is_relative_to(Path("out").resolve())
 
 
-def test_the_hub_token_is_fetched_where_the_job_runs(tmp_path):
-    assert launch("gke", "--project", "mine", "--hf-secret", "hub") == 0
-    (tmp_path / "bin/python").write_text('#!/bin/bash\n[[ $1 == -c ]] && echo "from $3" || echo "$HF_TOKEN"')
-    (tmp_path / "bin/python").chmod(0o755)
+@pytest.mark.parametrize(("more", "timeout"), [([], "2419200s"), (["--time", "9-12"], "820800s")])
+def test_vertex_is_told_how_long_the_job_may_run(more, timeout):
+    assert launch("vertex", *more) == 0
+    assert yaml.safe_load(Path("out/vertex.yaml").read_text())["scheduling"]["timeout"] == timeout
+
+
+@pytest.mark.parametrize("place", ["tpu-vm", "gke"])
+def test_the_hub_token_and_the_wandb_key_are_fetched_where_the_job_runs(place, monkeypatch):
+    secrets = ["--hf-secret", "hub", "--wandb-secret", "charts", "report.wandb_project=tides"]
+    assert launch(place, "--project", "mine", *secrets) == 0
+    monkeypatch.setenv("STATUSES", "0")
     printed = subprocess.check_output(["bash", "out/run.sh"], text=True)
-    assert printed == "from projects/mine/secrets/hub/versions/latest\n"
+    hub, charts = (f"from projects/mine/secrets/{name}/versions/latest" for name in ("hub", "charts"))
+    assert printed.startswith(f"run 1 with {hub} and {charts}\n")
+    assert "from projects" not in Path("calls").read_text()
+    assert "google-cloud-secret-manager" in Path("out/requirements.txt").read_text()
 
 
-@pytest.mark.parametrize(("status", "requeued"), [(0, False), (2, False), (75, True)])
-def test_a_slurm_job_requeues_itself_only_when_it_saved_unfinished(monkeypatch, status, requeued):
+@pytest.mark.parametrize("place", ["tpu-vm", "vertex"])
+@pytest.mark.parametrize(
+    ("name", "answer", "goes_on"),
+    [
+        ("secret=hub", "NOT_FOUND: Secret [hub] not found", False),
+        ("gs://bucket", "gs://bucket not found: 404.", False),
+        ("secret=hub", "PERMISSION_DENIED", True),
+    ],
+)
+def test_nothing_is_rented_for_a_missing_secret_or_bucket(monkeypatch, place, name, answer, goes_on):
+    for variable, value in {"ABSENT_NAME": name, "ABSENT": answer, "STATES": "READY"}.items():
+        monkeypatch.setenv(variable, value)
+    assert launch(place, "--project", "mine", "--hf-secret", "hub", "--submit") == (0 if goes_on else 2)
+    assert bool(calls()) == goes_on
+
+
+@pytest.mark.parametrize(
+    ("status", "restarts", "requeued"),
+    [(0, "", False), (2, "", False), (75, "", True), (75, "99", True), (75, "100", False)],
+)
+def test_a_slurm_job_requeues_itself_only_when_it_saved_unfinished(monkeypatch, status, restarts, requeued):
+    monkeypatch.setenv("SLURM_RESTART_COUNT", restarts)
     assert launch("slurm", "--gpus", "rtx2080:2", "--scratch", "scratch", "--submit") == 0
     directives = {"#SBATCH --gres=gpu:rtx2080:2", "#SBATCH --signal=USR1@300", "#SBATCH --requeue"}
     assert directives <= set(Path("out/job.sbatch").read_text().splitlines())
@@ -178,6 +159,12 @@ def test_a_slurm_job_requeues_itself_only_when_it_saved_unfinished(monkeypatch, 
         ("tpu-vm", ["--nodes", "2"], "--nodes means nothing with --on tpu-vm"),
         ("tpu-vm", ["--name", "a; rm"], "--name is"),
         ("tpu-vm", ["--hf-secret", "hf_" + "x" * 34], "looks like a token"),
+        ("tpu-vm", ["--wandb-secret", "0a" * 20], "looks like a token"),
+        ("tpu-vm", ["--wandb-secret", "charts"], "needs --project"),
+        ("tpu-vm", ["--tpu", "v5e-8", "--delete-when-done", "output_dir=runs/here"], "output_dir=gs://"),
+        ("gke", ["--delete-when-done"], "means nothing with --on gke"),
+        ("gke", ["--max-restarts", "-1"], "from 0 to"),
+        ("vertex", ["--time", "0"], "no time to train"),
         ("queued", ["--slices", "0"], "above zero"),
         ("vertex", ["--tpu", "v4-8"], "v5e and v6e"),
         ("gke", ["data.train=absent.jsonl"], "not on this machine"),
@@ -194,9 +181,20 @@ def test_mistakes_are_refused_before_anything_is_written(capsys, place, more, me
     assert not Path("out").exists()
 
 
+def test_a_source_with_templates_of_its_own_travels_with_them():
+    Path("data [v2]").mkdir()
+    Path("data [v2]/tides.csv").write_text("port,tide\nLeith,high\n")
+    source = {"path": "data [v2]/*.csv", "prompt": "{port}:", "completion": " {tide}", "weight": 2}
+    assert launch("gke", f"data.train={json.dumps([source])}") == 0
+    (carried,) = load_config("out/config.yaml").data.train
+    assert (carried.prompt, carried.weight) == ("{port}:", 2)
+    assert [path.read_text() for path in Path("out").glob(carried.path)] == ["port,tide\nLeith,high\n"]
+    assert "datasets" not in Path("out/requirements.txt").read_text()
+
+
 def test_a_local_data_set_brings_the_library_that_reads_it():
     Path("saved").mkdir()
-    Path("saved/rows.jsonl").write_text("{}")
+    Path("saved/rows.jsonl").write_text('{"text": "hello"}')
     for source, is_needed in (("./saved", True), ("./saved/*.jsonl", False)):
         assert launch("gke", f"data.train={source}") == 0
         assert ("datasets" in Path("out/requirements.txt").read_text()) == is_needed

@@ -1,0 +1,128 @@
+"""Refuses a job that can't succeed, before it costs money. What can't be known from here is only said."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from kithara_lite import storage
+from kithara_lite.config.schema import Config, MeshConfig
+from kithara_lite.console import format_bytes
+from kithara_lite.data.from_config import datasets_from_config
+from kithara_lite.data.sources import locate
+from kithara_lite.errors import TemporaryError, UserError
+from kithara_lite.formats.adapter_choice import lora_from_config
+from kithara_lite.formats.checkpoint import lacks_safetensors
+from kithara_lite.formats.keras_hub.presets import is_kaggle_name
+from kithara_lite.formats.source import CONFIG, ModelSource
+from kithara_lite.formats.tensors import INDEX, SINGLE_FILE
+from kithara_lite.launch.access import Unchecked, check_hub_access, check_wandb_key, has_published_sizes
+from kithara_lite.launch.job import Job
+from kithara_lite.models.spec import LoraSpec, ModelSpec
+from kithara_lite.parallel.mesh import mesh_shape
+from kithara_lite.planning.advice import change_lines, changes_that_fit, smallest_slices
+from kithara_lite.planning.job import Job as PlannedJob
+from kithara_lite.planning.memory import estimate
+from kithara_lite.planning.published import spec_for_planning
+
+_MOST_BYTES_READ = 32 * 2**20  # tokenising this takes seconds
+
+
+def check_job(job: Job, submits: bool) -> dict[str, str]:
+    """Raise a UserError for a job that would fail. Returns what could not be checked, and why."""
+    config = job.config.model_copy(update={"cache_dir": None})  # which is a folder of the job's machine
+    model, unchecked = config.model, {}
+
+    @contextmanager
+    def checking(subject: str) -> Iterator[None]:
+        try:
+            yield
+        except (Unchecked, TemporaryError) as reason:
+            unchecked[subject] = str(reason).partition("\n")[0]
+
+    with checking("the W&B key"):
+        check_wandb_key(job, submits)
+    with checking("access to the model"):
+        check_hub_access(job, model.name, model.revision, CONFIG, submits)
+    with checking("access to the adapter"):
+        if model.adapter:
+            check_hub_access(job, model.adapter, None, "adapter_config.json", submits)
+    spec = spec_for_planning(config) if has_published_sizes(model.name) and not model.revision else None
+    tokenizer, is_doubtful = None, any(subject.startswith("access") for subject in unchecked)
+    with checking("the model's files"):
+        if is_kaggle_name(model.name):
+            raise Unchecked(f"{model.name} is a KerasHub preset, which is downloaded when the job starts.")
+        source = ModelSource(model.name, model.revision, None, model.new_tokens, model.adapter)
+        with _fetching(is_doubtful or storage.in_bucket(model.name)):
+            source.config  # noqa: B018 - only a failure to fetch it may be this machine's own
+        spec = source.spec
+        with _fetching(is_doubtful or storage.in_bucket(model.adapter or "")):
+            tokenizer = source.tokenizer()
+            if source.folder.names.isdisjoint((SINGLE_FILE, INDEX)):
+                raise lacks_safetensors(source.folder, "weights")
+    with checking("that the job fits"):
+        with _fetching("access to the adapter" in unchecked or storage.in_bucket(model.adapter or "")):
+            lora = lora_from_config(config)
+        _check_fit(job, spec, lora)
+    with checking("the data"):
+        _check_data(config, tokenizer)
+    return unchecked
+
+
+@contextmanager
+def _fetching(is_doubtful: bool) -> Iterator[None]:
+    """The job's network and account may reach a bucket or a repository that this machine's can't."""
+    try:
+        yield
+    except UserError as error:
+        if is_doubtful:
+            raise Unchecked(str(error)) from error
+        raise
+
+
+def _check_fit(job: Job, spec: ModelSpec | None, lora: LoraSpec | None) -> None:
+    """By the estimate with which `train` would refuse the job, on the slice."""
+    config, tpu = job.config, job.tpu
+    if tpu is None:
+        raise Unchecked("The nodes' devices aren't known here. `kithara-lite plan` lists GPUs that fit.")
+    mesh = MeshConfig(**mesh_shape(config.mesh, tpu.chips * job.slices, job.slices))
+    if spec is None:
+        raise Unchecked("The model's sizes aren't known here.")
+    anywhere = PlannedJob.from_config(config, spec, lora)
+    placed, capacity = anywhere.on(mesh, tpu.chips * job.slices), tpu.chip.hbm_bytes
+    if config.train.check_memory and (peak := estimate(placed).peak) > capacity:
+        larger = ", ".join(map(str, smallest_slices(anywhere, config.mesh)))
+        lines = [
+            f"This job needs about {format_bytes(peak)} on each chip of {tpu}, and they have "
+            f"{format_bytes(capacity)}.",
+            *change_lines(changes_that_fit(placed, capacity)),
+            *([f"The smallest slices that fit: {larger}."] if larger else []),
+            "To try anyway, set train.check_memory=false.",
+        ]
+        raise UserError("\n".join(lines))
+
+
+def _check_data(config: Config, tokenizer: Any) -> None:
+    """Tokenise the small local files as the job will. Without its tokenizer, only their shape is checked."""
+    data = config.data
+    unread = [one.path for one in data.sources("train") + data.sources("eval") if not _is_cheap(one.path)]
+    changes: dict[str, Any] = {}
+    if unread:
+        changes = {
+            key: [one for one in data.sources(key) if one.path not in unread] for key in ("train", "eval")
+        }
+        changes["weights"] = None
+    if tokenizer is None:
+        tokenizer = ModelSource("builtin:tiny").tokenizer()
+        changes |= {"chat_template": "chatml", "chat_template_args": {}, "seq_len": _MOST_BYTES_READ}
+    datasets_from_config(config.model_copy(update={"data": data.model_copy(update=changes)}), tokenizer)
+    if unread:
+        raise Unchecked(
+            f"Only local files of up to {format_bytes(_MOST_BYTES_READ)} are read, and not "
+            f"{', '.join(unread)}. `kithara-lite data` reads everything."
+        )
+
+
+def _is_cheap(name: str) -> bool:
+    files = [] if storage.is_remote(name) else locate(name)
+    return bool(files) and sum(map(os.path.getsize, files)) <= _MOST_BYTES_READ

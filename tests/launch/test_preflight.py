@@ -1,0 +1,143 @@
+import json
+import os
+from pathlib import Path
+
+import pytest
+from huggingface_hub import constants, hf_hub_download
+
+from kithara_lite import storage
+from kithara_lite.launch import access, preflight
+from tests.support.mock_hub import mock_hub
+from tests.support.stand_in_cloud import calls, launch
+from tests.support.tiny_models import tiny_model
+
+SECRET = ["--project", "mine", "--hf-secret", "hub"]
+LARGE = ["model.name=meta-llama/Llama-3.1-8B", *SECRET]
+
+
+@pytest.fixture(autouse=True)
+def hub(monkeypatch, tmp_path):
+    for name in [name for name in os.environ if name.startswith(("WANDB_", "HF_TOKEN", "NETRC"))]:
+        monkeypatch.delenv(name)
+    monkeypatch.setattr(constants, "HF_TOKEN_PATH", str(tmp_path / "no_token"))
+    monkeypatch.setattr(storage, "RETRY_SECONDS", 0)
+    with mock_hub(monkeypatch, tiny_model(tmp_path / "served"), tmp_path / "hub") as server:
+        yield server
+
+
+def unchecked(capsys, place, *more):
+    capsys.readouterr()
+    assert launch(place, "--json", *more) == 0
+    printed = capsys.readouterr()
+    found = json.loads(printed.out)["unchecked"]
+    assert all(f"Could not check {subject}" in printed.err for subject in found)
+    return found
+
+
+def assert_refused(capsys, message, place, *more):
+    assert launch(place, "--submit", "--to", "refused", *more) == 2
+    assert message in capsys.readouterr().err
+    assert not Path("refused").exists() and not calls()
+
+
+def test_a_sound_job_is_checked_whole_without_its_weights(hub, capsys):
+    assert unchecked(capsys, "tpu-vm", "model.name=acme/open") == {}
+    assert "config.json" in hub.downloads and not any("safetensors" in name for name in hub.downloads)
+
+
+@pytest.mark.parametrize(
+    ("place", "more", "message"),
+    [
+        ("tpu-vm", ["model.name=acme/gated"], "pass --hf-secret"),
+        ("tpu-vm", ["model.adapter=acme/gated"], "pass --hf-secret"),
+        ("gke", ["model.name=acme/opne"], "shows no model acme/opne"),
+        ("gke", ["model.name=acme/open", "model.revision=v9"], "no revision v9"),
+        ("slurm", ["model.name=acme/gated"], "hf auth login"),
+        ("slurm", ["model.name=./absent"], "no folder ./absent"),
+        ("slurm", ["data.train=absent.jsonl"], "absent.jsonl"),
+        ("vertex", ["report.wandb_project=tides"], "--wandb-secret"),
+        ("vertex", ["--project", "mine", "--wandb-secret", "charts"], "report.wandb_project isn't set"),
+        ("tpu-vm", [*LARGE, "--tpu", "v5e-4"], "train.check_memory=false"),
+        ("tpu-vm", ["mesh.tensor=3", "train.check_memory=false"], "doesn't fit 16 device(s)"),
+        ("tpu-vm", ["mesh.tensor=8"], "heads"),
+        ("queued", ["--slices", "3", "mesh.data=2"], "there are 3 slices"),
+        ("gke", ["train.objective=sfft"], "train.objective"),
+        ("gke", ["train.objective=dpo"], "chosen"),
+        ("gke", ["data.prompt='{question}'", "data.completion='{text}'"], "question"),
+    ],
+)
+def test_a_job_that_cannot_succeed_is_refused(capsys, place, more, message):
+    assert_refused(capsys, message, place, *more)
+
+
+def test_a_family_that_is_not_supported_is_refused(hub, capsys):
+    (hub.folder / "config.json").write_text('{"model_type": "whisper"}')
+    assert_refused(capsys, "whisper", "gke", "model.name=acme/open")
+
+
+def test_a_model_without_safetensors_is_refused(hub, capsys):
+    (hub.folder / "model.safetensors").rename(hub.folder / "pytorch_model.bin")
+    (hub.folder / "model.safetensors.index.json").unlink()
+    assert_refused(capsys, "pytorch_model.bin", "gke", "model.name=acme/open")
+
+
+def test_offline_a_partly_cached_model_is_no_mistake(hub, monkeypatch, capsys):
+    hf_hub_download("acme/open", "config.json")
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert set(unchecked(capsys, "gke", "model.name=acme/open")) == {
+        "access to the model",
+        "the model's files",
+    }
+
+
+def test_the_refusals_can_be_overridden(capsys):
+    assert "that the job fits" not in unchecked(capsys, "gke", *LARGE, "--tpu", "v5p-32")
+    unchecked(capsys, "tpu-vm", *LARGE, "--tpu", "v5e-4", "train.check_memory=false")
+    assert list(unchecked(capsys, "tpu-vm", "model.name=acme/gated", "--skip-checks")) == ["anything"]
+
+
+def test_a_local_token_does_not_count_for_a_cloud_job(monkeypatch, capsys):
+    monkeypatch.setenv("HF_TOKEN", "made-up-token")
+    assert_refused(capsys, "pass --hf-secret", "queued", "model.name=acme/gated")
+    assert "gated" in unchecked(capsys, "queued", "model.name=acme/gated", *SECRET)["access to the model"]
+
+
+def test_offline_the_folder_is_written_and_what_is_known_is_still_checked(hub, capsys):
+    hub.shutdown()
+    hub.server_close()
+    found = unchecked(capsys, "tpu-vm", "model.name=acme/open")
+    assert set(found) == {"access to the model", "the model's files", "that the job fits"}
+    assert_refused(capsys, "is gated", "tpu-vm", "model.name=google/gemma-2-2b-it")
+    Path("odd.jsonl").write_text('{"colour": "red", "count": 3}\n')
+    assert_refused(capsys, "colour", "tpu-vm", "model.name=acme/open", "data.train=odd.jsonl")
+    Path("long.jsonl").write_text(json.dumps({"prompt": "word " * 40, "completion": "yes"}))
+    unchecked(capsys, "tpu-vm", "model.name=acme/open", "data.train=long.jsonl", "data.seq_len=64")
+
+
+def test_data_that_is_large_or_remote_is_named_and_not_read(monkeypatch, capsys):
+    monkeypatch.setattr(preflight, "_MOST_BYTES_READ", 100)
+    Path("small.jsonl").write_text('{"text": "hello"}\n')
+    Path("large.jsonl").write_text("not JSON\n" * 20)
+    sources = ["data.train=[small.jsonl, large.jsonl, gs://bucket/more.jsonl]", "data.weights=[1, 2, 3]"]
+    reason = unchecked(capsys, "gke", *sources, "data.eval=0.1")["the data"]
+    assert "large.jsonl, gs://bucket/more.jsonl" in reason and "small.jsonl" not in reason
+
+
+def test_a_slurm_job_takes_the_wandb_login_of_the_shell_that_submits_it(monkeypatch, capsys):
+    monkeypatch.setattr(access, "installed_version", lambda _: "0.22.0")
+    wandb = "report.wandb_project=tides"
+    assert_refused(capsys, "wandb login", "slurm", wandb)
+    assert "the W&B key" in unchecked(capsys, "slurm", wandb)
+    with monkeypatch.context() as shell:
+        shell.setenv("WANDB_API_KEY", "made-up-key")
+        assert "the W&B key" not in unchecked(capsys, "slurm", wandb)
+        assert not any("made-up-key" in file.read_text() for file in Path("out").iterdir())
+    Path(".netrc").write_text("machine api.wandb.ai\n  login user\n  password made-up-key\n")
+    assert "the W&B key" not in unchecked(capsys, "slurm", wandb)
+
+
+def test_the_checks_leave_the_environment_that_sbatch_hands_on(monkeypatch):
+    monkeypatch.setenv("JAX_PLATFORMS", "cuda")
+    before = dict(os.environ)
+    assert launch("slurm") == 0
+    assert dict(os.environ) == before
