@@ -4,14 +4,15 @@ import argparse
 import json
 import os
 import platform
-import shutil
 import subprocess
 import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from kithara_lite import storage
 from kithara_lite.console import format_bytes, say
+from kithara_lite.errors import UserError
 from kithara_lite.locations import cache_folder
 from kithara_lite.parallel import machine
 
@@ -27,21 +28,47 @@ _LIST_DEVICES = (
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = "Exits with status 1 if it finds a problem. On a pod, run it on all workers at once."
+    parser.add_argument(
+        "--self-test",
+        action="store_true",
+        help="hold the kernels, the mesh and checkpoints against plain float32; takes about two minutes",
+    )
+    parser.add_argument("--folder", help="where the self-test saves; on a pod, one that all hosts share")
 
 
 def run(args: argparse.Namespace) -> Iterator[dict[str, Any]]:
-    from huggingface_hub import constants, get_token
-
     installed = {name: machine.installed_version(name) for name in _PACKAGES}
     versions = {"python": platform.python_version()} | installed
-    say(
-        "Versions: " + ", ".join(f"{name} {version or 'not installed'}" for name, version in versions.items())
-    )
+    listed = ", ".join(f"{name} {version or 'not installed'}" for name, version in versions.items())
+    if args.self_test:
+        return _self_test(f"Versions: {listed}", args.folder)
+    if args.folder is not None:
+        raise UserError("--folder is where the self-test saves. Add --self-test, or leave it out.")
+    say(f"Versions: {listed}")
+    return _examine(versions)
+
+
+def _self_test(versions: str, folder: str | None) -> Iterator[dict[str, Any]]:
+    from kithara_lite.self_test.table import self_test
+
+    counts = dict.fromkeys(("passed", "skipped", "failed"), 0)
+    for row in self_test(versions, folder):
+        counts[row.status] += 1
+        yield vars(row)
+    summary = ", ".join(f"{count} {status}" for status, count in counts.items())
+    say(f"\n{summary}.", style="red" if counts["failed"] else "green")
+    if counts["failed"]:
+        raise SystemExit(1)
+
+
+def _examine(versions: dict[str, str | None]) -> Iterator[dict[str, Any]]:
+    from huggingface_hub import constants, get_token
+
     devices, problem = _devices()
     if devices:
         say(f"Devices: {devices['count']} x {devices['kind']}, hosts: {devices['hosts']}")
     folders = {"runs": Path.cwd(), "cache": cache_folder(), "models": Path(constants.HF_HUB_CACHE)}
-    free = {purpose: _free_bytes(folder) for purpose, folder in folders.items()}
+    free = {purpose: storage.free_bytes(folder) for purpose, folder in folders.items()}
     for purpose, folder in folders.items():
         remark = " That is little: an 8B model alone is 15 GiB." if free[purpose] < _LITTLE_SPACE else ""
         say(f"Disk for {purpose}: {format_bytes(free[purpose])} free at {folder}.{remark}")
@@ -76,7 +103,3 @@ def _devices() -> tuple[dict[str, Any] | None, str | None]:
     if os.environ.get("KERAS_BACKEND", "jax") != "jax":
         return devices, f"KERAS_BACKEND is {os.environ['KERAS_BACKEND']}. Unset it, or set it to jax."
     return devices, None
-
-
-def _free_bytes(folder: Path) -> int:
-    return shutil.disk_usage(next(path for path in (folder, *folder.parents) if path.exists())).free

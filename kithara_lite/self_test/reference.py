@@ -1,0 +1,78 @@
+"""What the kernels must compute, in plain float32 NumPy with its gradients written out.
+
+Nothing here uses JAX or ops/, so a fault of the compiler or of a kernel can't be on both sides.
+"""
+
+from statistics import NormalDist
+
+import ml_dtypes
+import numpy as np
+from numpy import ndarray
+
+
+def attention(
+    q: ndarray,
+    k: ndarray,
+    v: ndarray,
+    d_out: ndarray,
+    segments: ndarray,
+    window: int | None,
+    cap: float | None,
+) -> list[ndarray]:
+    """One row. q, d_out [heads, seq, size]; k, v [kv_heads, seq, size] -> the output, d_q, d_k and d_v."""
+    distance = np.subtract.outer(np.arange(len(segments)), np.arange(len(segments)))
+    visible = np.equal.outer(segments, segments) & (distance >= 0) & (distance < (window or len(segments)))
+    out, d_q, d_k, d_v = (np.zeros_like(x) for x in (q, q, k, v))
+    for head in range(len(q)):
+        shared = head * len(k) // len(q)
+        scores, slope = _capped(q[head] @ k[shared].T, cap)
+        weights = _softmax(np.where(visible, scores, -np.inf))
+        out[head] = weights @ v[shared]
+        d_weights = d_out[head] @ v[shared].T
+        d_scores = weights * (d_weights - (weights * d_weights).sum(-1, keepdims=True)) * slope
+        d_q[head] = d_scores @ k[shared]
+        d_k[shared] += d_scores.T @ q[head]
+        d_v[shared] += weights.T @ d_out[head]
+    return [out, d_q, d_k, d_v]
+
+
+def cross_entropy(
+    hidden: ndarray, table: ndarray, targets: ndarray, weights: ndarray, cap: float | None
+) -> list[ndarray]:
+    """hidden [n, size]; table [vocab, size] -> weighted losses [n], and their sum's d_hidden and d_table."""
+    logits, slope = _capped(hidden @ table.T, cap)
+    d_logits, chosen = _softmax(logits), (np.arange(len(targets)), targets)
+    losses = -np.log(d_logits[chosen]) * weights
+    d_logits[chosen] -= 1
+    d_logits *= weights[:, None] * slope
+    return [losses, d_logits @ table, d_logits.T @ hidden]
+
+
+def rounded(matrix: ndarray, scheme: str) -> ndarray:
+    """[rows, columns] as int8 or nf4 holds it: each 64 numbers of a column share a bfloat16 scale."""
+    levels = np.arange(-127, 128) if scheme == "int8" else _normal_float_levels()
+    blocks = matrix.reshape(-1, 64, matrix.shape[1])
+    largest = np.abs(blocks).max(axis=1, keepdims=True)
+    scales = (largest / levels.max()).astype(ml_dtypes.bfloat16).astype(np.float32)
+    nearest = np.searchsorted((levels[:-1] + levels[1:]) / 2, blocks / scales)
+    return (levels[nearest] * scales).reshape(matrix.shape).astype(np.float32)
+
+
+def _normal_float_levels() -> ndarray:
+    """QLoRA's 16 levels: evenly spaced quantiles of a normal distribution, 7 below zero and 8 above."""
+    outermost = 1 - (1 / 32 + 1 / 30) / 2
+    below, above = ([NormalDist().inv_cdf(p) for p in np.linspace(0.5, outermost, n + 1)] for n in (7, 8))
+    return np.array([-level for level in below[:0:-1]] + above) / above[-1]
+
+
+def _capped(x: ndarray, cap: float | None) -> tuple[ndarray, ndarray | float]:
+    """The soft cap, and its derivative."""
+    if cap is None:
+        return x, 1.0
+    squashed = np.tanh(x / cap)
+    return cap * squashed, 1 - squashed**2
+
+
+def _softmax(x: ndarray) -> ndarray:
+    exponentials = np.exp(x - x.max(-1, keepdims=True))
+    return exponentials / exponentials.sum(-1, keepdims=True)

@@ -1,0 +1,136 @@
+"""Checks of whole updates of a tiny random model, through the public interface alone."""
+
+import functools
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+import uuid
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import jax
+import numpy as np
+import optax
+
+from kithara_lite import Callback, Checkpointer, Dataloader, Model, TextCompletionDataset, Trainer, storage
+from kithara_lite.console import console
+from kithara_lite.parallel.hosts import gather_from_hosts
+from kithara_lite.self_test.trial import Comparison, Skipped, Trial
+
+TOLERANCE = 2e-3  # float32, summed in another order, and with another chip's exp and tanh
+_UPDATES = 3
+_PROBE = [list(range(5, 37))]
+_ON_ONE_CPU = (
+    "import json, sys; from kithara_lite.self_test.training import train; "
+    "print(json.dumps(train(int(sys.argv[1]), {})[1]))"
+)
+
+
+def mesh_axis(trial: Trial, axis: str) -> Comparison:
+    """Updates on all the devices, against the same updates on one CPU device, with nothing sharded."""
+    if jax.device_count() == 1:
+        raise Skipped("needs two devices or more")
+    if axis == "tensor" and jax.device_count() % 2:
+        raise Skipped("needs an even number of devices")
+    return updates(trial, {"data": {"data": -1, "fsdp": 1}, "fsdp": {}, "tensor": {"tensor": 2}}[axis])
+
+
+def updates(trial: Trial, mesh: Mapping[str, int], **settings: Any) -> Comparison:
+    rows = max(8, jax.device_count())
+    found, expected = train(rows, mesh, trial, **settings)[1], _on_one_cpu(rows)
+    names = ("the loss", "the gradient's norm", "the change in the logits")
+    return Comparison(names, found, expected, TOLERANCE)
+
+
+def one_device(trial: Trial) -> Comparison:
+    """Where there is no mesh to check, the step still is: through splash, unless this is a GPU."""
+    if jax.device_count() > 1:
+        raise Skipped("the mesh's checks cover it")
+    return updates(trial, {}, attention="auto" if jax.default_backend() == "gpu" else "splash")
+
+
+def save_and_restore(trial: Trial) -> Comparison:
+    """Trained weights, loaded into a new model, give the very same logits."""
+    if trial.folder is None and jax.process_count() > 1:
+        raise Skipped("needs a folder that the hosts share: add --folder gs://BUCKET/FOLDER")
+    trained, _ = train(max(8, jax.device_count()), {})
+    with _quiet(), _scratch(trial.folder) as folder:
+        restored = _model({})
+        with trial.timing("run"):
+            Checkpointer(folder, trained).save(_UPDATES, blocking=True)
+            Checkpointer(folder, restored).load()
+    return Comparison(["the logits"], [restored.logits(_PROBE)], [trained.logits(_PROBE)], 0)
+
+
+def train(
+    rows: int, mesh: Mapping[str, int], trial: Trial | None = None, **settings: Any
+) -> tuple[Model, list[Any]]:
+    """The model after a few updates; and their losses, gradient norms and effect on the logits."""
+    random = np.random.default_rng(0)
+    texts = [" ".join(map(str, random.integers(1000, size=random.integers(2, 30)))) for _ in range(8 * rows)]
+    with _quiet():
+        model, clock = _model(mesh, **settings), _Clock(trial or Trial())
+        data = TextCompletionDataset([{"text": text} for text in texts], model.tokenizer, max_seq_len=128)
+        loader = Dataloader(data.to_packed_dataset(), batch_size=rows)
+        before = model.logits(_PROBE)
+        # Adam, or clipping, would hide a gradient that is summed once too often.
+        trainer = Trainer(model, optax.sgd(0.1), loader, steps=_UPDATES, callbacks=[clock])
+        clock.began = time.perf_counter()
+        history = trainer.train().history
+    curves = [[record[key] for record in history] for key in ("loss", "grad_norm")]
+    return model, [*curves, (model.logits(_PROBE) - before).tolist()]
+
+
+class _Clock(Callback):
+    """The step is compiled before a run starts."""
+
+    def __init__(self, trial: Trial) -> None:
+        self.trial, self.began = trial, 0.0
+
+    def on_start(self, run: Any) -> None:
+        self.trial.seconds["compile"] = time.perf_counter() - self.began
+        self.trial.note = f"attention: {run.summary['Attention']}"  # a kernel may have been given up
+
+    def on_end(self, result: Any) -> None:
+        self.trial.seconds["run"] = time.perf_counter() - self.began - self.trial.seconds["compile"]
+
+
+def _model(mesh: Mapping[str, int], **settings: Any) -> Model:
+    return Model.from_preset("builtin:tiny", precision="float32", sharding_strategy=mesh or None, **settings)
+
+
+@functools.cache
+def _on_one_cpu(rows: int) -> list[Any]:
+    """In a process of its own, since a model takes all the devices of the process that it is in."""
+    ours = ("JAX_NUM_CPU_DEVICES", "SLURM_STEP_NUM_TASKS", "XLA_FLAGS")
+    alone = {name: value for name, value in os.environ.items() if name not in ours} | {"JAX_PLATFORMS": "cpu"}
+    command = [sys.executable, "-c", _ON_ONE_CPU, str(rows)]
+    child = subprocess.run(command, env=alone, capture_output=True, text=True)
+    if child.returncode:
+        raise RuntimeError(f"The reference on the CPU failed: {child.stderr[-300:]}")
+    return json.loads(child.stdout.splitlines()[-1])
+
+
+@contextmanager
+def _scratch(home: str | None) -> Iterator[str]:
+    name = gather_from_hosts(f"self-test-{uuid.uuid4().hex}")[0]
+    folder = storage.resolve(home or tempfile.gettempdir()) / name
+    try:
+        yield os.fspath(folder)
+    finally:
+        gather_from_hosts(None)  # no host is still reading
+        if jax.process_index() == 0 and folder.exists():
+            folder.rmtree()
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    was_quiet, console.quiet = console.quiet, True
+    try:
+        yield
+    finally:
+        console.quiet = was_quiet
