@@ -62,7 +62,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a log in an ASCII locale must not end a run
     with optional(sys.stderr) as errors, contextlib.redirect_stderr(errors or io.StringIO()):
-        return _exit_status(list(sys.argv[1:] if argv is None else argv))
+        status = _exit_status(list(sys.argv[1:] if argv is None else argv))
+    if argv is None and status == INTERRUPTED:
+        with contextlib.suppress(OSError):
+            sys.stdout.flush()
+        os._exit(status)  # an ordinary exit would wait for the compiler's thread, and can crash in it
+    return status
 
 
 def _exit_status(argv: list[str]) -> int:

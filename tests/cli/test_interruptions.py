@@ -15,7 +15,7 @@ from tests.support.small_runs import small_config, steps_of
 
 # Stands in for the train command, with what follows as its body.
 COMMAND = """
-import hashlib, os, signal, sys
+import atexit, hashlib, os, signal, sys, time
 from kithara_lite import UserError
 from kithara_lite.cli import main, train
 from kithara_lite.console import say, warn
@@ -59,8 +59,15 @@ def test_output_that_cannot_be_written_changes_neither_the_work_nor_the_status(
         (tmp_path / "done").rmdir()
 
 
-def test_ctrl_c_ends_a_call_that_never_returns_to_python():
-    body = "print(flush=True); hashlib.pbkdf2_hmac('sha512', b'', b'', 2**31 - 1)"
+@pytest.mark.parametrize(
+    "body",
+    [
+        "print(flush=True); hashlib.pbkdf2_hmac('sha512', b'', b'', 2**31 - 1)",
+        "atexit.register(os.abort); print(flush=True); time.sleep(999)",
+    ],
+    ids=["a call that never returns to Python", "a library that can't shut down"],
+)
+def test_ctrl_c_ends_the_process_despite(body):
     with train_with(body, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
         try:
             process.stdout.readline()
