@@ -65,8 +65,9 @@ class StopRequests:
         if self._last_poll is not None:
             self._longest_dispatch = max(self._longest_dispatch, now - self._last_poll)
         self._last_poll = now
-        # Going on costs the dispatch in flight and the next. Then a save may be in flight before the last.
-        if now + 2 * self._longest_dispatch + 2 * save_seconds >= self._deadline:
+        # Going on costs the dispatch in flight, the next, and the trial of the weights. Then a save may be
+        # in flight before the last.
+        if now + 3 * self._longest_dispatch + 2 * save_seconds >= self._deadline:
             self.request("time_limit")
         answers = gather_from_hosts([self._reason, bool(save_due)])
         reason = next((reason for reason, _ in answers if reason), None)
