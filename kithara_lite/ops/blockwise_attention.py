@@ -56,26 +56,26 @@ def _forward(q: Array, k: Array, v: Array, earliest: Array, cap: float | None) -
         i, q_i, earliest_i = inputs
 
         def add_keys(j: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-            out, peak, total = carry
+            out, row_max, row_sum = carry
             scores, visible = _scores(q_i, k[j], earliest_i, i, j, cap)
             scores = jnp.where(visible, scores, MASKED)
-            new_peak = jnp.maximum(peak, scores.max(-1, keepdims=True))
-            shares, decay = jnp.exp(scores - new_peak), jnp.exp(peak - new_peak)
-            out = out * decay + _einsum("rhqk,rhkd->rhqd", shares.astype(v.dtype), v[j])
-            return out, new_peak, total * decay + shares.sum(-1, keepdims=True)
+            new_max = jnp.maximum(row_max, scores.max(-1, keepdims=True))
+            weights, decay = jnp.exp(scores - new_max), jnp.exp(row_max - new_max)
+            out = out * decay + _einsum("rhqk,rhkd->rhqd", weights.astype(v.dtype), v[j])
+            return out, new_max, row_sum * decay + weights.sum(-1, keepdims=True)
 
         zeros = jnp.zeros((*q_i.shape[:-1], 1), jnp.float32)
         start = (jnp.zeros(q_i.shape, jnp.float32), zeros + MASKED, zeros)
-        out, peak, total = lax.fori_loop(earliest_i.min() // k.shape[3], i + 1, add_keys, start)
-        return (out / total).astype(q.dtype), (peak + jnp.log(total))[..., 0]
+        out, row_max, row_sum = lax.fori_loop(earliest_i.min() // k.shape[3], i + 1, add_keys, start)
+        return (out / row_sum).astype(q.dtype), (row_max + jnp.log(row_sum))[..., 0]
 
-    out, log_total = checkpoint_name(lax.map(query_block, (jnp.arange(len(q)), q, earliest)), "attention")
-    return out, (q, k, v, earliest, out, log_total)
+    out, logsumexp = checkpoint_name(lax.map(query_block, (jnp.arange(len(q)), q, earliest)), "attention")
+    return out, (q, k, v, earliest, out, logsumexp)
 
 
 def _backward(cap: float | None, saved: tuple, d_out: Array) -> tuple[Array, Array, Array, None]:
-    q, k, v, earliest, out, log_total = saved
-    mean_effect = (out.astype(jnp.float32) * d_out).sum(-1, keepdims=True)
+    q, k, v, earliest, out, logsumexp = saved
+    delta = (out.astype(jnp.float32) * d_out).sum(-1, keepdims=True)
 
     def query_block(d_kv: tuple[Array, Array], i: Array) -> tuple[tuple[Array, Array], Array]:
         q_i, d_out_i = q[i], d_out[i]
@@ -83,13 +83,13 @@ def _backward(cap: float | None, saved: tuple, d_out: Array) -> tuple[Array, Arr
         def add_keys(j: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
             d_q, d_k, d_v = carry
             scores, visible = _scores(q_i, k[j], earliest[i], i, j, cap)
-            shares = jnp.exp(jnp.where(visible, scores, MASKED) - log_total[i][..., None])
-            d_scores = shares * (_einsum("rhqd,rhkd->rhqk", d_out_i, v[j]) - mean_effect[i])
+            weights = jnp.exp(jnp.where(visible, scores, MASKED) - logsumexp[i][..., None])
+            d_scores = weights * (_einsum("rhqd,rhkd->rhqk", d_out_i, v[j]) - delta[i])
             d_scores = (d_scores if cap is None else d_scores * (1 - (scores / cap) ** 2)).astype(q.dtype)
             return (
                 d_q + _einsum("rhqk,rhkd->rhqd", d_scores, k[j]),
                 d_k.at[j].set(d_k[j] + _einsum("rhqk,rhqd->rhkd", d_scores, q_i)),
-                d_v.at[j].set(d_v[j] + _einsum("rhqk,rhqd->rhkd", shares.astype(q.dtype), d_out_i)),
+                d_v.at[j].set(d_v[j] + _einsum("rhqk,rhqd->rhkd", weights.astype(q.dtype), d_out_i)),
             )
 
         start = (jnp.zeros(q_i.shape, jnp.float32), *d_kv)

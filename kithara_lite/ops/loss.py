@@ -131,18 +131,18 @@ class Head:
         is_target = first_id + jnp.arange(len(table)) == targets[:, None]
         # Capped logits can't overflow, so their sums are taken as they are made, without a second pass.
         is_bounded = self.cap is not None and self.cap <= SAFE_EXPONENT
-        peak = jnp.zeros(len(logits)) if is_bounded else lax.pmax(logits.max(-1), vocab_axes)
-        sums = (jnp.exp(logits - peak[:, None]).sum(-1), jnp.where(is_target, logits, 0).sum(-1))
-        total, target_logit = lax.psum(sums, vocab_axes)
-        log_total = peak + jnp.log(total)
+        max_logit = jnp.zeros(len(logits)) if is_bounded else lax.pmax(logits.max(-1), vocab_axes)
+        sums = (jnp.exp(logits - max_logit[:, None]).sum(-1), jnp.where(is_target, logits, 0).sum(-1))
+        sum_exp, target_logit = lax.psum(sums, vocab_axes)
+        logsumexp = max_logit + jnp.log(sum_exp)
         losses = lax.dynamic_slice_in_dim(
-            log_total - target_logit, lax.axis_index(pool) * len(mine[0]) if pool else 0, len(mine[0])
+            logsumexp - target_logit, lax.axis_index(pool) * len(mine[0]) if pool else 0, len(mine[0])
         )
         if not gradients:
             return _Sweep(losses, None, None)
 
         boost = FLOAT16_BOOST if self.dtype == jnp.float16 else 1.0
-        d_logits = (jnp.exp(logits - log_total[:, None]) - is_target) * (boost * weights[:, None])
+        d_logits = (jnp.exp(logits - logsumexp[:, None]) - is_target) * (boost * weights[:, None])
         if self.cap is not None:
             d_logits *= 1 - (logits / self.cap) ** 2
         d_logits = d_logits.astype(self.dtype)

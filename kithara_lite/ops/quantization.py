@@ -41,8 +41,8 @@ def quantize(matrix: jax.Array, scheme: str) -> Quantized:
     if scheme == "int8":
         values = jnp.clip(jnp.round(units), -127, 127).astype(jnp.int8)
     else:
-        midpoints = np.convolve(NF4_LEVELS, [0.5, 0.5], mode="valid").tolist()
-        codes = sum(((units > edge).astype(jnp.uint8) for edge in midpoints), start=jnp.uint8(0))
+        boundaries = np.convolve(NF4_LEVELS, [0.5, 0.5], mode="valid").tolist()
+        codes = sum(((units > edge).astype(jnp.uint8) for edge in boundaries), start=jnp.uint8(0))
         low, high = jnp.split(codes, 2, axis=-2)
         values = low | (high << 4)
     return Quantized(values.reshape(*stack, -1, columns), scales[..., 0, :].astype(jnp.bfloat16), scheme)
