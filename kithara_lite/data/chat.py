@@ -12,7 +12,7 @@ from typing import Any
 from kithara_lite.console import warn
 from kithara_lite.data.dialects import dialects
 from kithara_lite.data.messages import link_results_to_calls, read_messages, read_tools
-from kithara_lite.data.records import BrokenRecord, Conversation, Dropped, Message, Note, unused
+from kithara_lite.data.records import BrokenRecord, Conversation, Dropped, Message, Note, kept_token, unused
 from kithara_lite.data.spans import MARK, TAG, Span, find_spans, is_trained, with_marks
 from kithara_lite.data.tokenizer import PieceTokenizer, opening_ids
 from kithara_lite.errors import UserError
@@ -145,13 +145,7 @@ class ChatTemplate:
         }
         with contextlib.suppress(UserError):  # a template that can't be trained with may still be asked
             markers |= {*self.end_of_turn, *self.end_of_call} & tokenizer.get_added_vocab().keys()
-        markers |= {
-            tokenizer.bos_token,
-            tokenizer.eos_token,
-            tokenizer.pad_token,
-            tokenizer.unk_token,
-            _BREAK,
-        }
+        markers |= {tokenizer.bos_token, tokenizer.eos_token, _BREAK}
         return re.compile(
             "|".join(re.escape(marker) for marker in sorted(filter(None, markers)) if marker[1:])
         )
@@ -176,6 +170,9 @@ class ChatTemplate:
         _, text, spans = self._locate(Conversation(*self._as_text(conversation)), note)
         if _BREAK in text:
             note("Rows with a turn marker or EOS in a message, where it stays text")
+        for token in filter(None, (self._tokenizer.pad_token, self._tokenizer.unk_token)):
+            if token in text and not self._markers.fullmatch(token):
+                note(kept_token(token))
         return _cut_at(text, [*itertools.chain(*spans)])
 
     def prompt_ids(self, messages: Any, tools: Any = None) -> list[int]:

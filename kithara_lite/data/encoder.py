@@ -20,6 +20,7 @@ from kithara_lite.data.records import (
     Record,
     Text,
     WrongColumns,
+    kept_token,
 )
 from kithara_lite.data.shapes import Shaper
 from kithara_lite.data.tokenizer import Piece, PieceTokenizer
@@ -69,6 +70,8 @@ class Encoder:
     def __post_init__(self) -> None:
         self._pieces = PieceTokenizer(self.tokenizer)
         self._eos, self._eos_id = self.tokenizer.eos_token, self.tokenizer.eos_token_id
+        # An instruction-tuned model often keeps its base's EOS as one of the other two.
+        self._reserved = list(filter(None, (self._eos, self.tokenizer.pad_token, self.tokenizer.unk_token)))
         if self._eos_id is None:
             raise UserError(
                 "The tokenizer has no eos_token to end answers. Set one in tokenizer_config.json."
@@ -157,8 +160,9 @@ class Encoder:
     def _draft_text(self, context: str, trained: str, kind: int, needs_eos: bool, note: Note) -> _Draft:
         if needs_eos and trained.rstrip().endswith(self._eos):
             trained = trained.rstrip().removesuffix(self._eos)
-        if self._eos in context or self._eos in trained:  # such text is often rendered beforehand
-            note(f"Rows with {self._eos} inside their text, where it is the EOS token")
+        for token in self._reserved:  # such text is often rendered beforehand, so they are meant
+            if token in context or token in trained:
+                note(kept_token(token))
         return _Draft([[context], [trained]], kind, needs_eos)
 
     def _tokenise(self, batch: list[tuple[Record, list[_Draft]]], notes: Notes) -> list[Sequence]:

@@ -8,7 +8,7 @@ import hashlib
 import io
 import os
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO
 
@@ -46,15 +46,22 @@ def local_files(name: str) -> list[str]:
     while folder and not os.path.isdir(folder):
         folder = os.path.dirname(folder)
     rest = path.removeprefix(folder)
-    for pattern in dict.fromkeys((rest.replace("[", "[[]"), rest)):
-        if files := sorted(filter(os.path.isfile, glob.glob(glob.escape(folder) + pattern, recursive=True))):
-            return files
-    return []
+    return _first_matches(
+        rest, lambda tail: glob.glob(glob.escape(folder) + tail, recursive=True), os.path.isfile
+    )
 
 
 def _find_in_bucket(name: str) -> list[str]:
     bucket = storage.filesystem(name)
-    return sorted(f"gs://{match}" for match in bucket.glob(name) if bucket.isfile(match))
+    return [f"gs://{match}" for match in _first_matches(name, bucket.glob, bucket.isfile)]
+
+
+def _first_matches(
+    pattern: str, find: Callable[[str], list[str]], is_file: Callable[[str], bool]
+) -> list[str]:
+    """The files that match with brackets as text, or else with brackets as a choice of characters."""
+    spellings = dict.fromkeys((pattern.replace("[", "[[]"), pattern))
+    return next(filter(None, (sorted(filter(is_file, find(spelling))) for spelling in spellings)), [])
 
 
 def file_suffix(path: str) -> str:

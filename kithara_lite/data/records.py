@@ -80,6 +80,10 @@ def unused(kind: str, name: object) -> str:
     return f"Rows whose {kind} {str(name)[:40]} {UNUSED}"
 
 
+def kept_token(token: str) -> str:
+    return f"Rows with {token} inside their text, where it stays a special token"
+
+
 @lru_cache(maxsize=1024)
 def column_key(name: object) -> str:
     """Column names match whatever their case and spacing."""

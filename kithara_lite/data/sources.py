@@ -23,7 +23,7 @@ from kithara_lite.data.json_reader import read_json
 from kithara_lite.data.records import BrokenRecord, Notes, Record, Text
 from kithara_lite.data.shapes import Shaper
 from kithara_lite.data.tables import iterate_rows, read_parquet
-from kithara_lite.errors import UserError, suggest
+from kithara_lite.errors import TemporaryError, UserError, suggest
 
 _JSON, _CSV, _TEXT = (".jsonl", ".json", ".ndjson"), (".csv", ".tsv"), (".txt", ".md")
 _SUFFIXES = (*_JSON, *_CSV, *_TEXT, ".parquet")
@@ -117,9 +117,9 @@ class SourceOpener:
             if any(os.path.exists(f"{path}/{marker}") for marker in ("state.json", "dataset_dict.json")):
                 loaded = datasets.load_from_disk(path)
             else:
-                loaded = datasets.load_dataset(path, config, streaming=self.streaming)
+                loaded = storage.retried(datasets.load_dataset, path, config, streaming=self.streaming)
         except Exception as error:  # the library raises many types for a bad name, file or connection
-            raise UserError(
+            raise (TemporaryError if storage.may_pass(error) else UserError)(
                 f"{name} is no file, and didn't load as a data set: {error}\n{or_files}"
             ) from error
         splits = loaded if isinstance(loaded, Mapping) else {split or self.splits[0]: loaded}

@@ -1,5 +1,9 @@
 """The token cache is keyed by what decides the tokens, and survives races and damage."""
 
+import os
+import subprocess
+import sys
+
 import pytest
 
 from kithara_lite.data.datasets import SFTDataset
@@ -108,3 +112,17 @@ def test_a_cache_that_cannot_be_written_names_the_setting(load, tmp_path):
     (tmp_path / "cache").write_text("a file")
     with pytest.raises(UserError, match="Set cache_dir"):
         load()
+
+
+def test_drafts_that_killed_jobs_left_are_cleared(load, tmp_path):
+    load()
+    [entry] = entries(tmp_path)
+    die = f"from kithara_lite import storage\nwith storage.whole({str(entry)!r}): __import__('os')._exit(0)"
+    subprocess.run([sys.executable, "-c", die], check=True)
+    old, live = (entry.with_name(f"{name}.partial") for name in ("old", "live"))
+    old.mkdir()
+    live.mkdir()
+    os.utime(old, (0, 0))
+    assert len(entries(tmp_path)) == 4
+    load()
+    assert set(entries(tmp_path)) == {entry, live}

@@ -256,6 +256,8 @@ def test_files_in_a_bucket(monkeypatch):
     bucket = bucket_in_memory(monkeypatch)
     bucket.pipe("gs://bucket/part-1.csv.gz", gzip.compress(table(";").encode()))
     assert texts(SFTDataset("gs://bucket/part-*", make_tokenizer())) == CLEAN
+    bucket.pipe("gs://bucket/set [old]/a.jsonl", JSONL.encode())
+    assert texts(SFTDataset("gs://bucket/set [old]/*.jsonl", make_tokenizer())) == CLEAN
     with pytest.raises(UserError, match="No file matches gs://bucket/other"):
         SFTDataset("gs://bucket/other.csv", make_tokenizer())
 

@@ -225,10 +225,13 @@ def test_a_marker_as_text_has_the_ids_that_the_tokenizer_gives_it():
 
 
 def test_other_added_tokens_stay_tokens_and_markers_in_calls_do_not():
-    row = answered(content="<start_of_turn>", tool_calls=[{"name": "f", "arguments": {"</s>": "<|im_end|>"}}])
+    row = answered(
+        content="<start_of_turn><pad>", tool_calls=[{"name": "f", "arguments": {"</s>": "<|im_end|>"}}]
+    )
     data = load(row)
     tokens = data.tokenizer.convert_ids_to_tokens(examples(data)[0]["token_ids"])
     assert [tokens.count(token) for token in ("<start_of_turn>", "</s>", "<|im_end|>")] == [1, 0, 2]
+    assert "<pad> inside their text, where it stays a special token" in summary(data)
 
 
 def test_a_prompt_with_tools_is_normalised_as_in_training():

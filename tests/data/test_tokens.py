@@ -119,7 +119,7 @@ def test_the_tokens_in_use_are_reported():
 def test_an_eos_inside_an_answer_stays_a_token_and_is_counted():
     data = SFTDataset([exchange("Q", "A</s>"), exchange("Q", "A</s>B")], make_tokenizer())
     assert examples(data)[1]["token_ids"].count(data.tokenizer.eos_token_id) == 2
-    assert "inside their text, where it is the EOS token: 1 (row 2)" in summary(data)
+    assert "</s> inside their text, where it stays a special token: 1 (row 2)" in summary(data)
 
 
 @pytest.mark.parametrize("kind", ["bytes", "spaces"])
