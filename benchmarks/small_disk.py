@@ -12,6 +12,7 @@ import argparse
 import hashlib
 import os
 import shutil
+import socketserver
 import subprocess
 import sys
 import tempfile
@@ -66,8 +67,9 @@ def upload_model(bucket, layers: int, hidden: int) -> None:
 def tensor_digests(bucket, folder: str) -> dict[str, tuple]:
     from safetensors.numpy import load
 
+    # Adding 0 turns -0.0 into the 0.0 that it equals, as a merge does.
     return {
-        name: (array.shape, array.dtype, hashlib.sha1(array).hexdigest())
+        name: (array.shape, array.dtype, hashlib.sha1(array + 0).hexdigest())
         for file in bucket.glob(f"{folder}/*.safetensors")
         for name, array in load(bucket.cat_file(file)).items()
     }
@@ -93,6 +95,8 @@ def measure(options: argparse.Namespace, disk: str) -> None:
     from gcp_storage_emulator.server import create_server
 
     subprocess.run(["mount", "-t", "tmpfs", "-o", f"size={options.disk_mb}000000", "none", disk], check=True)
+    # gcsfs cancels requests that it no longer needs, and the emulator would print a traceback for each.
+    socketserver.BaseServer.handle_error = lambda *arguments: None
     server = create_server("127.0.0.1", PORT, in_memory=True, default_bucket="bucket")
     server.start()
     try:
@@ -106,12 +110,12 @@ def measure(options: argparse.Namespace, disk: str) -> None:
         print(f"A model of {size / 1e6:,.0f} MB, and a disk with {free / 1e6:,.0f} MB free.", flush=True)
         if size <= free:
             sys.exit("The model fits on the disk, so this would show nothing.")
-        for kind, rank in (("Full", 0), ("Merged", 4)):
-            used = run_on(disk, rank)
+        for kind in options.exports:
+            used = run_on(disk, rank=4 if kind == "merged" else 0)
             if not source or tensor_digests(bucket, "bucket/out") != source:
-                sys.exit(f"{kind} export: its tensors differ from the source's.")
+                sys.exit(f"The {kind} export: its tensors differ from the source's.")
             print(
-                f"{kind} export: all {len(source)} tensors equal; {used / 1e6:.1f} MB of disk used.",
+                f"The {kind} export: all {len(source)} tensors equal; {used / 1e6:.1f} MB of disk used.",
                 flush=True,
             )
             for file in bucket.find("bucket/out"):
@@ -125,6 +129,7 @@ if __name__ == "__main__":
     parser.add_argument("--layers", type=int, default=18)
     parser.add_argument("--hidden", type=int, default=2048)
     parser.add_argument("--disk-mb", type=int, default=1000)
+    parser.add_argument("--exports", nargs="+", choices=["full", "merged"], default=["full", "merged"])
     parser.add_argument("--mount-at", help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.mount_at:
