@@ -22,7 +22,6 @@ from kithara_lite.formats.export import Export
 from kithara_lite.formats.loading import load_weights
 from kithara_lite.formats.random_model import write_random_model
 from kithara_lite.formats.source import ModelSource
-from kithara_lite.models.layout import base_weights
 from kithara_lite.parallel.mesh import build_mesh
 from kithara_lite.parallel.sharding import abstract_array
 
@@ -48,7 +47,7 @@ def measured(action):
 
 def measure(folder: Path) -> None:
     source, mesh = ModelSource(folder / "base"), build_mesh(MeshConfig())
-    layout = base_weights(source.spec)
+    layout = source.spec.weights()
     targets = {name: abstract_array(one.shape, one.axes, "bfloat16", mesh) for name, one in layout.items()}
     size = 2 * sum(one.size for one in layout.values())
     largest = 2 * layout["embed_tokens.weight"].size

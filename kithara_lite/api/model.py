@@ -3,7 +3,7 @@
 import math
 import os
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import asdict, replace
+from dataclasses import replace
 from functools import cached_property
 from typing import Any, Literal, Self
 
@@ -22,18 +22,17 @@ from kithara_lite.errors import UserError
 from kithara_lite.formats.adapter_choice import lora_from_config, open_model
 from kithara_lite.formats.export import Export
 from kithara_lite.formats.loading import load_adapter, load_weights
-from kithara_lite.inference.generation import generate_tokens
+from kithara_lite.inference.engine import Engine
 from kithara_lite.inference.prompts import TextCodec, answer_limits
 from kithara_lite.inference.sampling import choose_sampling
 from kithara_lite.locations import cache_folder
-from kithara_lite.models import layout
-from kithara_lite.models.adapter import initial_factors, untrained_tokens
+from kithara_lite.models.adapter import initial_factors, token_rows, untrained_tokens
 from kithara_lite.models.decoder import Decoder
 from kithara_lite.models.families import UnknownFamily
 from kithara_lite.models.network import Weights
-from kithara_lite.models.precision import OVERFLOW_IN_FLOAT16, true_products
+from kithara_lite.models.stored import lora_identity
 from kithara_lite.parallel.mesh import build_mesh
-from kithara_lite.parallel.sharding import replicated, row_shards, shardings_of
+from kithara_lite.parallel.sharding import shardings_of
 from kithara_lite.parallel.startup import start_runtime
 from kithara_lite.training.compilation import keep_compiled_programs
 
@@ -65,17 +64,12 @@ class Model(Trainable):
         self._config, self._source = open_model(config, self._takes_whole_adapter)
         config, model = self._config, self._config.model
         spec = self._source.spec
-        decoder = Decoder.from_config(model, spec, lora_from_config(config), build_mesh(config.mesh))
-        self._network = replace(decoder, attention=decoder.attention.checked(spec.head_size, decoder.dtype))
+        lora = lora_from_config(config, spec)
+        self._network = Decoder.from_config(model, spec, lora, build_mesh(config.mesh)).checked()
         self._first_network = self._network  # before data or a checkpoint adds token rows
         self._chat_template: Template | None = None
         self._trained_stop_ids: tuple[int, ...] = ()
         self._prompt_format = self._source.prompt_format
-        if decoder.precision == "mixed_float16" and spec.family in OVERFLOW_IN_FLOAT16:
-            warn(
-                f"{spec.family} models are known to overflow in float16. If updates keep being skipped, "
-                "set model.precision to float32."
-            )
 
     @classmethod
     def from_preset(
@@ -98,7 +92,7 @@ class Model(Trainable):
         handle = handle or settings.pop("model_handle", None) or settings.pop("preset_handle", None)
         if not handle:
             raise UserError("from_preset needs a handle, such as hf://google/gemma-2-2b or a folder.")
-        kithara_lora = {"rank": lora_rank, "alpha": lora_rank, "targets": ["q_proj", "v_proj"]}
+        kithara_lora = {"rank": lora_rank, "alpha": lora_rank, "targets": "query-value"}
         config = {
             "model": {"name": os.fspath(handle), "precision": precision, **settings},
             "lora": lora if lora_rank is None else kithara_lora | dict(lora or {}),
@@ -139,8 +133,7 @@ class Model(Trainable):
         if tokens.ndim != 2:
             raise UserError(f"logits takes token ids of shape [rows, seq], not {tokens.shape}.")
         self._check_ids(tokens.min(), tokens.max())
-        filled = np.pad(tokens.astype(np.int32), ((0, -len(tokens) % row_shards(self._network.mesh)), (0, 0)))
-        return np.asarray(_logits(self._network, self.frozen | self.trained, filled))[: len(tokens)]
+        return self._engine().logits(tokens)
 
     def generate(
         self,
@@ -173,9 +166,7 @@ class Model(Trainable):
         text = self._codec(load_tokenizer(tokenizer_handle) if tokenizer_handle else tokenizer)
         prompts = text.encode(inputs, chat)
         self._check_ids(min(map(min, prompts)), max(map(max, prompts)))
-        answers = generate_tokens(
-            self._network,
-            self.frozen | self.trained,
+        answers = self._engine().generate(
             prompts,
             answer_limits(prompts, max_length, max_new_tokens),
             self._stop_ids() if stop_token_ids is None or isinstance(stop_token_ids, str) else stop_token_ids,
@@ -211,13 +202,13 @@ class Model(Trainable):
                 raise UserError(f"An adapter is saved in float32, not {dtype}. Leave dtype out.")
             export.write_adapter(folder)
         elif save_adapters_separately:
-            unchanged = {name: weight * 0 for name, weight in self.trained.items() if ".lora_" in name}
-            lora = self._network.lora and replace(self._network.lora, token_ids=())
-            base = replace(export, trained=unchanged, lora=lora, adapter_apart=True)
-            base.write_model(folder, self._export_dtype(dtype))
+            replace(export, adapter_apart=True).write_model(folder, self._export_dtype(dtype))
             export.write_adapter(f"{folder}/adapter")
         else:
             export.write_model(folder, self._export_dtype(dtype))
+
+    def _engine(self) -> Engine:
+        return Engine(self._network, self.frozen | self.trained)
 
     def _export(self) -> Export:
         text = (self.tokenizer, self._chat_template, self._stop_ids())
@@ -255,9 +246,7 @@ class Model(Trainable):
 
     def _answer(self, prompts: Sequence[list[int]], most_tokens: int, dataset: Dataset) -> list[str]:
         stops = self._stop_ids() + dataset.stop_token_ids
-        answers = generate_tokens(
-            self._network, self.frozen | self.trained, prompts, [most_tokens] * len(prompts), stops
-        )
+        answers = self._engine().generate(prompts, [most_tokens] * len(prompts), stops)
         text = self._codec(dataset.tokenizer)
         return [
             text.decode(
@@ -267,13 +256,11 @@ class Model(Trainable):
         ]
 
     def _identity(self) -> dict[str, Any]:
-        lora = asdict(self._network.lora) if self._network.lora else {}
-        lora.pop("token_ids", None)  # they follow from the rest, and finding them needs the weights
         return {
             "model": self._source.fingerprint(),
             "model.quantize": self._network.quantize,
             "model.new_tokens": self._config.model.new_tokens,
-            **{f"lora.{key}": value for key, value in lora.items()},
+            **lora_identity(self._network.lora),
         }
 
     def _notes(self) -> dict[str, Any]:
@@ -337,8 +324,7 @@ class Model(Trainable):
             )
         ids, special = {vocabulary[token] for token in named}, sorted(dataset.special_token_ids)
         if asked == "auto" and special:
-            for table in layout.token_tables(self._network.spec):
-                ids |= untrained_tokens(self.frozen[f"{table}.weight"], special)
+            ids |= untrained_tokens(self._network.spec, self.frozen, special)
         return ids
 
     def _train_rows(self, ids: set[int], tokenizer: Any) -> None:
@@ -355,20 +341,8 @@ class Model(Trainable):
         if (lora := self._network.lora) is None or lora == earlier.lora:
             return trained
         places = shardings_of(self._network.abstract_weights()[0])
-        rows = {
-            f"{table}.rows": earlier.table(self.frozen | trained, table)[np.array(lora.token_ids)]
-            for table in layout.token_tables(earlier.spec)
-        }
-        return trained | {name: jax.device_put(rows[name].astype(np.float32), places[name]) for name in rows}
+        rows = token_rows(earlier.spec, earlier.lora, self.frozen | trained, lora.token_ids)
+        return trained | {name: jax.device_put(rows[name], places[name]) for name in rows}
 
 
 KerasHubModel = Model
-
-
-@jax.jit(static_argnums=0)
-def _logits(decoder: Decoder, weights: Weights, tokens: jax.Array) -> jax.Array:
-    positions = np.broadcast_to(np.arange(tokens.shape[1]), tokens.shape)
-    batch: Any = {"tokens": tokens, "positions": positions, "segments": np.ones(tokens.shape, np.int32)}
-    with true_products(decoder.precision, decoder.mesh):
-        logits = replace(decoder, remat="none", unroll=False).predict(weights, batch).logits()
-    return jax.lax.with_sharding_constraint(logits, replicated(decoder.mesh))

@@ -14,9 +14,6 @@ from pydantic import (
 
 from kithara_lite.config.data_schema import DataConfig
 from kithara_lite.config.section import Section
-from kithara_lite.errors import suggest
-
-LINEAR_LAYERS = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
 
 Fraction = Annotated[float, Field(ge=0, lt=1)]
 Precision = Literal["auto", "float32", "mixed_bfloat16", "mixed_float16"]
@@ -60,8 +57,8 @@ class LoraConfig(Section):
     """The inner size of the two factors."""
     alpha: PositiveFloat = 32
     """The update is scaled by alpha / rank."""
-    targets: Literal["all-linear"] | list[str] = "all-linear"
-    """`all-linear`, or some of q_proj, k_proj, v_proj, o_proj, gate_proj, up_proj and down_proj."""
+    targets: Literal["all-linear", "query-value"] | list[str] = "all-linear"
+    """`all-linear`, `query-value`, or a list of the projections' names in the model's checkpoint."""
     dropout: Fraction | None = None
     """Dropout on the adapter's input, in training. Default: that of `model.adapter`, else 0."""
     rslora: bool = False
@@ -72,14 +69,9 @@ class LoraConfig(Section):
 
     @field_validator("targets")
     @classmethod
-    def _known_targets(cls, targets: str | list[str]) -> str | list[str]:
+    def _some_targets(cls, targets: str | list[str]) -> str | list[str]:
         if not targets:
-            raise ValueError("names no layer. Write all-linear, or a list such as [q_proj, v_proj].")
-        for name in targets if isinstance(targets, list) else []:
-            if name in ("embed_tokens", "lm_head"):
-                raise ValueError(f"{name} takes no adapter. List the tokens to learn in lora.train_tokens.")
-            if name not in LINEAR_LAYERS:
-                raise ValueError(f"there is no layer {name}. {suggest(name, LINEAR_LAYERS)}")
+            raise ValueError("names no layer. Write all-linear, query-value, or a list of names.")
         return targets
 
 

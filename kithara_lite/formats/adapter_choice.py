@@ -9,23 +9,20 @@ from kithara_lite.errors import UserError
 from kithara_lite.formats.folders import Folder
 from kithara_lite.formats.peft import ADAPTER_CONFIG, read_adapter_spec
 from kithara_lite.formats.source import ModelSource
-from kithara_lite.models.spec import LoraSpec
+from kithara_lite.models.spec import LoraSpec, ModelSpec
 
 
-def lora_from_config(config: Config) -> LoraSpec | None:
+def lora_from_config(config: Config, spec: ModelSpec) -> LoraSpec | None:
     """An existing adapter's shape and scale stand. Only its dropout may be set anew."""
-    asked = (
-        replace(LoraSpec.from_config(config.lora), dropout=config.lora.dropout or 0.0)
-        if config.lora
-        else None
-    )
+    asked = LoraSpec.from_config(config.lora, spec) if config.lora else None
     if config.model.adapter is None:
         return asked
     stored = read_adapter_spec(config.model.adapter)
+    spec.lora_targets(list(stored.targets), f"The adapter {config.model.adapter} is another model's")
     if config.lora is None:
         return stored
     # A resolved config spells out every key, so a default counts as not asked for.
-    unasked = LoraSpec.from_config(type(config.lora)())
+    unasked = LoraSpec.from_config(type(config.lora)(), spec)
     for key in ("rank", "alpha", "targets", "rslora"):
         if getattr(asked, key) not in (getattr(stored, key), getattr(unasked, key)):
             raise UserError(

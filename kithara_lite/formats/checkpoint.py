@@ -1,50 +1,38 @@
-"""A Hugging Face checkpoint's tensors, and how their names map to the decoder's stacked weights."""
+"""A Hugging Face checkpoint's tensors, checked against those that the model's blocks declare."""
 
-import re
+from collections.abc import Mapping
 
 import numpy as np
 
 from kithara_lite.errors import UserError
 from kithara_lite.formats.folders import Folder
 from kithara_lite.formats.tensors import INDEX, SINGLE_FILE, StoredTensor, check_tensors, read_headers
-from kithara_lite.models.layout import EMBEDDING, HEAD, LAYERS, base_weights
-from kithara_lite.models.spec import ModelSpec
+from kithara_lite.models.blocks.base import WeightInfo
+from kithara_lite.models.families.common import Wrapper
+from kithara_lite.models.spec import EMBEDDING, HEAD, ModelSpec
 
 _PICKLES = (".bin", ".pt", ".pth", ".ckpt", ".pkl")
-_STORED_FREQUENCIES = re.compile(r".*\.rotary_emb\.inv_freq")  # old checkpoints saved this constant
-_VISION = re.compile(r"(model\.)?(vision_tower|multi_modal_projector)\..*")
-_TEXT_MODEL = re.compile(r"^language_model\.|(?<=^model\.)language_model\.")
+_STORED_FREQUENCIES = ".rotary_emb.inv_freq"  # old checkpoints saved this constant
 _COMPARED_ROWS = 1024
 
 
-def tensor_names(name: str, shape: tuple[int, ...]) -> list[str]:
-    """The checkpoint's names for one of our weights: one name, or one for each layer."""
-    if name.startswith(LAYERS):
-        return [f"model.layers.{index}.{name.removeprefix(LAYERS)}" for index in range(shape[0])]
-    return [name if name.startswith(HEAD) else f"model.{name}"]
-
-
-def tensor_shapes(shapes: dict[str, tuple[int, ...]]) -> dict[str, tuple[int, ...]]:
-    """Our weights' shapes as a checkpoint's, in the same order, with each stack taken apart."""
-    return {
-        tensor: shape[1:] if name.startswith(LAYERS) else shape
-        for name, shape in shapes.items()
-        for tensor in tensor_names(name, shape)
-    }
+def tensor_shapes(weights: Mapping[str, WeightInfo]) -> dict[str, tuple[int, ...]]:
+    """Our weights as a checkpoint's tensors, in the same order, with each stack taken apart."""
+    return {name: info.shape[info.is_stacked :] for info in weights.values() for name in info.tensors}
 
 
 def checkpoint_shapes(spec: ModelSpec) -> dict[str, tuple[int, ...]]:
-    return tensor_shapes({name: weight.shape for name, weight in base_weights(spec).items()})
+    return tensor_shapes(spec.weights())
 
 
-def open_checkpoint(folder: Folder, spec: ModelSpec, skip_vision: bool) -> dict[str, StoredTensor]:
+def open_checkpoint(folder: Folder, spec: ModelSpec, wrapper: Wrapper | None) -> dict[str, StoredTensor]:
     """The tensors named in `checkpoint_shapes(spec)`, checked against it. Reads headers, not values."""
     tensors: dict[str, StoredTensor] = {}
     for header in read_headers(folder.open_weights(_weight_files(folder))):
-        for name, tensor in header.items():
-            if _STORED_FREQUENCIES.fullmatch(name) or (skip_vision and _VISION.fullmatch(name)):
+        for stored, tensor in header.items():
+            name = wrapper.text_name(stored) if wrapper else stored
+            if name is None or name.endswith(_STORED_FREQUENCIES):
                 continue
-            name = _TEXT_MODEL.sub("", name) if skip_vision else name
             if name in tensors:
                 raise UserError(
                     f"{name} is in both {tensors[name].path} and {tensor.path}. Save the model again."

@@ -14,13 +14,12 @@ from jax.sharding import NamedSharding, PartitionSpec
 from kithara_lite import storage
 from kithara_lite.errors import TemporaryError, UserError
 from kithara_lite.formats import companions, loading, peft
-from kithara_lite.formats.checkpoint import checkpoint_shapes, tensor_names
+from kithara_lite.formats.checkpoint import checkpoint_shapes
 from kithara_lite.formats.destination import MODEL_CARD, Destination, Staging
 from kithara_lite.formats.keras_hub import presets
 from kithara_lite.formats.source import CONFIG, PROMPT_FORMAT, ModelSource
 from kithara_lite.formats.tensors import INDEX, total_bytes, write_shards
 from kithara_lite.models.families import portable_config
-from kithara_lite.models.layout import LAYERS, adapter_weights, base_weights
 from kithara_lite.models.spec import LoraSpec
 from kithara_lite.parallel.hosts import failing_together
 
@@ -44,7 +43,7 @@ class Export:
     chat_template: str | None = None
     stop_token_ids: tuple[int, ...] = ()
     prompt_format: Mapping[str, Any] = field(default_factory=dict)
-    adapter_apart: bool = False
+    adapter_apart: bool = False  # a whole model is then written without it
 
     def write_adapter(self, folder: FolderName) -> None:
         if (lora := self.lora) is None:
@@ -95,7 +94,8 @@ class Export:
                         raise UserError(f"{destination.name} is the base model. Export to another folder.")
                     with destination.staged() as staging:
                         write(staging)
-                        companions.write_model_card(staging.local, self.source, self.lora, library)
+                        card = (self.source, self.lora, library, self.prompt_format, self.adapter_apart)
+                        companions.write_model_card(staging.local, *card)
             finally:
                 # Gathering takes all hosts, so each goes through every tensor, even after a failure.
                 if jax.process_count() > 1 and self.lora is None:
@@ -109,18 +109,20 @@ class Export:
             companions.write_json(folder / PROMPT_FORMAT, dict(self.prompt_format))
 
     def _adapter(self, lora: LoraSpec) -> dict[str, np.ndarray]:
-        return {name: _to_host(self.trained[name]) for name in adapter_weights(self.source.spec, lora)}
+        return {name: _to_host(self.trained[name]) for name in self.source.spec.weights(lora)}
 
     def _tensors(self, dtype: str) -> Iterator[np.ndarray]:
         """The model's tensors, made as they are asked for, in the order of `checkpoint_shapes`."""
         if dtype not in DTYPES:
             raise UserError(f"Can't export in {dtype}. Choose from: {', '.join(DTYPES)}.")
-        return self._merged(self.lora, self._adapter(self.lora)) if self.lora else self._gathered()
+        if self.lora is None:
+            return self._gathered()
+        return self._merged(self.lora, {} if self.adapter_apart else self._adapter(self.lora))
 
     def _gathered(self) -> Iterator[np.ndarray]:
-        for name in base_weights(self.source.spec):
+        for name, info in self.source.spec.weights().items():
             weight = self.trained[name]
-            if not name.startswith(LAYERS):
+            if not info.is_stacked:
                 yield _to_host(weight)
             elif weight.nbytes <= loading.WHOLE_STACK_BYTES:
                 yield from _to_host(weight)
@@ -128,9 +130,9 @@ class Export:
                 yield from (_to_host(weight, layer) for layer in range(len(weight)))
 
     def _merged(self, lora: LoraSpec, adapter: dict[str, np.ndarray]) -> Iterator[np.ndarray]:
-        for name, weight in base_weights(self.source.spec).items():
+        for name, info in self.source.spec.weights().items():
             stem = name.removesuffix(".weight")
-            for layer, tensor in enumerate(tensor_names(name, weight.shape)):
+            for layer, tensor in enumerate(info.tensors):
                 values = self.source.tensors[tensor].read()
                 if f"{stem}.lora_A" in adapter:
                     a, b = (adapter[f"{stem}.lora_{factor}"][layer] for factor in "AB")

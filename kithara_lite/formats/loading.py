@@ -12,11 +12,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
-from kithara_lite.formats.checkpoint import tensor_names
 from kithara_lite.formats.peft import read_adapter
 from kithara_lite.formats.source import ModelSource
 from kithara_lite.formats.tensors import StoredTensor, read_slices
-from kithara_lite.models.layout import LAYERS, base_weights
+from kithara_lite.models.stored import is_stacked
 from kithara_lite.ops.quantization import Quantized, quantize
 from kithara_lite.parallel.hosts import failing_together
 
@@ -27,33 +26,27 @@ WHOLE_STACK_BYTES = 128 * 2**20
 def load_weights(source: ModelSource, targets: Mapping[str, Any]) -> dict[str, Any]:
     """The pretrained weights, each with the dtype and sharding of its target.
 
-    A target is a ShapeDtypeStruct, or a Quantized of them, under a name from models/layout.py.
+    A target is a ShapeDtypeStruct, or a Quantized of them, under a name from `spec.weights()`.
     """
-    layout = base_weights(source.spec)
+    weights = source.spec.weights()
     return {
-        name: _load(name, [source.tensors[one] for one in tensor_names(name, layout[name].shape)], target)
+        name: _load(name, [source.tensors[one] for one in weights[name].tensors], target)
         for name, target in targets.items()
     }
 
 
-def load_adapter(
-    name: str, targets: Mapping[str, Any], source: ModelSource | None = None
-) -> dict[str, jax.Array]:
-    """A PEFT adapter's weights, named as in `layout.adapter_weights`.
-
-    PEFT can train a token's embedding and leave its row of an untied head; that row comes from `source`.
-    """
-    arrays = read_adapter(name, {weight: target.shape for weight, target in targets.items()}, source)
+def load_adapter(name: str, targets: Mapping[str, Any], source: ModelSource) -> dict[str, jax.Array]:
+    """A PEFT adapter's weights, each with the dtype and sharding of its target."""
     return {
         weight: jax.make_array_from_callback(
             values.shape, targets[weight].sharding, values.astype(targets[weight].dtype).__getitem__
         )
-        for weight, values in arrays
+        for weight, values in read_adapter(name, source)
     }
 
 
 def _load(name: str, tensors: Sequence[StoredTensor], target: Any) -> Any:
-    if not name.startswith(LAYERS):
+    if not is_stacked(name):
         return _place(tensors, tensors[0].shape, target.dtype, target.sharding)
     parts, structure = jax.tree.flatten(target)
     shardings = tuple(part.sharding for part in parts)

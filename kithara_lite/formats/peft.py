@@ -10,22 +10,21 @@ from typing import Any
 import numpy as np
 
 from kithara_lite import storage
-from kithara_lite.config.schema import LINEAR_LAYERS
 from kithara_lite.errors import UserError
-from kithara_lite.formats.checkpoint import lacks_safetensors, tensor_names, tensor_shapes
+from kithara_lite.formats.checkpoint import lacks_safetensors, tensor_shapes
 from kithara_lite.formats.folders import open_folder
 from kithara_lite.formats.source import ModelSource
 from kithara_lite.formats.tensors import StoredTensor, check_tensors, read_header, write_file
-from kithara_lite.models.families import has_vision_tower
-from kithara_lite.models.layout import HEAD, LAYERS, adapter_weights, token_tables
+from kithara_lite.models.families import wrapper_of
 from kithara_lite.models.settings import Settings
-from kithara_lite.models.spec import LoraSpec
+from kithara_lite.models.spec import HEAD, LoraSpec
+from kithara_lite.models.stored import in_target_order
 
 ADAPTER_CONFIG = "adapter_config.json"
 _WEIGHTS = "adapter_model.safetensors"
 _PREFIX = "base_model.model."
 _ROWS = ".token_adapter.trainable_tokens_delta"  # despite the name, the rows themselves
-_FACTOR = re.compile(r"model\.layers\.\d+\.\w+\.(\w+)\.lora_[AB]")
+_FACTOR = re.compile(r"model\.layers\.\d+\.(?:\w+\.)*(\w+)\.lora_[AB]")
 
 _DEFAULTS = {"r": 8, "lora_alpha": 8, "lora_dropout": 0.0, "bias": "none", "init_lora_weights": True}
 # The other starts, such as PiSSA's and LoftQ's, also change the base weights.
@@ -43,40 +42,39 @@ def read_adapter_spec(name: str) -> LoraSpec:
     return _open(name)[0]
 
 
-def read_adapter(
-    name: str, shapes: dict[str, tuple[int, ...]], source: ModelSource | None
-) -> Iterator[tuple[str, np.ndarray]]:
-    """The adapter's weights in float32, one stack at a time, checked against our `shapes`."""
+def read_adapter(name: str, source: ModelSource) -> Iterator[tuple[str, np.ndarray]]:
+    """The adapter's weights in float32, one stack at a time, checked against the model.
+
+    PEFT can train a token's embedding and leave its row of an untied head; that row comes from `source`.
+    """
     lora, tensors = _open(name)
-    if source is not None and max(lora.token_ids, default=0) >= source.spec.vocab_size:
+    if max(lora.token_ids, default=0) >= source.spec.vocab_size:
         raise UserError(
             f"The adapter {name} trains token id {max(lora.token_ids)}, but {source.name} has only "
             f"{source.spec.vocab_size} rows. Give the model that the adapter was trained on."
         )
-    head_rows, expected = f"{HEAD}.rows", tensor_shapes(shapes)
-    if source is not None and head_rows in shapes and head_rows not in tensors:
-        del expected[head_rows]
+    head_rows, weights = f"{HEAD}.rows", source.spec.weights(lora)
+    if head_rows in weights and head_rows not in tensors:
+        del weights[head_rows]
         yield head_rows, source.tensors[f"{HEAD}.weight"].read()[list(lora.token_ids)]
-    check_tensors(tensors, expected, f"The adapter {name}", "the base model's config.json")
-    for weight, shape in shapes.items():
-        names = tensor_names(weight, shape)
-        if names[0] in expected:
-            yield weight, np.stack([tensors[one].read() for one in names]).reshape(shape)
+    check_tensors(tensors, tensor_shapes(weights), f"The adapter {name}", "the base model's config.json")
+    for weight, info in weights.items():
+        yield weight, np.stack([tensors[one].read() for one in info.tensors]).reshape(info.shape)
 
 
 def write_adapter(folder: Path, source: ModelSource, lora: LoraSpec, weights: dict[str, np.ndarray]) -> None:
-    """Write `weights`, named and shaped as in `layout.adapter_weights`, in float32."""
-    vision = has_vision_tower(source.config)
+    """Write `weights`, named and shaped as in `spec.weights(lora)`, in float32."""
+    tower = wrapper.text_module if (wrapper := wrapper_of(source.config)) else None
     tensors = {}
-    for name, weight in adapter_weights(source.spec, lora).items():
-        parts = weights[name] if name.startswith(LAYERS) else [weights[name]]
-        for tensor, part in zip(tensor_names(name, weight.shape), parts, strict=True):
-            tensors[_peft_name(tensor, vision)] = part
+    for name, info in source.spec.weights(lora).items():
+        parts = weights[name] if info.is_stacked else [weights[name]]
+        for tensor, part in zip(info.tensors, parts, strict=True):
+            tensors[_peft_name(tensor, tower)] = part
     shapes = {name: part.shape for name, part in tensors.items()}
     write_file(folder / _WEIGHTS, shapes, "float32", iter(tensors.values()))
 
-    # The vision tower has layers of the same names, which PEFT would adapt too.
-    targets = rf".*language_model\..*\.({'|'.join(lora.targets)})" if vision else list(lora.targets)
+    # Other towers have layers of the same names, which PEFT would adapt too.
+    targets = rf".*{tower}\..*\.({'|'.join(lora.targets)})" if tower else list(lora.targets)
     config: dict[str, Any] = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
@@ -92,7 +90,8 @@ def write_adapter(folder: Path, source: ModelSource, lora: LoraSpec, weights: di
         "inference_mode": True,
     }
     if lora.token_ids:
-        config["trainable_token_indices"] = dict.fromkeys(token_tables(source.spec), lora.token_ids)
+        tables = [table.site.path.removesuffix(".") for table in source.spec.tables()]
+        config["trainable_token_indices"] = dict.fromkeys(tables, lora.token_ids)
     (folder / ADAPTER_CONFIG).write_text(json.dumps(config, indent=2))
 
 
@@ -118,12 +117,9 @@ def _open(name: str) -> tuple[LoraSpec, dict[str, StoredTensor]]:
     if _WEIGHTS not in folder.names:
         raise lacks_safetensors(folder, _WEIGHTS)
     tensors = {_our_name(key): tensor for key, tensor in read_header(folder.fetch(_WEIGHTS)).items()}
-    adapted = {match[1] for key in tensors if (match := _FACTOR.fullmatch(key))}
-    targets = tuple(layer for layer in LINEAR_LAYERS if layer in adapted)
+    targets = in_target_order(match[1] for key in tensors if (match := _FACTOR.fullmatch(key)))
     if not targets:
-        raise UserError(
-            f"The adapter {name} adapts none of the decoder's layers: {', '.join(LINEAR_LAYERS)}."
-        )
+        raise UserError(f"The adapter {name} adapts none of the decoder's layers.")
     return LoraSpec(rank, alpha, targets, dropout, rslora, token_ids), tensors
 
 
@@ -136,8 +132,8 @@ def _token_ids(settings: Settings) -> tuple[int, ...]:
     return tuple(ids)
 
 
-def _peft_name(tensor: str, vision: bool) -> str:
-    tensor = re.sub(r"^model\.", "model.language_model.", tensor) if vision else tensor
+def _peft_name(tensor: str, tower: str | None) -> str:
+    tensor = re.sub(r"^model\.", f"model.{tower}.", tensor) if tower else tensor
     return _PREFIX + (
         tensor.removesuffix(".rows") + _ROWS if tensor.endswith(".rows") else f"{tensor}.weight"
     )

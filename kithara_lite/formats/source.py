@@ -1,8 +1,6 @@
 """A pretrained model by name. Nothing is fetched until it is asked for."""
 
-import dataclasses
 import hashlib
-import json
 import os
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
@@ -20,8 +18,9 @@ from kithara_lite.formats.keras_hub import presets
 from kithara_lite.formats.keras_hub.configs import is_preset
 from kithara_lite.formats.random_model import builtin_model
 from kithara_lite.formats.tensors import StoredTensor, read_slices
-from kithara_lite.models.families import has_vision_tower, portable_config, spec_from_config
+from kithara_lite.models.families import portable_config, spec_from_config, wrapper_of
 from kithara_lite.models.spec import ModelSpec
+from kithara_lite.models.stored import architecture
 
 CONFIG = "config.json"
 GENERATION_CONFIG = "generation_config.json"
@@ -95,9 +94,9 @@ class ModelSource:
     def tensors(self) -> dict[str, StoredTensor]:
         """The checkpoint's tensors by name, checked against the config."""
         spec = self.spec
-        if has_vision_tower(self.config):
+        if wrapper := wrapper_of(self.config):
             say(f"{self.name} also reads images. Only its text model is loaded, trained and exported.")
-        return open_checkpoint(self.folder, spec, skip_vision=has_vision_tower(self.config))
+        return open_checkpoint(self.folder, spec, wrapper)
 
     @cached_property
     def generation_config(self) -> dict[str, Any]:
@@ -131,7 +130,7 @@ class ModelSource:
 
         Checkpoints hold it, so it must not change with any version.
         """
-        digest = hashlib.sha256(json.dumps(self.spec, default=_fields_in_use, sort_keys=True).encode())
+        digest = hashlib.sha256(architecture(self.spec).encode())
         samples = []
         for _, tensor in sorted(self.tensors.items()):
             middle = tensor.shape[0] // 2
@@ -178,9 +177,3 @@ class ModelSource:
 
 def _settings(folder: Folder, name: str) -> dict[str, Any]:
     return folder.read_json(name) if name in folder.names else {}
-
-
-def _fields_in_use(spec: Any) -> dict[str, Any]:
-    """Without those at their defaults, so that a switch added for a new family changes no other model."""
-    defaults = {field.name: field.default for field in dataclasses.fields(spec)}
-    return {name: value for name, value in vars(spec).items() if value != defaults[name]}

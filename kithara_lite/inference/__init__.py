@@ -1,1 +1,1 @@
-"""Generation with a KV cache."""
+"""Generating and scoring."""

@@ -35,8 +35,8 @@ def allowed_logits(logits: Array, sampling: Sampling) -> Array:
     logits = logits / sampling.temperature
     ranked = jnp.sort(logits, axis=-1, descending=True)
     in_top_k = jnp.arange(ranked.shape[-1]) < sampling.top_k
-    shares = jax.nn.softmax(jnp.where(in_top_k, ranked, -jnp.inf))
-    in_top_p = (jnp.cumsum(shares, axis=-1) - shares < sampling.top_p) | (sampling.top_p == 1)
+    probs = jax.nn.softmax(jnp.where(in_top_k, ranked, -jnp.inf))
+    in_top_p = (jnp.cumsum(probs, axis=-1) - probs < sampling.top_p) | (sampling.top_p == 1)
     lowest = jnp.where(in_top_k & in_top_p, ranked, jnp.inf).min(-1, keepdims=True)
     return jnp.where(logits >= lowest, logits, -jnp.inf)
 

@@ -62,7 +62,7 @@ def check_job(job: Job, submits: bool) -> dict[str, str]:
                 raise lacks_safetensors(source.folder, "weights")
     with checking("that the job fits"):
         with _fetching("access to the adapter" in unchecked or storage.in_bucket(model.adapter or "")):
-            lora = lora_from_config(config)
+            lora = lora_from_config(config, spec)
         _check_fit(job, spec, lora)
     with checking("the data"):
         _check_data(config, tokenizer)

@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array
 
 from kithara_lite.models.network import Weights
+from kithara_lite.models.spec import LoraSpec, ModelSpec
 
 # A token that pretraining never saw has an embedding near zero, or the same one as every other such token.
 UNTRAINED_NORM_RATIO = 0.01
@@ -27,10 +28,26 @@ def initial_factors(abstract: Weights, seed: int) -> Weights:
     return {name: initial(name, target) for name, target in abstract.items()}
 
 
-def untrained_tokens(table: Array, candidates: Sequence[int]) -> set[int]:
-    """Those of the candidates whose rows of table [vocab, hidden] carry no meaning yet."""
-    flags = _look_untrained(table, np.array(candidates)).addressable_data(0).tolist()
-    return {token for token, is_untrained in zip(candidates, flags, strict=True) if is_untrained}
+def changes_nothing(adapter: Weights) -> bool:
+    """Whether every B factor is zero, as in a new adapter."""
+    factors = [weight for name, weight in adapter.items() if name.endswith("lora_B")]
+    return not _any_set(factors).addressable_data(0).item()
+
+
+def token_rows(spec: ModelSpec, lora: LoraSpec | None, weights: Weights, ids: Sequence[int]) -> Weights:
+    """These tokens' present rows, as the weights of an adapter that trains them."""
+    return {one.rows_name: one.values(weights)[np.array(ids)].astype(np.float32) for one in spec.tables(lora)}
+
+
+def untrained_tokens(spec: ModelSpec, frozen: Weights, candidates: Sequence[int]) -> set[int]:
+    """Those of the candidates whose rows of the embedding or the head carry no meaning yet."""
+    flags = [_look_untrained(frozen[table.table_name], np.array(candidates)) for table in spec.tables()]
+    return {candidates[index] for one in flags for index in np.flatnonzero(one.addressable_data(0))}
+
+
+@jax.jit
+def _any_set(arrays: list[Array]) -> Array:
+    return jnp.stack([array.any() for array in arrays]).any()
 
 
 @jax.jit

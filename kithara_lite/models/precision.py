@@ -12,15 +12,12 @@ from jax.sharding import Mesh
 
 from kithara_lite.parallel.mesh import first_device
 
-# Their activations pass 65,504, the largest float16.
-OVERFLOW_IN_FLOAT16 = ("gemma", "gemma2", "gemma3_text", "qwen2")
-
 
 def compute_dtype(precision: str) -> np.dtype:
     return jnp.dtype(precision.removeprefix("mixed_"))
 
 
-def true_products(precision: str, mesh: Mesh) -> AbstractContextManager:
+def matmul_precision(precision: str, mesh: Mesh) -> AbstractContextManager:
     """Trace inside this. Unasked, TPUs multiply float32 in bfloat16, and GPUs in TF32."""
     is_needed = precision == "float32" and first_device(mesh).platform != "cpu"
     return jax.default_matmul_precision("highest") if is_needed else nullcontext()

@@ -9,7 +9,7 @@ from kithara_lite.models.spec import ModelSpec
 
 NARROW = 3072  # the largest hidden size that counts as narrow
 
-# Names given in models/layers.py and the attention kernels, by work saved for each byte kept.
+# Names given in models/blocks/ and the attention kernels, by work saved for each byte kept.
 _ORDER = ("lora", "attention", "qkv", "residual", "gate", "up")
 KEPT: dict[str, tuple[str, ...]] = {
     "auto": (),  # until the planner has chosen; a forward pass alone keeps nothing anyway
@@ -31,9 +31,7 @@ def unrolls(setting: str | bool, spec: ModelSpec, level: str, platform: str) -> 
     return platform == "tpu" and keeps_much and spec.hidden_size <= NARROW and len(spec.layers) <= 36
 
 
-def rematerialised(
-    layer: Callable[..., jax.Array], level: str, offload_input: bool, in_scan: bool
-) -> Callable[..., jax.Array]:
+def rematerialised(layer: Callable, level: str, offload_input: bool, in_scan: bool) -> Callable:
     """Wrap `layer(x, ...)`."""
     if level == "none":
         return layer

@@ -5,22 +5,31 @@ transformers 4 spells the settings `rope_theta` and `rope_scaling`; version 5 ha
 
 import math
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from kithara_lite.errors import UserError
 from kithara_lite.models.settings import Settings
-from kithara_lite.models.spec import Rope
 
 FULL = "full_attention"
 SLIDING = "sliding_attention"
 
 
-def rope_parameters(settings: Settings, local_rope: bool) -> dict[str, dict[str, Any]]:
-    """Either spelling as version 5's, for each type of layer. With `local_rope` the two types differ."""
+@dataclass(frozen=True)
+class Rope:
+    """Rotary embedding, with any scaling already applied to the frequencies."""
+
+    frequencies: tuple[float, ...]  # radians a position, one for each pair of a head's channels
+    amplitude: float = 1.0  # multiplies the sines and cosines
+
+
+def rope_parameters(settings: Settings, local_base: str | None = None) -> dict[str, dict[str, Any]]:
+    """Either spelling as version 5's, for each type of layer. Where sliding layers have a RoPE of their own,
+    `local_base` is version 4's key for its base."""
     parameters, scaling = settings.mapping("rope_parameters"), settings.mapping("rope_scaling")
-    if not local_rope:
+    if not local_base:
         shared = _completed(settings, scaling or parameters, "rope_theta")
         if parameters.get("rope_theta", shared["rope_theta"]) != shared["rope_theta"]:
             settings.refuse("rope_parameters", "rope_scaling replaces it and has another base. Keep one")
@@ -31,16 +40,15 @@ def rope_parameters(settings: Settings, local_rope: bool) -> dict[str, dict[str,
         by_type.refuse(key, f"this family keeps its settings under {FULL} and {SLIDING}")
     return {
         FULL: _completed(settings, full, "rope_theta"),
-        SLIDING: _completed(settings, sliding, "rope_local_base_freq"),
+        SLIDING: _completed(settings, sliding, local_base),
     }
 
 
-def version_4_spelling(parameters: dict[str, dict[str, Any]], local_rope: bool) -> dict[str, Any]:
-    """The keys that transformers 4 reads, and that version 5 reads too."""
-    scaling = dict(parameters[FULL])
-    keys = {"rope_theta": scaling.pop("rope_theta")}
-    keys["rope_scaling"] = None if scaling["rope_type"] == "default" else scaling
-    return keys | ({"rope_local_base_freq": parameters[SLIDING]["rope_theta"]} if local_rope else {})
+def version_4_spelling(settings: Settings, local_base: str | None = None) -> dict[str, Any]:
+    """The full layers' RoPE in the keys that transformers 4 reads, and that version 5 reads too."""
+    scaling = dict(rope_parameters(settings, local_base)[FULL])
+    base = scaling.pop("rope_theta")
+    return {"rope_theta": base, "rope_scaling": None if scaling["rope_type"] == "default" else scaling}
 
 
 def build_rope(parameters: dict[str, Any], head_size: int, max_positions: int) -> Rope:
@@ -49,7 +57,7 @@ def build_rope(parameters: dict[str, Any], head_size: int, max_positions: int) -
     if rope.number("rope_theta") <= 1:
         rope.refuse("rope_theta", "must be above 1")
     if rope.number("partial_rotary_factor", 1) != 1:
-        rope.refuse("partial_rotary_factor", "the decoder rotates whole heads")
+        rope.refuse("partial_rotary_factor", "this family rotates whole heads")
     # Rounded to float32 where transformers rounds: at position 8,000 the last bit is half a milliradian.
     exponents = np.arange(0, head_size, 2, dtype=np.float32) / head_size
     plain = 1 / np.array([rope.number("rope_theta") ** float(one) for one in exponents], np.float32)

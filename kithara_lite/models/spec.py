@@ -1,25 +1,26 @@
-"""The numbers and switches that make the one decoder a particular model."""
+"""A particular model, as its blocks, and a particular adapter."""
 
 import math
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 
-from kithara_lite.config.schema import LINEAR_LAYERS, LoraConfig
-from kithara_lite.errors import UserError
+from kithara_lite.config.schema import LoraConfig
+from kithara_lite.errors import UserError, suggest
+from kithara_lite.models import stored
+from kithara_lite.models.blocks.attention import SelfAttention
+from kithara_lite.models.blocks.base import B, WeightInfo, built
+from kithara_lite.models.blocks.basic import Linear, RMSNorm, TokenTable
+from kithara_lite.models.blocks.layer import Layer
+from kithara_lite.models.rope_config import Rope
 
-
-@dataclass(frozen=True)
-class Rope:
-    """Rotary embedding, with any scaling already applied to the frequencies."""
-
-    frequencies: tuple[float, ...]  # radians a position, one for each pair of a head's channels
-    amplitude: float = 1.0  # YaRN multiplies the sines and cosines by this
+EMBEDDING, HEAD = "embed_tokens", "lm_head"
 
 
 @dataclass(frozen=True)
 class LayerKind:
-    """What may differ from one layer to the next."""
+    """Layers with equal blocks can share a stack and a program, whatever their RoPE and window."""
 
+    blocks: Layer
     rope: Rope
     window: int | None = None  # a token sees this many positions, its own included
 
@@ -29,32 +30,96 @@ class ModelSpec:
     family: str  # `model_type` in config.json
     vocab_size: int
     hidden_size: int
-    mlp_size: int
-    heads: int
-    kv_heads: int
-    head_size: int
     layers: tuple[LayerKind, ...]
+    norm: RMSNorm  # after the last layer
     max_positions: int
-    activation: Literal["silu", "gelu", "gelu_tanh"]
-    norm_eps: float
-    query_scale: float
     tied: bool
-    norm_offset: float = 0.0  # Gemma's norms multiply by 1 + weight
     embedding_scale: float = 1.0
-    post_norms: bool = False  # a norm after attention and after the MLP, as well as before
-    qk_norm: bool = False
-    qkv_bias: bool = False
-    output_bias: bool = False
-    mlp_bias: bool = False
-    attention_cap: float | None = None
     logit_cap: float | None = None
+    overflows_float16: bool = field(default=False, compare=False)  # its activations pass 65,504
+
+    @cached_property
+    def groups(self) -> list[dict[str, range]]:
+        """The layers as runs of a repeating group. Each of a group's members is a stack of equal layers,
+        given as the start of its weights' names and its layers' numbers."""
+        known: dict[Layer, int] = {}
+        kinds = [known.setdefault(kind.blocks, len(known)) for kind in self.layers]
+        if len(known) == 1:
+            return [{stored.STACK: range(len(kinds))}]
+
+        def reach(first: int, period: int) -> int:
+            end = first + period
+            while kinds[end : end + period] == kinds[first : first + period]:
+                end += period
+            return end if end > first + period else first + 1
+
+        groups, first = [], 0
+        while first < len(kinds):
+            period = max(range(1, len(kinds) - first + 1), key=lambda period: reach(first, period))
+            end = reach(first, period)
+            groups.append(
+                {f"{stored.STACK}{n}.": range(n, end, period) for n in range(first, first + period)}
+            )
+            first = end
+        return groups
+
+    def stacks(
+        self, lora: "LoraSpec | None" = None, dtype: str = "float32"
+    ) -> dict[str, tuple[Layer, range]]:
+        """The members of all groups, each with its built layer."""
+        return {
+            prefix: (built(self.layers[numbers[0]].blocks, self.hidden_size, lora, dtype), numbers)
+            for group in self.groups
+            for prefix, numbers in group.items()
+        }
+
+    def tables(self, lora: "LoraSpec | None" = None) -> list[TokenTable]:
+        """The first embeds and the last predicts. A tied head is the embedding."""
+        names = [EMBEDDING] if self.tied else [EMBEDDING, HEAD]
+        return [built(TokenTable(self.vocab_size), self.hidden_size, lora, path=f"{name}.") for name in names]
+
+    def last_norm(self) -> RMSNorm:
+        return built(self.norm, self.hidden_size, path="norm.")
+
+    def blocks(self, kind: type[B]) -> list[B]:
+        """Those of this class, in one layer of each stack."""
+        return [one for layer, _ in self.stacks().values() for one in layer.walk() if isinstance(one, kind)]
+
+    def weights(self, lora: "LoraSpec | None" = None) -> dict[str, WeightInfo]:
+        """The pretrained model's weights, or with `lora` the adapter's. See stored.py for the names."""
+        found = {name: info for table in self.tables(lora) for name, info in table.site.weights.items()}
+        for prefix, (layer, numbers) in self.stacks(lora).items():
+            for name, info in layer.site.weights.items():
+                tensors = tuple(f"model.layers.{number}.{name}" for number in numbers)
+                shape, axes = (len(numbers), *info.shape), ("layer", *info.axes)
+                found[prefix + name] = replace(info, shape=shape, axes=axes, tensors=tensors)
+        return {
+            name: replace(info, tensors=info.tensors or (name if name.startswith(HEAD) else f"model.{name}",))
+            for name, info in (found | self.last_norm().site.weights).items()
+            if info.in_adapter == bool(lora)
+        }
 
     def check_split(self, tensor_axis: int) -> None:
-        if self.heads % tensor_axis:
-            raise UserError(
-                f"mesh.tensor is {tensor_axis}, which doesn't divide the model's {self.heads} attention "
-                "heads. Choose a size that does, or leave it at 1."
-            )
+        for attention in self.blocks(SelfAttention):
+            if attention.heads % tensor_axis:
+                raise UserError(
+                    f"mesh.tensor is {tensor_axis}, which doesn't divide the model's {attention.heads} "
+                    "attention heads. Choose a size that does, or leave it at 1."
+                )
+
+    def lora_targets(self, asked: str | list[str], place: str = "lora.targets") -> tuple[str, ...]:
+        """`all-linear`, `query-value` or a list of names, as names that this model has."""
+        known = stored.in_target_order(linear.target for linear in self.blocks(Linear))
+        if asked == "query-value":
+            asked = ["qkv_proj"] if "qkv_proj" in known else ["q_proj", "v_proj"]
+        for name in asked if isinstance(asked, list) else []:
+            if name in (EMBEDDING, HEAD):
+                raise UserError(
+                    f"{place}: {name} takes no adapter. List the tokens to learn in lora.train_tokens."
+                )
+            if name not in known:
+                raise UserError(f"{place}: there is no layer {name}. {suggest(name, known)}")
+        return known if asked == "all-linear" else stored.in_target_order(asked)
 
 
 @dataclass(frozen=True)
@@ -67,10 +132,9 @@ class LoraSpec:
     token_ids: tuple[int, ...] = ()  # embedding and head rows that are trained beside the factors
 
     @classmethod
-    def from_config(cls, config: LoraConfig) -> "LoraSpec":
-        chosen = LINEAR_LAYERS if config.targets == "all-linear" else config.targets
-        targets = tuple(name for name in LINEAR_LAYERS if name in chosen)
-        return cls(config.rank, config.alpha, targets, config.dropout, config.rslora)
+    def from_config(cls, config: LoraConfig, spec: ModelSpec) -> "LoraSpec":
+        targets = spec.lora_targets(config.targets)
+        return cls(config.rank, config.alpha, targets, config.dropout or 0.0, config.rslora)
 
     @property
     def scale(self) -> float:

@@ -9,12 +9,15 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 ROWS = ("data", "fsdp")
 
+Axes = tuple[str | None, ...]
+
 RULES: dict[str | None, tuple[str, ...]] = {
     "vocab": ("fsdp", "tensor"),
     "hidden": ("fsdp",),
     "heads": ("tensor",),
     "mlp": ("tensor",),
 }
+ACTIVATION_RULES: dict[str | None, str] = {"heads": "tensor", "mlp": "tensor"}  # and "rows" is ROWS
 
 
 def partition(
@@ -66,6 +69,19 @@ def row_shards(mesh: Mesh) -> int:
 def by_rows(x: jax.Array, mesh: Mesh) -> jax.Array:
     """Keep an activation [rows, ...] split by row alone."""
     return jax.lax.with_sharding_constraint(x, NamedSharding(mesh, PartitionSpec(ROWS)))
+
+
+def constrained(x: jax.Array, axes: Axes, mesh: Mesh) -> jax.Array:
+    """An activation, split by its logical axes. If only its rows are, that follows from the layer's input."""
+
+    def place(size: int, axis: str | None) -> Any:
+        parts = mesh.shape.get(ACTIVATION_RULES.get(axis), 1)
+        return ROWS if axis == "rows" else ACTIVATION_RULES[axis] if parts > 1 and size % parts == 0 else None
+
+    places = list(map(place, x.shape, axes))
+    if set(places) <= {ROWS, None}:
+        return x
+    return jax.lax.with_sharding_constraint(x, NamedSharding(mesh, PartitionSpec(*places)))
 
 
 def gathered(weight: jax.Array, axes: Sequence[str | None], mesh: Mesh) -> jax.Array:

@@ -8,7 +8,8 @@ from typing import Any
 from kithara_lite.config.schema import LoraConfig, MeshConfig
 from kithara_lite.console import format_bytes
 from kithara_lite.errors import UserError
-from kithara_lite.models import layout
+from kithara_lite.models.blocks.attention import SelfAttention
+from kithara_lite.models.blocks.mlp import GatedMlp
 from kithara_lite.models.spec import LoraSpec, ModelSpec
 from kithara_lite.planning.hardware import CHIPS, LANES, SUBLANES, Chip, Slice, slices_of
 from kithara_lite.planning.job import Job
@@ -62,7 +63,7 @@ def kithara_slice(parameters: float, lora: bool, chip: Chip) -> Slice | None:
 
 
 def parameter_count(spec: ModelSpec) -> int:
-    return sum(info.size for info in layout.base_weights(spec).values())
+    return sum(info.size for info in spec.weights().values())
 
 
 def changes_that_fit(job: Job, capacity: int, known_peak: int = 0) -> list[Change]:
@@ -94,7 +95,7 @@ def _savings(job: Job) -> Iterator[tuple[str, str, dict[str, Any]]]:
     if job.rows_per_device > 1:
         rows = job.rows or job.rows_per_pass
         override = f"train.per_device_batch_size=1 train.batch_size={rows}"
-        yield override, "the same updates, in more passes", {"rows_per_device": 1, "rows": rows}
+        yield override, "the same updates, in more micro-batches", {"rows_per_device": 1, "rows": rows}
     if job.mesh["data"] > 1:
         mesh = {**job.mesh, "data": 1, "fsdp": job.mesh["data"] * job.mesh["fsdp"]}
         yield "mesh.data=1 mesh.fsdp=-1", "more traffic between devices", {"mesh": mesh}
@@ -119,7 +120,7 @@ def _savings(job: Job) -> Iterator[tuple[str, str, dict[str, Any]]]:
         if (length := job.seq_len // divisor) >= _SHORTEST_ADVISED:
             yield f"data.seq_len={length}", "cuts longer examples", {"seq_len": length}
     if not job.lora:
-        lora = LoraSpec.from_config(LoraConfig())
+        lora = LoraSpec.from_config(LoraConfig(), job.spec)
         yield f"lora.rank={lora.rank}", "trains an adapter alone", {"lora": lora}
 
 
@@ -138,12 +139,15 @@ def padding_lines(job: Job) -> list[str]:
     sizes = [
         ("data.seq_len", job.row_length, LANES, job.row_length // job.seq_len),
         ("lora.rank", job.lora.rank if job.lora else SUBLANES, SUBLANES, 1),
-        ("The head size", spec.head_size, LANES, 0),
+        *(("The head size", block.head_size, LANES, 0) for block in spec.blocks(SelfAttention)),
         ("The hidden size", spec.hidden_size, LANES, 0),
-        ("A device's share of the MLP size", spec.mlp_size // tensor, LANES, 0),
+        *(
+            ("A device's share of the MLP size", mlp.size // tensor, LANES, 0)
+            for mlp in spec.blocks(GatedMlp)
+        ),
     ]
     lines = []
-    for name, size, multiple, per_setting in sizes:
+    for name, size, multiple, per_setting in dict.fromkeys(sizes):
         if padding := -size % multiple:
             padded = size + padding
             fix = f" {name}={padded // per_setting} costs the same." if per_setting else ""

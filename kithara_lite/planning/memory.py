@@ -1,10 +1,12 @@
 """A step's memory on one device, counted from the shapes of the arrays that are alive together."""
 
 import math
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
-from kithara_lite.models import layout
+from kithara_lite.models.blocks.base import WeightInfo
+from kithara_lite.models.blocks.layer import Layer
 from kithara_lite.models.remat import KEPT, unrolls
 from kithara_lite.ops.embedding import goes_by_columns
 from kithara_lite.ops.loss import chunk_size
@@ -17,9 +19,6 @@ from kithara_lite.planning.job import Job
 AUTO_LEVELS = ("full", "attention", "qkv", "residual", "gate", "matmuls")
 # How full `auto` lets a device get. A GPU's allocator fragments, and a host has other things to hold.
 _AUTO_SHARE = {"tpu": 0.95, "gpu": 0.8, "cpu": 0.5}
-
-# How many arrays of each width a layer's backward pass has alive at once, read from compiled steps.
-_LIVE_MLP, _LIVE_HIDDEN, _LIVE_QKV = 3, 6, 2
 
 
 @dataclass(frozen=True)
@@ -36,16 +35,17 @@ class Memory:
 
 def estimate(job: Job) -> Memory:
     """`auto` counts as `full`: see `with_remat_chosen`."""
-    base = layout.base_weights(job.spec)
-    trained = layout.adapter_weights(job.spec, job.lora) if job.lora else base
+    base, trained = job.spec.weights(), job.spec.weights(job.lora)
     gradients = 4 * _numbers(job, trained.values())
     frozen = sum(_numbers(job, [info]) * _frozen_bytes(job, info) for info in base.values() if job.lora)
     weights = frozen + gradients  # a trained weight is as large as its gradient
     optimizer = job.optimizer_bytes * gradients / 4
     running_sum = gradients if job.accumulates else 0
 
-    kept, loss = _kept(job), _loss(job)
-    working = _working(job) + _gathered(job) * (1 if job.lora else 2)  # and their gradients, until scattered
+    stacks, loss = job.spec.stacks(job.lora).values(), _loss(job)
+    kept = sum(len(numbers) * _kept(job, layer) for layer, numbers in stacks)
+    copies = 1 if job.lora else 2  # gathered matrices, and their gradients until they are scattered
+    working = max(_activations(job, layer)["working"] + copies * _gathered(job, layer) for layer, _ in stacks)
     in_layers = kept + gradients + working
     if _is_unrolled(job):
         # Each layer's weights are cut from their stacks. Its gradients take the place of what it kept, and
@@ -74,7 +74,7 @@ def fits(job: Job, capacity: int) -> bool:
     return estimate(job).peak <= capacity
 
 
-def _numbers(job: Job, weights: Iterable[layout.WeightInfo]) -> int:
+def _numbers(job: Job, weights: Iterable[WeightInfo]) -> int:
     """How many of these weights' numbers one device holds."""
     return sum(
         info.size
@@ -83,57 +83,37 @@ def _numbers(job: Job, weights: Iterable[layout.WeightInfo]) -> int:
     )
 
 
-def _frozen_bytes(job: Job, info: layout.WeightInfo) -> float:
+def _frozen_bytes(job: Job, info: WeightInfo) -> float:
     if not (job.quantize and info.is_layer_matrix):
         return job.number_bytes
     return (1 if job.quantize == "int8" else 0.5) + 2 / math.gcd(info.shape[1], BLOCK_ROWS)
 
 
-def _widths(job: Job) -> tuple[float, float, float]:
-    """A token's queries, its keys and values, and its MLP activations, on one device."""
-    spec, tensor = job.spec, job.mesh["tensor"]
-    key_heads = spec.kv_heads / math.gcd(spec.kv_heads, tensor)
-    return spec.heads * spec.head_size / tensor, 2 * key_heads * spec.head_size, spec.mlp_size / tensor
-
-
-def _kept(job: Job) -> float:
-    """What all the layers hold from the forward pass for the backward pass."""
-    spec = job.spec
-    queries, keys_and_values, mlp = _widths(job)
-    padding = math.ceil(spec.head_size / LANES) * LANES / spec.head_size if job.platform == "tpu" else 1
-    widths = {
-        "lora": job.lora.rank * len(job.lora.targets) if job.lora else 0,
-        "attention": queries * padding,
-        "qkv": (queries + keys_and_values) * padding,
-        "residual": spec.hidden_size * (2 if spec.post_norms else 1),
-        "gate": mlp,
-        "up": mlp,
-    }
+def _activations(job: Job, layer: Layer) -> Counter[str]:
+    """`layer.kept`, in bytes."""
+    numbers = layer.kept(job.mesh["tensor"], LANES if job.platform == "tpu" else 1)
     token_bytes = job.rows_per_device * job.row_length * job.number_bytes
+    return Counter({name: count * token_bytes for name, count in numbers.items()})
+
+
+def _kept(job: Job, layer: Layer) -> float:
+    """What a layer holds from the forward pass for the backward pass."""
+    sizes = _activations(job, layer)
     if job.remat == "none":
-        return len(spec.layers) * (token_bytes * sum(widths.values()) + 2 * _working(job) + _gathered(job))
-    width: float = sum(widths[name] for name in KEPT[job.remat])
-    width += 0 if job.offload_activations else spec.hidden_size
-    if _is_unrolled(job) and KEPT[job.remat]:  # splash's row sums stay as it wrote them, 128 lanes wide
-        width += queries / spec.head_size * LANES * 4 / job.number_bytes
-    return len(spec.layers) * token_bytes * width
+        return sum(sizes[name] for name in KEPT["matmuls"]) + 2 * sizes["working"] + _gathered(job, layer)
+    kept = sum(sizes[name] for name in KEPT[job.remat]) + (0 if job.offload_activations else sizes["input"])
+    # Outside a scan, splash's logsumexp stays as it was written: in float32, and as wide as the lanes.
+    return kept + (sizes["logsumexp"] * 4 / job.number_bytes if _is_unrolled(job) and KEPT[job.remat] else 0)
 
 
 def _is_unrolled(job: Job) -> bool:
     return unrolls(job.unroll, job.spec, job.remat, job.platform)
 
 
-def _working(job: Job) -> float:
-    """One layer's recomputed activations and their gradients."""
-    queries, keys_and_values, mlp = _widths(job)
-    width = _LIVE_MLP * mlp + _LIVE_HIDDEN * job.spec.hidden_size + _LIVE_QKV * (queries + keys_and_values)
-    return job.rows_per_device * job.row_length * job.number_bytes * width
-
-
-def _gathered(job: Job) -> float:
-    """One layer's matrices, whole and in the type that they are used in."""
-    matrices = sum(info.size for info in layout.projections(job.spec).values())
-    return matrices * job.number_bytes / job.mesh["tensor"]
+def _gathered(job: Job, layer: Layer) -> float:
+    """A layer's own matrices, whole and in the type that they are used in."""
+    matrices = [info for info in layer.site.weights.values() if len(info.shape) > 1 and not info.in_adapter]
+    return sum(info.size for info in matrices) * job.number_bytes / job.mesh["tensor"]
 
 
 def _table_shard(job: Job) -> tuple[int, int]:

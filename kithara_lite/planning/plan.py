@@ -27,7 +27,8 @@ def plan(config: Config, slice_name: str | None, compiles: bool, hlo_path: str |
     asked = None if slice_name is None else parse_slice(slice_name)
     if hlo_path is not None and (Path(hlo_path).is_dir() or not Path(hlo_path).parent.is_dir()):
         raise UserError(f"--dump-hlo: can't write {hlo_path!r}. Name a file in a folder that exists.")
-    anywhere = Job.from_config(config, spec_for_planning(config), lora_from_config(config))
+    spec = spec_for_planning(config)
+    anywhere = Job.from_config(config, spec, lora_from_config(config, spec))
     smallest = advice.smallest_slices(anywhere, config.mesh)
     tpu = asked or _default_slice(smallest, config.mesh)
     job, capacity = anywhere.on(config.mesh, tpu.chips), tpu.chip.hbm_bytes

@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 
 from kithara_lite.models.network import Batch, Network, Weights
-from kithara_lite.models.precision import true_products
+from kithara_lite.models.precision import matmul_precision
 from kithara_lite.parallel.sharding import replicated
 from kithara_lite.training.batch_shape import BatchShape
 from kithara_lite.training.feed import BatchSource, Feed, Span
@@ -32,7 +32,7 @@ class Evaluator:
     ) -> None:
         def totals(trained: Weights, frozen: Weights, batches: Batch) -> Sums:
             batch = _only_pass(batches)
-            with true_products(network.precision, network.mesh):
+            with matmul_precision(network.precision, network.mesh):
                 sums = objective.sums(Forward(network, trained, frozen), batch)
             return sums | {"count": objective.count(batch), "tokens": jnp.count_nonzero(batch["weights"])}
 
@@ -56,7 +56,7 @@ def sequence_log_probs(
 
     def log_probs(weights: Weights, batches: Batch) -> Array:
         batch = _only_pass(batches)
-        with true_products(network.precision, network.mesh):
+        with matmul_precision(network.precision, network.mesh):
             return network.predict(weights, batch).log_probs()
 
     score = jax.jit(log_probs, out_shardings=replicated(network.mesh))

@@ -17,8 +17,9 @@ from jax import Array
 from kithara_lite.console import warn
 from kithara_lite.errors import UserError
 from kithara_lite.models.keras_backend import keras
-from kithara_lite.models.layout import EMBEDDING, LAYERS
 from kithara_lite.models.network import Weights
+from kithara_lite.models.spec import EMBEDDING
+from kithara_lite.models.stored import is_stacked
 
 _REFUSED = {
     "inner_optimizer": "pass that one, as the trainer scales the loss itself in float16",
@@ -89,7 +90,7 @@ def _warn_if_unmatched(exclusions: Pattern[str] | None, names: tuple[str, ...]) 
 
 
 def _by_layer(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
-    return jax.vmap(function) if name.startswith(LAYERS) else function
+    return jax.vmap(function) if is_stacked(name) else function
 
 
 def _first_slots(optimizer: Any, name: str, weight: Array) -> list[Array]:

@@ -7,8 +7,8 @@ import optax
 from jax import Array
 
 from kithara_lite.config.schema import OptimizerConfig
-from kithara_lite.models.layout import LAYERS
 from kithara_lite.models.network import Weights
+from kithara_lite.models.stored import is_stacked
 
 
 def resolve_optimizer(config: OptimizerConfig, total_steps: int, lora: bool, dpo: bool) -> OptimizerConfig:
@@ -57,12 +57,12 @@ def last_learning_rate(optimizer_state: Any) -> Array | None:
 def _clip_each_layer(changes: Any, _: Any) -> Weights:
     """Adafactor's limit of 1 on a change's RMS. optax's own would take a stack of layers as one weight."""
 
-    def clipped(change: Array, is_stacked: bool) -> Array:
-        rms = jnp.sqrt(jnp.square(change).mean(tuple(range(is_stacked, change.ndim)), keepdims=True))
+    def clipped(change: Array, stacked: bool) -> Array:
+        rms = jnp.sqrt(jnp.square(change).mean(tuple(range(stacked, change.ndim)), keepdims=True))
         return change / jnp.maximum(rms, 1)
 
-    return {name: clipped(change, name.startswith(LAYERS)) for name, change in changes.items()}
+    return {name: clipped(change, is_stacked(name)) for name, change in changes.items()}
 
 
 def _matrices(weights: Weights) -> dict[str, bool]:
-    return {name: weight.ndim - name.startswith(LAYERS) >= 2 for name, weight in weights.items()}
+    return {name: weight.ndim - is_stacked(name) >= 2 for name, weight in weights.items()}

@@ -11,7 +11,7 @@ import optax
 from jax import Array
 
 from kithara_lite.models.network import Batch, Network, Weights
-from kithara_lite.models.precision import true_products
+from kithara_lite.models.precision import matmul_precision
 from kithara_lite.parallel.sharding import replicated, shardings_of
 from kithara_lite.training.batch_shape import BatchShape
 from kithara_lite.training.objectives import Forward, Objective, Sums
@@ -160,7 +160,7 @@ class TrainStep:
             donate_argnums=0,
             compiler_options=self.network.compiler_options() | dict(self.compiler_options),
         )
-        with true_products(self.network.precision, mesh):
+        with matmul_precision(self.network.precision, mesh):
             return program.lower(
                 self.abstract_state, self.network.abstract_weights()[1], self.shape.abstract(), steps
             )

@@ -76,7 +76,6 @@ def test_a_value_gets_the_type_of_its_key_in_a_file_and_in_an_override(key, writ
         ("mesh: {zzz: 1}", "Choose from: data, fsdp, tensor."),
         ("train:\n  steps: 1\n  steps: 2", "line 4: steps is given twice (first at run.yaml, line 3)"),
         ("train: {steps: 1}\ntrain.steps: 2", "line 3: train.steps is given twice"),
-        ("lora:\n  targets: [v_prj]", "line 3: lora.targets: there is no layer v_prj. Did you mean v_proj?"),
         ("lora: {targets: all_linear}", "Did you mean all-linear?"),
         ("lora: {targets: q_proj}", "A list goes in brackets: [q_proj]."),
         ("lora:\n  # rank: 8", "line 2: lora is empty"),

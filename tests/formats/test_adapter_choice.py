@@ -3,13 +3,15 @@ import pytest
 from kithara_lite import Model, UserError
 from kithara_lite.config.loading import load_config
 from kithara_lite.formats.adapter_choice import lora_from_config
+from kithara_lite.formats.source import ModelSource
 
 
 def test_an_existing_adapter_keeps_its_shape_and_says_so(tmp_path, capsys):
     Model.from_preset("builtin:tiny", lora_rank=4).save_in_hf_format(tmp_path, only_save_adapters=True)
     config = {"model": {"name": "builtin:tiny", "adapter": str(tmp_path)}, "lora": {"dropout": 0.1}}
-    lora = lora_from_config(load_config(config))
+    spec = ModelSource("builtin:tiny").spec
+    lora = lora_from_config(load_config(config), spec)
     assert (lora.rank, lora.alpha, lora.targets, lora.dropout) == (4, 4, ("q_proj", "v_proj"), 0.1)
     assert "lora.rank is the adapter's own, 4" in capsys.readouterr().out
     with pytest.raises(UserError, match=r"lora\.rank is 8, but the adapter .* has 4"):
-        lora_from_config(load_config(config, {"lora.rank": 8}))
+        lora_from_config(load_config(config, {"lora.rank": 8}), spec)

@@ -57,7 +57,7 @@ def test_a_preset_that_is_none_of_our_families_is_refused_by_name(tmp_path, chan
 
 def test_without_the_extra_a_preset_can_be_planned_and_loading_names_the_extra(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "keras_hub", None)
-    assert preset(tmp_path).spec.mlp_size == 80
+    assert preset(tmp_path).spec.weights()["layers.mlp.up_proj.weight"].shape[1] == 80
     for source in (preset(tmp_path), ModelSource("gemma2_2b_en"), ModelSource("kaggle://keras/a/keras/b")):
         with pytest.raises(UserError, match=r"kithara-lite\[keras-hub\]"):
             source.fingerprint()

@@ -10,10 +10,8 @@ from safetensors.numpy import load_file, save_file
 
 from kithara_lite.errors import UserError
 from kithara_lite.formats import loading, tensors
-from kithara_lite.formats.checkpoint import tensor_names
 from kithara_lite.formats.random_model import write_random_model
 from kithara_lite.formats.source import ModelSource
-from kithara_lite.models.layout import base_weights
 from kithara_lite.ops.quantization import quantize
 from tests.support.exports import targets
 from tests.support.tiny_models import TINY_CONFIGS, tiny_model
@@ -24,7 +22,7 @@ EMBEDDING = "model.embed_tokens.weight"
 
 def load(folder, dtype=jnp.float32, **axes):
     source = ModelSource(folder)
-    wanted = targets(base_weights(source.spec), dtype, **axes)
+    wanted = targets(source.spec.weights(), dtype, **axes)
     return loading.load_weights(source, wanted), wanted
 
 
@@ -54,7 +52,8 @@ def test_each_device_gets_its_slice_of_a_sharded_checkpoint(
     weights, wanted = load(tmp_path, dtype, **axes)
     assert len(files) > 2
     for name, weight in weights.items():
-        expected = np.stack([stored[one] for one in tensor_names(name, weight.shape)]).reshape(weight.shape)
+        names = ModelSource(tmp_path).spec.weights()[name].tensors
+        expected = np.stack([stored[one] for one in names]).reshape(weight.shape)
         np.testing.assert_array_equal(weight, expected.astype(dtype), strict=True)
         assert weight.sharding == wanted[name].sharding
 
@@ -75,7 +74,7 @@ def test_the_host_never_holds_a_whole_large_stack(tmp_path, monkeypatch):
     monkeypatch.setattr(loading, "WHOLE_STACK_BYTES", 0)
     source = ModelSource(tiny_model(tmp_path, "mistral", intermediate_size=8192, num_hidden_layers=4))
     name, one_tensor = "layers.mlp.up_proj.weight", 8192 * 48 * 4
-    wanted = {name: targets(base_weights(source.spec))[name]}
+    wanted = {name: targets(source.spec.weights())[name]}
     loading.load_weights(source, wanted)  # compiles
     tracemalloc.start()
     loading.load_weights(source, wanted)

@@ -9,7 +9,6 @@ from kithara_lite.errors import UserError
 from kithara_lite.formats.loading import load_adapter
 from kithara_lite.formats.peft import read_adapter_spec
 from kithara_lite.formats.source import ModelSource
-from kithara_lite.models.layout import adapter_weights
 from kithara_lite.models.spec import LoraSpec
 from tests.support.exports import lora_export, targets
 from tests.support.tiny_models import tiny_model
@@ -25,8 +24,8 @@ def export(tmp_path_factory):
 def test_an_adapter_comes_back_as_it_left(export, tmp_path):
     export.write_adapter(tmp_path)
     assert read_adapter_spec(str(tmp_path)) == LORA
-    wanted = targets(adapter_weights(export.source.spec, LORA))
-    loaded = load_adapter(str(tmp_path), wanted)
+    wanted = targets(export.source.spec.weights(LORA))
+    loaded = load_adapter(str(tmp_path), wanted, export.source)
     jax.tree.map(np.testing.assert_array_equal, loaded, export.trained)
     assert all(loaded[name].sharding == wanted[name].sharding for name in wanted)
     stored = load_file(tmp_path / "adapter_model.safetensors")
@@ -73,7 +72,7 @@ def test_an_adapter_of_another_model_is_refused(export, tmp_path, change, messag
     export.write_adapter(tmp_path / "adapter")
     other = ModelSource(tiny_model(tmp_path / "other", **change))
     with pytest.raises(UserError, match=message):
-        load_adapter(str(tmp_path / "adapter"), targets(adapter_weights(other.spec, LORA)), other)
+        load_adapter(str(tmp_path / "adapter"), targets(other.spec.weights(LORA)), other)
 
 
 def test_a_pickled_adapter_is_never_read(export, tmp_path):

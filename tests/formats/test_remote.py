@@ -232,12 +232,11 @@ address, host, out = sys.argv[1:]
 jax.distributed.initialize(address, 2, int(host))
 from kithara_lite.formats import loading
 from kithara_lite.formats.source import ModelSource
-from kithara_lite.models.layout import base_weights
 from kithara_lite.formats.export import Export
 from tests.support.exports import targets
 loading.WHOLE_STACK_BYTES = 100_000
 source = ModelSource("acme/open")
-wanted = targets(base_weights(source.spec), fsdp=2, tensor=2)
+wanted = targets(source.spec.weights(), fsdp=2, tensor=2)
 weights = loading.load_weights(source, wanted)
 assert all(weights[name].sharding == wanted[name].sharding for name in wanted)
 Export(source, weights, None, source.tokenizer()).write_model(out, "float32")

@@ -109,9 +109,10 @@ def test_the_fingerprint_tells_models_apart_but_not_places(model, tmp_path):
 
 def test_a_switch_for_a_new_family_changes_no_fingerprint(model):
     source = ModelSource(model)
+    source.spec = dataclasses.replace(source.spec, family="later")
     before = source.fingerprint()
     later = dataclasses.make_dataclass("Later", [("experts", int, 1)], bases=(ModelSpec,), frozen=True)
-    source.spec = later(**vars(source.spec))
+    source.spec = later(**{one.name: getattr(source.spec, one.name) for one in dataclasses.fields(ModelSpec)})
     assert source.fingerprint() == before
     source.spec = dataclasses.replace(source.spec, experts=8)
     assert source.fingerprint() != before
@@ -129,9 +130,10 @@ def test_new_tokens_take_spare_rows_and_no_more(tmp_path):
         ModelSource(folder, new_tokens=["<a>", "<b>"]).tokenizer()
 
 
-def test_reading_a_model_s_shape_imports_nothing_heavy():
+def test_reading_a_model_s_shape_touches_no_device():
     script = (
         "import sys, kithara_lite.formats.peft as peft; peft.ModelSource('builtin:tiny').fingerprint();"
-        "assert not {'jax', 'keras', 'transformers'} & set(sys.modules)"
+        "assert not {'optax', 'transformers'} & set(sys.modules);"
+        "assert not sys.modules['jax._src.xla_bridge'].backends_are_initialized()"
     )
     subprocess.run([sys.executable, "-c", script], check=True)

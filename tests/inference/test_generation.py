@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 from kithara_lite import Model, UserError
-from kithara_lite.inference.generation import _generate
+from kithara_lite.inference.engine import _generate
 from kithara_lite.inference.sampling import allowed_logits, choose_sampling, next_tokens
 from tests.support.compiler import hasty_compiler  # noqa: F401
 from tests.support.tiny_models import tiny_model

@@ -12,7 +12,6 @@ from kithara_lite.errors import UserError
 from kithara_lite.models.adapter import untrained_tokens
 from kithara_lite.models.decoder import Decoder
 from kithara_lite.models.families import spec_from_config
-from kithara_lite.models.layers import abstract_layer
 from kithara_lite.parallel.mesh import build_mesh
 from tests.support.compiler import hasty_compiler  # noqa: F401
 from tests.support.tiny_models import TINY_CONFIGS, tiny_model
@@ -89,9 +88,8 @@ def test_quantized_weights_stay_close_and_sharded(folder):
 
 def test_a_huge_layer_is_built_without_allocating():
     spec = spec_from_config(TINY_CONFIGS["llama"] | {"hidden_size": 2**18, "intermediate_size": 2**20})
-    assert (
-        sum(math.prod(weight.shape) for weight in abstract_layer(spec, None, "float32").weights) > 8 * 10**11
-    )
+    ((layer, _),) = spec.stacks().values()
+    assert sum(math.prod(weight.shape) for weight in layer.weights) > 8 * 10**11
 
 
 def test_a_tensor_axis_must_divide_the_heads():
@@ -104,4 +102,5 @@ def test_untrained_rows_are_the_near_zero_ones_and_the_twins():
     table = np.random.default_rng(0).normal(size=(50, 32)).astype(np.float32)
     table[3] *= 1e-6
     table[5] = table[40] * 1.001
-    assert untrained_tokens(jnp.asarray(table), [1, 3, 5, 7]) == {3, 5}
+    spec = spec_from_config(TINY_CONFIGS["gemma"])
+    assert untrained_tokens(spec, {"embed_tokens.weight": jnp.asarray(table)}, [1, 3, 5, 7]) == {3, 5}

@@ -5,7 +5,7 @@ import pytest
 
 from kithara_lite.errors import UserError
 from kithara_lite.models.families import FAMILIES, UnknownFamily, portable_config, spec_from_config
-from kithara_lite.models.layout import base_weights
+from kithara_lite.models.stored import flat_fields
 from tests.support.tiny_models import TINY_CONFIGS
 
 SIZES = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
@@ -32,16 +32,16 @@ def test_every_family_has_a_tiny_model():
 @pytest.mark.parametrize(("family", "sizes", "kv_heads", "others", "count"), PUBLISHED)
 def test_published_models_have_their_published_size(family, sizes, kv_heads, others, count):
     config = dict(zip(SIZES, sizes, strict=True), model_type=family, num_key_value_heads=kv_heads, **others)
-    assert sum(weight.size for weight in base_weights(spec_from_config(config)).values()) == count
+    assert sum(weight.size for weight in spec_from_config(config).weights().values()) == count
 
 
 def test_constants_come_from_the_config():
-    gemma2 = spec("gemma2")
-    assert (gemma2.norm_eps, gemma2.attention_cap, gemma2.logit_cap) == (3e-3, 2.5, 3.5)
-    assert (gemma2.query_scale, gemma2.embedding_scale) == (10**-0.5, math.sqrt(48))
-    assert spec("gemma2", attn_logit_softcapping=None).attention_cap is None
-    assert spec("gemma").activation == "gelu_tanh"
-    assert spec("llama", hidden_act="gelu").activation == "gelu"
+    gemma2 = flat_fields(spec("gemma2"))
+    assert (gemma2["norm_eps"], gemma2["attention_cap"], gemma2["logit_cap"]) == (3e-3, 2.5, 3.5)
+    assert (gemma2["query_scale"], gemma2["embedding_scale"]) == (10**-0.5, math.sqrt(48))
+    assert flat_fields(spec("gemma2", attn_logit_softcapping=None))["attention_cap"] is None
+    assert flat_fields(spec("gemma"))["activation"] == "gelu_tanh"
+    assert flat_fields(spec("llama", hidden_act="gelu"))["activation"] == "gelu"
 
 
 @pytest.mark.parametrize(

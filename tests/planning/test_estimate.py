@@ -22,7 +22,8 @@ GEMMA, LLAMA = "google/gemma-2-2b", "meta-llama/Llama-3.1-8B"
 
 def job_and_config(model, *overrides, devices=4):
     config = load_config({"model": {"name": model}}, overrides)
-    job = Job.from_config(config, spec_for_planning(config), lora_from_config(config))
+    spec = spec_for_planning(config)
+    job = Job.from_config(config, spec, lora_from_config(config, spec))
     return job.on(config.mesh, devices), config
 
 

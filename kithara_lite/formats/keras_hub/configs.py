@@ -4,7 +4,6 @@ The reference is what KerasHub 0.32 computes, which in places isn't what its arg
 """
 
 from collections.abc import Callable
-from dataclasses import fields, replace
 from typing import Any
 
 from kithara_lite.console import warn
@@ -13,6 +12,7 @@ from kithara_lite.models import rope_config
 from kithara_lite.models.families import UnknownFamily, portable_config, spec_from_config
 from kithara_lite.models.settings import Settings
 from kithara_lite.models.spec import ModelSpec
+from kithara_lite.models.stored import flat_fields
 
 _SIZES = {
     "vocabulary_size": "vocab_size",
@@ -31,7 +31,7 @@ _LLAMA3_ROPE = {
 _DEFAULTS = {"layer_norm_epsilon": 1e-6, "rope_max_wavelength": 10000, "query_head_dim_normalize": True}
 _QWEN_CONTEXT = 32768
 
-# What to look at in config.json when a ModelSpec field can't be expressed.
+# What to look at in config.json when one of `flat_fields` can't be expressed.
 _CONFIG_KEYS = {
     "head_size": "head_dim",
     "activation": "activation function",
@@ -66,11 +66,17 @@ def hugging_face_config(preset: dict[str, Any]) -> dict[str, Any]:
 def backbone_arguments(config: dict[str, Any]) -> tuple[str, dict[str, Any]]:
     """The backbone class and arguments for this model. Refuses a model that they can't express."""
     config, spec = portable_config(config), spec_from_config(config)
+    if spec.family not in _WRITERS:
+        raise UserError(
+            f"A {spec.family} model can't be written as a KerasHub preset; these can: {', '.join(_WRITERS)}. "
+            "Export it with --format merged instead."
+        )
     backbone, writer = _WRITERS[spec.family]
-    sizes = (spec.vocab_size, spec.hidden_size, spec.mlp_size, len(spec.layers), spec.heads, spec.kv_heads)
-    arguments = dict(zip(_SIZES, sizes, strict=True)) | writer(spec, config)
+    model = flat_fields(spec) | {"depth": len(spec.layers), "window": max(n.window or 0 for n in spec.layers)}
+    sizes = (model[key] for key in ("vocab_size", "hidden_size", "mlp_size", "depth", "heads", "kv_heads"))
+    arguments = dict(zip(_SIZES, sizes, strict=True)) | writer(model, config)
     expressed = spec_from_config(hugging_face_config({"class_name": backbone, "config": arguments}))
-    if lost := _differences(spec, replace(expressed, max_positions=spec.max_positions)):
+    if lost := _differences(spec, expressed):
         raise UserError(
             f"KerasHub's {backbone} can't express this model's {', '.join(lost)}, and would be another "
             "model. Export it with --format merged instead."
@@ -79,10 +85,10 @@ def backbone_arguments(config: dict[str, Any]) -> tuple[str, dict[str, Any]]:
 
 
 def _differences(ours: ModelSpec, theirs: ModelSpec) -> list[str]:
-    names = [one.name for one in fields(ours) if getattr(ours, one.name) != getattr(theirs, one.name)]
+    names = [name for name, value in flat_fields(ours).items() if value != flat_fields(theirs)[name]]
     if "head_size" in names:
         return [_CONFIG_KEYS["head_size"]]  # the query scale and RoPE only follow from it
-    lost = [_CONFIG_KEYS.get(name, name) for name in names if name != "layers"]
+    lost = [_CONFIG_KEYS.get(name, name) for name in names if name != "max_positions"]
     for part, key in (("window", "sliding_window"), ("rope", "RoPE (rope_theta, rope_scaling)")):
         if [getattr(one, part) for one in ours.layers] != [getattr(one, part) for one in theirs.layers]:
             lost.append(key)
@@ -178,46 +184,45 @@ def _read_gemma3(arguments: Settings, sizes: dict[str, int]) -> dict[str, Any]:
     return _read_later_gemma(arguments, sizes) | {"model_type": "gemma3_text", "rope_scaling": scaling}
 
 
-def _write_rope(spec: ModelSpec, config: dict[str, Any]) -> dict[str, Any]:
-    return {"layer_norm_epsilon": spec.norm_eps, "rope_max_wavelength": config["rope_theta"]}
+def _write_rope(model: dict[str, Any], config: dict[str, Any]) -> dict[str, Any]:
+    return {"layer_norm_epsilon": model["norm_eps"], "rope_max_wavelength": config["rope_theta"]}
 
 
-def _write_llama(spec: ModelSpec, config: dict[str, Any]) -> dict[str, Any]:
-    arguments, scaling = _write_rope(spec, config), config["rope_scaling"] or {}
+def _write_llama(model: dict[str, Any], config: dict[str, Any]) -> dict[str, Any]:
+    arguments, scaling = _write_rope(model, config), config["rope_scaling"] or {}
     if scaling.get("rope_type") == "llama3":
         arguments |= {name: scaling[key] for name, key in _LLAMA3_ROPE.items()}
-    return arguments | {"tie_word_embeddings": spec.tied}
+    return arguments | {"tie_word_embeddings": model["tied"]}
 
 
-def _write_mistral(spec: ModelSpec, config: dict[str, Any]) -> dict[str, Any]:
-    arguments = {"sliding_window": spec.layers[0].window, "head_dim": spec.head_size}
-    return arguments | _write_rope(spec, config) | {"rope_scaling_factor": _linear_factor(config)}
+def _write_mistral(model: dict[str, Any], config: dict[str, Any]) -> dict[str, Any]:
+    arguments = {"sliding_window": model["window"] or None, "head_dim": model["head_size"]}
+    return arguments | _write_rope(model, config) | {"rope_scaling_factor": _linear_factor(config)}
 
 
-def _write_qwen(spec: ModelSpec, config: dict[str, Any]) -> dict[str, Any]:
-    arguments = _write_rope(spec, config) | {"rope_scaling_factor": _linear_factor(config)}
-    if spec.qk_norm:
-        arguments |= {"head_dim": spec.head_size, "sliding_window_size": None}
-    return arguments | {"tie_word_embeddings": spec.tied}
+def _write_qwen(model: dict[str, Any], config: dict[str, Any]) -> dict[str, Any]:
+    arguments = _write_rope(model, config) | {"rope_scaling_factor": _linear_factor(config)}
+    if model["qk_norm"]:
+        arguments |= {"head_dim": model["head_size"], "sliding_window_size": None}
+    return arguments | {"tie_word_embeddings": model["tied"]}
 
 
-def _write_gemma(spec: ModelSpec, config: dict[str, Any]) -> dict[str, Any]:
-    window = max(layer.window or 0 for layer in spec.layers)
+def _write_gemma(model: dict[str, Any], config: dict[str, Any]) -> dict[str, Any]:
     return {
-        "head_dim": spec.head_size,
-        "intermediate_dim": 2 * spec.mlp_size,
-        "use_post_attention_norm": spec.post_norms,
-        "use_post_ffw_norm": spec.post_norms,
-        "attention_logit_soft_cap": spec.attention_cap,
-        "final_logit_soft_cap": spec.logit_cap,
-        "use_sliding_window_attention": window > 0,
-        "sliding_window_size": window or 4096,
+        "head_dim": model["head_size"],
+        "intermediate_dim": 2 * model["mlp_size"],
+        "use_post_attention_norm": model["post_norms"],
+        "use_post_ffw_norm": model["post_norms"],
+        "attention_logit_soft_cap": model["attention_cap"],
+        "final_logit_soft_cap": model["logit_cap"],
+        "use_sliding_window_attention": model["window"] > 0,
+        "sliding_window_size": model["window"] or 4096,
     }
 
 
-def _write_gemma3(spec: ModelSpec, config: dict[str, Any]) -> dict[str, Any]:
-    return _write_gemma(spec, config) | {
-        "intermediate_dim": spec.mlp_size,
+def _write_gemma3(model: dict[str, Any], config: dict[str, Any]) -> dict[str, Any]:
+    return _write_gemma(model, config) | {
+        "intermediate_dim": model["mlp_size"],
         "global_rope_scaling_factor": _linear_factor(config),
         "image_size": None,
     }
@@ -233,7 +238,7 @@ _READERS: dict[str, tuple[Callable[[Settings, dict[str, int]], dict[str, Any]], 
     "GemmaBackbone": (_read_gemma, {"sliding_window_size": 4096}),
     "Gemma3Backbone": (_read_gemma3, {"sliding_window_size": 1024, "use_query_key_norm": True}),
 }
-_WRITERS: dict[str, tuple[str, Callable[[ModelSpec, dict[str, Any]], dict[str, Any]]]] = {
+_WRITERS: dict[str, tuple[str, Callable[[dict[str, Any], dict[str, Any]], dict[str, Any]]]] = {
     "llama": ("LlamaBackbone", _write_llama),
     "mistral": ("MistralBackbone", _write_mistral),
     "qwen2": ("QwenBackbone", _write_qwen),

@@ -5,7 +5,6 @@ import json
 import os
 import re
 import shutil
-import tempfile
 from collections.abc import Callable, Iterator
 from functools import cached_property
 from pathlib import Path
@@ -14,6 +13,7 @@ from typing import Any
 import numpy as np
 from tokenizers import Tokenizer
 
+from kithara_lite import storage
 from kithara_lite.console import say, warn
 from kithara_lite.errors import UserError, suggest
 from kithara_lite.formats.checkpoint import checkpoint_shapes
@@ -54,8 +54,7 @@ class PresetFolder(Folder):
         return self._whole()
 
     def _download(self, name: str) -> None:
-        self.path.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=self.path) as partial:
+        with storage.draft(self.path) as partial:
             if name == _CONFIG:
                 Path(partial, name).write_text(json.dumps(self._config))
             elif name == SINGLE_FILE:
@@ -65,7 +64,7 @@ class PresetFolder(Folder):
             else:
                 self._convert_tokenizer(Path(partial))
             for made in os.listdir(partial):
-                os.replace(Path(partial, made), self.path / made)
+                storage.move(Path(partial, made), self.path / made)
 
     def _convert_weights(self, path: Path) -> None:
         keras_hub, spec, files = weights.import_keras_hub(), spec_from_config(self._config), self._files

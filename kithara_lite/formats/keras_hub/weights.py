@@ -77,7 +77,7 @@ def assign_tensors(backbone: Any, spec: ModelSpec, tensors: Iterator[np.ndarray]
         variable = variables[name]
         values = cast(name, next(tensors) * _gain(name, spec), shape, variable.dtype)
         if _has_heads_first(name, spec):
-            variable.assign(values.reshape(-1, spec.head_size, spec.hidden_size).swapaxes(1, 2))
+            variable.assign(values.reshape(variable.shape[0], -1, spec.hidden_size).swapaxes(1, 2))
         else:
             variable.assign((values.T if _is_kernel(name, shape) else values).reshape(variable.shape))
 
@@ -85,7 +85,7 @@ def assign_tensors(backbone: Any, spec: ModelSpec, tensors: Iterator[np.ndarray]
 def _gain(name: str, spec: ModelSpec) -> float:
     """KerasHub's Qwen 3 fixes the epsilon of its query and key norms. Scaling their input makes up for it."""
     feeds_such_a_norm = spec.family == "qwen3" and name.endswith(("q_proj.weight", "k_proj.weight"))
-    return math.sqrt(_QWEN3_HEAD_NORM_EPS / spec.norm_eps) if feeds_such_a_norm else 1.0
+    return math.sqrt(_QWEN3_HEAD_NORM_EPS / spec.norm.eps) if feeds_such_a_norm else 1.0
 
 
 def _is_kernel(name: str, shape: tuple[int, ...]) -> bool:
@@ -105,8 +105,7 @@ def _variables(backbone: Any, spec: ModelSpec) -> dict[str, Any]:
     found["model.norm.weight"] = backbone.layer_norm.weights[0]
     if not spec.tied:
         found["lm_head.weight"] = backbone.token_embedding.reverse_embeddings
-    before_mlp = "pre_feedforward_layernorm" if spec.post_norms else "post_attention_layernorm"
-    modules = _MODULES | {"pre_ffw_norm": before_mlp}
+    modules = _MODULES | {"pre_ffw_norm": spec.layers[0].blocks.branches[1].before}
     for index, layer in enumerate(backbone.transformer_layers):
         for variable in layer.weights:
             owner, role = variable.path.split("/")[-2:]

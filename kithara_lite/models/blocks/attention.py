@@ -1,0 +1,83 @@
+"""Causal self-attention with grouped key heads, RoPE and a KV cache."""
+
+import math
+from collections import Counter
+from dataclasses import replace
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.ad_checkpoint import checkpoint_name
+
+from kithara_lite.models.blocks.base import Block, Context
+from kithara_lite.models.blocks.basic import Linear, RMSNorm
+from kithara_lite.ops.blockwise_attention import MASKED
+from kithara_lite.ops.rope import rotate
+
+
+class SelfAttention(Block):
+    heads: int
+    kv_heads: int
+    head_size: int
+    query_scale: float
+    qkv_bias: bool = False
+    output_bias: bool = False
+    qk_norm: RMSNorm | None = None
+    cap: float | None = None
+
+    def build(self, width: int) -> None:
+        sizes = {"q": self.heads, "k": self.kv_heads, "v": self.kv_heads}
+        sizes = {name: heads * self.head_size for name, heads in sizes.items()}
+        if norm := self.qk_norm and replace(self.qk_norm, axis=None):
+            self.q_norm, self.k_norm = (self.add_part(f"{name}_norm", norm, self.head_size) for name in "qk")
+        self.projections = [
+            self.add_part(f"{name}_proj", Linear(size, ("heads", "hidden"), self.qkv_bias), width)
+            for name, size in sizes.items()
+        ]
+        self.o = self.add_part("o_proj", Linear(width, ("hidden", "heads"), self.output_bias), sizes["q"])
+        cache = (1, self.kv_heads, 1, self.head_size), ("rows", "heads", "slots", None)
+        self.keys, self.values = self.declare_state("keys", *cache), self.declare_state("values", *cache)
+
+    def call(self, x: Array, context: Context) -> Array:
+        rows, length, _ = x.shape
+        flat = (projection(x, context=context) for projection in self.projections)
+        q, k, v = (one.reshape(rows, length, -1, self.head_size).swapaxes(1, 2) for one in flat)
+        if self.qk_norm:  # the norm's gradient needs its input, so that is the thing to keep
+            q, k, v = checkpoint_name((q, k, v), "qkv")
+        q = rotate(self.q_norm(q) if self.qk_norm else q, context.rope, self.query_scale)
+        k = rotate(self.k_norm(k) if self.qk_norm else k, context.rope)
+        if not self.qk_norm:
+            q, k, v = checkpoint_name((q, k, v), "qkv")
+        mixed = self._attend(q, k, v, context).swapaxes(1, 2).reshape(rows, length, -1)
+        return self.o(mixed, context=context)
+
+    def flops(self, keys: float) -> float:
+        return super().flops(keys) + 12 * self.heads * self.head_size * keys
+
+    def kept(self, tensor: int, lanes: int) -> Counter[str]:
+        heads = self.heads // tensor
+        all_heads = heads + 2 * self.kv_heads // math.gcd(self.kv_heads, tensor)
+        padded = math.ceil(self.head_size / lanes) * lanes
+        own = Counter(attention=heads * padded, qkv=all_heads * padded, logsumexp=heads * lanes)
+        return super().kept(tensor, lanes) + own + Counter(working=2 * all_heads * self.head_size)
+
+    def _attend(self, q: Array, k: Array, v: Array, context: Context) -> Array:
+        """Each is [rows, its heads, seq, head_size]."""
+        state, slot = context.state, context.slot
+        if state:
+            state.write(self.keys, k, start := (0, 0, 0 if slot is None else slot, 0))
+            state.write(self.values, v, start)
+        if state is None or slot is None:
+            kernel = partial(replace(context.attention, cap=self.cap), segments=context.segments)
+            choices = [partial(kernel, window=window) for window in context.windows]
+            return jax.lax.switch(context.window_choice, choices, q, k, v)
+        slots = np.arange(context.segments.shape[1])
+        window = jnp.array([window or len(slots) for window in context.windows])[context.window_choice]
+        visible = (context.segments > 0) & (slots > slot - window)
+        grouped = q.reshape(len(q), self.kv_heads, -1, self.head_size)
+        scores = jnp.einsum("rhgd,rhsd->rhgs", grouped, state[self.keys], preferred_element_type=jnp.float32)
+        scores = scores if self.cap is None else self.cap * jnp.tanh(scores / self.cap)
+        weights = jax.nn.softmax(jnp.where(visible[:, None, None], scores, MASKED))
+        return jnp.einsum("rhgs,rhsd->rhgd", weights.astype(v.dtype), state[self.values]).reshape(q.shape)

@@ -1,0 +1,158 @@
+"""What every block is: its settings, its weights and decoding state, its forward pass and its cost."""
+
+import functools
+import math
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any, Self, TypeVar, dataclass_transform
+
+import jax
+from jax import Array
+
+from kithara_lite.models.keras_backend import keras
+from kithara_lite.ops.attention import Attention
+from kithara_lite.parallel.sharding import Axes, constrained
+
+if TYPE_CHECKING:
+    from kithara_lite.models.spec import LoraSpec
+
+B = TypeVar("B", bound="Block")
+
+
+@dataclass(frozen=True)
+class WeightInfo:
+    shape: tuple[int, ...]
+    axes: Axes  # logical names, which parallel/sharding.py maps to the mesh
+    in_adapter: bool = False
+    gathers_late: bool = False  # when memory is tight it stays sharded, and its block calls context.gather
+    tensors: tuple[str, ...] = ()  # its name in a checkpoint; for a stack, one for each layer
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def is_stacked(self) -> bool:
+        return self.axes[0] == "layer"
+
+    @property
+    def is_layer_matrix(self) -> bool:
+        return self.is_stacked and len(self.shape) == 3
+
+
+@dataclass
+class LayerState:
+    """One layer's part of the stacked decoding state. Writes are in place, so a step copies no cache."""
+
+    stacks: dict[str, Array]
+    index: Array
+
+    def __getitem__(self, name: str) -> Array:
+        return self.stacks[name][self.index]
+
+    def write(self, name: str, value: Array, start: tuple[Array | int, ...]) -> None:
+        self.stacks[name] = jax.lax.dynamic_update_slice(self.stacks[name], value[None], (self.index, *start))
+
+
+@dataclass(frozen=True)
+class Context:
+    """What a block may need besides its input and its weights."""
+
+    attention: Attention  # the kernel, which knows the mesh
+    positions: Array  # [rows, seq]
+    segments: Array  # [rows, seq], 0 for padding. In decode [rows, slots], 1 for the row's tokens so far
+    dropout_keys: Array | None = None  # one a row, so that a row's noise doesn't depend on the mesh
+    slot: Array | None = None  # in decode, where the one new token goes
+    # The stack sets the rest for each layer.
+    state: LayerState | None = None  # in prefill and decode
+    rope: Any = None  # from ops.rope.rope_table
+    windows: tuple[int | None, ...] = ()  # the stack's, since a kernel's window is fixed when it is built
+    window_choice: Any = None
+    gather: Callable[[Array, Axes], Array] | None = None
+
+    def shard(self, x: Array, *axes: str | None) -> Array:
+        """Give an activation its logical axes."""
+        return constrained(x, axes, self.attention.mesh)
+
+
+@dataclass(frozen=True)
+class Site:
+    """Where a block is built, and what the blocks there have declared, by name."""
+
+    lora: "LoraSpec | None"
+    dtype: str
+    path: str = ""
+    variables: dict[str, keras.Variable] = field(default_factory=dict)
+    weights: dict[str, WeightInfo] = field(default_factory=dict)
+    state: dict[str, WeightInfo] = field(default_factory=dict)
+
+
+@dataclass_transform()
+class Block(keras.layers.Layer):
+    """A subclass is a dataclass of its settings, with `build(width)` and `call(x, context)`.
+
+    x and the result are [rows, seq, width]. A block holds no values: `apply` lends it one layer's.
+    """
+
+    site: Site
+
+    def __init_subclass__(cls) -> None:
+        dataclass(unsafe_hash=True)(cls)
+
+    def __post_init__(self) -> None:
+        keras.layers.Layer.__init__(self, name="block", autocast=False)
+        self.parts: list[Block] = []
+
+    def declare(
+        self, name: str, shape: tuple[int, ...], axes: Axes, dtype: str | None = None, **flags: Any
+    ) -> keras.Variable:
+        """A weight, named and shaped as checkpoints have it. It comes in the compute type, or in `dtype`."""
+        variable = self.add_weight(shape, "zeros", dtype or self.site.dtype, autocast=False, name=name)
+        self.site.variables[self.site.path + name] = variable
+        self.site.weights[self.site.path + name] = WeightInfo(shape, axes, **flags)
+        return variable
+
+    def declare_state(self, name: str, shape: tuple[int, ...], axes: Axes) -> str:
+        """Decoding state, at first zero, and its key in `context.state`. Give "rows" and "slots" size 1."""
+        self.site.state[self.site.path + name] = WeightInfo(shape, axes)
+        return self.site.path + name
+
+    def add_part(self, name: str, block: B, width: int) -> B:
+        """A block inside this one, whose weights' names start with `name`."""
+        self.parts.append(part := block._built_at(replace(self.site, path=f"{self.site.path}{name}."), width))
+        return part
+
+    def flops(self, keys: float) -> float:
+        """Of an update, for a token that sees this many keys, without recomputation."""
+        return sum(part.flops(keys) for part in self.parts)
+
+    def kept(self, tensor: int, lanes: int) -> Counter[str]:
+        """A token's numbers on one of `tensor` devices, which pad a last axis to `lanes`: under each name of
+        models/remat.py, and under "working" those that the backward pass has alive at once, as read from
+        compiled steps."""
+        return sum((part.kept(tensor, lanes) for part in self.parts), Counter())
+
+    def apply(self, weights: Mapping[str, Any], x: Array, context: Context | None = None) -> Array:
+        values = [(variable, weights[name]) for name, variable in self.site.variables.items()]
+        with keras.StatelessScope(values, initialize_variables=False):
+            return self(x, context=context)
+
+    def walk(self) -> Iterator["Block"]:
+        yield self
+        for part in self.parts:
+            yield from part.walk()
+
+    def _built_at(self, site: Site, width: int) -> Self:
+        copy = replace(self)  # type: ignore[type-var]
+        copy.site = site
+        copy.build(width)
+        return copy
+
+
+@functools.cache
+def built(block: B, width: int, lora: "LoraSpec | None" = None, dtype: str = "float32", path: str = "") -> B:
+    """A copy of the block, built under `eval_shape`, where its variables allocate nothing."""
+    made = []
+    jax.eval_shape(lambda: made.append(block._built_at(Site(lora, dtype, path), width)))
+    return made[0]

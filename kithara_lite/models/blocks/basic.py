@@ -1,0 +1,104 @@
+"""The smallest blocks: a projection with its LoRA, a norm, and a table with a row for each token."""
+
+import zlib
+from collections import Counter
+from collections.abc import Mapping
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.ad_checkpoint import checkpoint_name
+
+from kithara_lite.models.blocks.base import Block, Context
+from kithara_lite.parallel.mesh import first_device
+
+
+class Linear(Block):
+    """`x @ W.T + b`, and with LoRA `+ scale * (x @ A.T) @ B.T`, which never forms the product BA."""
+
+    outputs: int
+    axes: tuple[str | None, str | None]  # of W: outputs, inputs
+    has_bias: bool = False
+    gathers_late: bool = False
+
+    def build(self, width: int) -> None:
+        self.weight = self.declare("weight", (self.outputs, width), self.axes, gathers_late=self.gathers_late)
+        self.bias = self.declare("bias", (self.outputs,), self.axes[:1]) if self.has_bias else None
+        self.target, lora = self.site.path.split(".")[-2], self.site.lora
+        self.lora = lora if lora and self.target in lora.targets else None
+        if self.lora:
+            rank, (outer, inner) = self.lora.rank, self.axes
+            self.lora_a = self.declare("lora_A", (rank, width), ("rank", inner), in_adapter=True)
+            self.lora_b = self.declare("lora_B", (self.outputs, rank), (outer, "rank"), in_adapter=True)
+
+    def call(self, x: Array, context: Context) -> Array:
+        product = _flat_product if first_device(context.attention.mesh).platform == "cpu" else _product
+        if self.gathers_late and (gather := context.gather):  # for the product, and again for its gradient
+            y = jax.checkpoint(lambda x, shard: product(x, gather(shard, self.axes)))(x, self.weight.value)
+        else:
+            y = product(x, self.weight.value)
+        if self.bias is not None:
+            y += self.bias.value
+        if self.lora:
+            if self.lora.dropout and context.dropout_keys is not None:
+                x = self._dropout(x, self.lora.dropout, context.dropout_keys)
+            narrow = product(x, self.lora_a.value) * self.lora.scale
+            y += product(checkpoint_name(narrow, "lora"), self.lora_b.value)
+        return context.shard(y, "rows", None, self.axes[0])
+
+    def flops(self, keys: float) -> float:
+        products = 2 if self.site.lora else 3  # a frozen matrix needs no gradient of its own
+        return 2 * products * self.outputs * self.weight.shape[1]
+
+    def kept(self, tensor: int, lanes: int) -> Counter[str]:
+        return Counter(lora=self.lora.rank if self.lora else 0)
+
+    def _dropout(self, x: Array, rate: float, keys: Array) -> Array:
+        number = zlib.crc32(self.site.path.removesuffix(".").encode())  # stored runs resume on this noise
+
+        def keep(key: Array) -> Array:
+            return jax.random.bernoulli(jax.random.fold_in(key, number), 1 - rate, x.shape[1:])
+
+        return jnp.where(jax.vmap(keep)(keys), x / (1 - rate), 0)
+
+
+class RMSNorm(Block):
+    eps: float
+    offset: float = 0.0  # Gemma's norms multiply by 1 + weight
+    axis: str | None = "hidden"
+
+    def build(self, width: int) -> None:
+        self.weight = self.declare("weight", (width,), (self.axis,), "float32")
+
+    def call(self, x: Array, context: Context | None = None) -> Array:
+        wide = x.astype(jnp.float32)
+        scale = jax.lax.rsqrt(jnp.square(wide).mean(-1, keepdims=True) + self.eps)
+        return (wide * scale * (self.offset + self.weight.value)).astype(x.dtype)
+
+
+class TokenTable(Block):
+    """The embedding or the head. ops/embedding.py and ops/loss.py use it whole, so it has no `call`."""
+
+    vocab_size: int
+
+    def build(self, width: int) -> None:
+        self.ids = np.array(self.site.lora.token_ids if self.site.lora else (), int)
+        self.table_name, self.rows_name = f"{self.site.path}weight", f"{self.site.path}rows"
+        self.declare("weight", (self.vocab_size, width), ("vocab", "hidden"))
+        if len(self.ids):
+            self.declare("rows", (len(self.ids), width), (None, "hidden"), in_adapter=True)
+
+    def values(self, weights: Mapping[str, Array]) -> Array:
+        """[vocab, hidden], with any trained rows in place."""
+        table = weights[self.table_name]
+        return table.astype(jnp.float32).at[self.ids].set(weights[self.rows_name]) if len(self.ids) else table
+
+
+def _product(x: Array, matrix: Array) -> Array:
+    return jnp.einsum("...i,oi->...o", x, matrix)
+
+
+def _flat_product(x: Array, matrix: Array) -> Array:
+    """For a matrix's gradient over two leading axes, XLA's CPU backend transposes x, which is very slow."""
+    return _product(x.reshape(-1, x.shape[-1]), matrix).reshape(*x.shape[:-1], -1)

@@ -1,0 +1,43 @@
+"""A decoder layer: blocks that each add their result to the residual stream."""
+
+from collections import Counter
+from dataclasses import dataclass
+
+from jax import Array
+from jax.ad_checkpoint import checkpoint_name
+
+from kithara_lite.models.blocks.base import Block, Context
+from kithara_lite.models.blocks.basic import RMSNorm
+
+
+@dataclass(frozen=True)
+class Branch:
+    """`x + after(block(before(x)))`. The block and its norms go by their names in a checkpoint's layer."""
+
+    name: str
+    block: Block
+    before: str | None
+    after: str | None = None
+
+
+class Layer(Block):
+    branches: tuple[Branch, ...]
+    norm: RMSNorm
+
+    def build(self, width: int) -> None:
+        names = [name for branch in self.branches for name in (branch.before, branch.after) if name]
+        self.width, self.norms = width, {name: self.add_part(name, self.norm, width) for name in names}
+        self.blocks = [self.add_part(branch.name, branch.block, width) for branch in self.branches]
+
+    def call(self, x: Array, context: Context) -> Array:
+        for branch, block in zip(self.branches, self.blocks, strict=True):
+            y = self.norms[branch.before](x) if branch.before else x
+            y = checkpoint_name(block(y, context=context), "residual")
+            y = self.norms[branch.after](y) if branch.after else y
+            x = x + y
+        return x
+
+    def kept(self, tensor: int, lanes: int) -> Counter[str]:
+        results = len(self.branches) - (self.branches[-1].after is None)  # no gradient needs a last addend
+        own = Counter(input=self.width, residual=results * self.width, working=6 * self.width)
+        return super().kept(tensor, lanes) + own

@@ -1,0 +1,95 @@
+"""The table of model families, and config.json in and out through it."""
+
+from importlib import import_module
+from typing import Any
+
+from kithara_lite.errors import UserError
+from kithara_lite.models.families.common import Family, Wrapper
+from kithara_lite.models.settings import Settings
+from kithara_lite.models.spec import ModelSpec
+
+# Each is a `model_type` of config.json, and the file here whose FAMILY reads it.
+_MODEL_TYPES = (
+    "llama",
+    "mistral",
+    "qwen2",
+    "qwen3",
+    "gemma",
+    "gemma2",
+    "gemma3_text",
+)
+FAMILIES: dict[str, Family] = {name: import_module(f"{__name__}.{name}").FAMILY for name in _MODEL_TYPES}
+
+# Keys that say nothing about the function from tokens to logits. Any other that is switched on is refused.
+_BOOKKEEPING = (
+    "_*", "*_version", "*_token_id", "*dtype", "*name_or_path", "unsloth*", "transformers.js_config",
+    "is_llama_config", "initializer_range", "pretraining_tp", "gradient_checkpointing", "use_cache",
+    "cache_implementation", "attn_implementation", "output_attentions", "output_hidden_states", "return_dict",
+    "id2label", "label2id", "is_decoder", "tokenizer_class", "max_sequence_length", "seq_length",
+    "*max_length", "do_sample", "temperature", "top_k", "top_p", "typical_p", "*_penalty", "num_beam*",
+    "num_return_sequences",
+)  # fmt: skip
+# A wrapper's own value of these stands for its text model's.
+_SHARED = ("bos_token_id", "eos_token_id", "pad_token_id", "tie_word_embeddings", "quantization_config")
+
+
+class UnknownFamily(UserError):
+    """The model may be sound, but it is none of the families that the decoder implements."""
+
+
+def spec_from_config(config: dict[str, Any]) -> ModelSpec:
+    """The decoder that transformers builds from this config.json. Refuses what the decoder would ignore."""
+    family, settings = _family_and_settings(config)
+    spec = family.read(settings)
+    if settings.get("is_causal") not in (None, True):
+        settings.refuse("is_causal", "the decoder is causal")
+    if settings.get("quantization_config"):
+        raise UserError(
+            "quantization_config is set, and quantized checkpoints can't be read. "
+            "Give the unquantized model, and set model.quantize to hold it in 8 or 4 bits."
+        )
+    for key in settings.unread(_BOOKKEEPING + family.leftovers):
+        settings.refuse(
+            key,
+            f"the {spec.family} decoder has no such option. "
+            "If the model does without it, remove the key in a local copy of the model",
+        )
+    return spec
+
+
+def wrapper_of(config: dict[str, Any]) -> Wrapper | None:
+    wrappers = (family.wrapper for family in FAMILIES.values() if family.wrapper)
+    return next((one for one in wrappers if one.model_type == config.get("model_type")), None)
+
+
+def portable_config(config: dict[str, Any]) -> dict[str, Any]:
+    """The text model's config.json, with the keys that transformers 4 and 5 and vLLM each need."""
+    family, settings = _family_and_settings(config)
+    portable = _text_config(config) | family.exported(settings)
+    portable.pop("auto_map", None)  # it names files of code, which no export has
+    tied = settings.flag("tie_word_embeddings")
+    return portable | {"architectures": [family.architecture], "tie_word_embeddings": tied}
+
+
+def _text_config(config: dict[str, Any]) -> dict[str, Any]:
+    if not (wrapper := wrapper_of(config)):
+        return config
+    outer = {key: config[key] for key in _SHARED if config.get(key) is not None}
+    inner = Settings(config, {}).mapping("text_config")
+    return inner | outer | {"model_type": wrapper.text_type, "architectures": None}
+
+
+def _family_and_settings(config: dict[str, Any]) -> tuple[Family, Settings]:
+    config = _text_config(config)
+    model_type, classes = config.get("model_type"), config.get("architectures")
+    if not isinstance(model_type, str) or model_type not in FAMILIES:
+        named = f" ({classes[0]})" if isinstance(classes, list) and classes else ""
+        raise UnknownFamily(
+            f"model_type {model_type!r}{named} is not a supported architecture. "
+            f"The families are {', '.join(FAMILIES)}."
+        )
+    family = FAMILIES[model_type]
+    settings = Settings(config, family.defaults)
+    if settings.get("architectures") not in (None, [], [family.architecture]):
+        settings.refuse("architectures", f"the only supported {model_type} model is {family.architecture}")
+    return family, settings

@@ -1,0 +1,133 @@
+"""What a family is, and the usual keys of config.json as blocks. `switches` are a block's other fields."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from kithara_lite.errors import UserError
+from kithara_lite.models.blocks.attention import SelfAttention
+from kithara_lite.models.blocks.basic import RMSNorm
+from kithara_lite.models.blocks.layer import Branch, Layer
+from kithara_lite.models.blocks.mlp import GatedMlp
+from kithara_lite.models.rope_config import (
+    FULL,
+    SLIDING,
+    Rope,
+    build_rope,
+    rope_parameters,
+    version_4_spelling,
+)
+from kithara_lite.models.settings import Settings
+from kithara_lite.models.spec import LayerKind, ModelSpec
+
+# What transformers assumes for a key that a Llama's config.json leaves out.
+DEFAULTS = {
+    "vocab_size": 32000, "hidden_size": 4096, "intermediate_size": 11008, "num_hidden_layers": 32,
+    "num_attention_heads": 32, "max_position_embeddings": 2048, "hidden_act": "silu", "rms_norm_eps": 1e-6,
+    "rope_theta": 10000.0,
+}  # fmt: skip
+_ACTIVATIONS = {"silu": "silu", "swish": "silu", "gelu": "gelu"}
+_ACTIVATIONS |= {"gelu_new": "gelu_tanh", "gelu_pytorch_tanh": "gelu_tanh"}
+
+
+@dataclass(frozen=True)
+class Wrapper:
+    """A checkpoint that holds the text model beside other towers, which are left out."""
+
+    model_type: str
+    text_type: str
+    text_module: str
+    other_modules: tuple[str, ...]
+
+    def text_name(self, tensor: str) -> str | None:
+        """A tensor's name in a checkpoint of the text model alone, if it is in one."""
+        is_other = tensor.removeprefix("model.").partition(".")[0] in self.other_modules
+        return None if is_other else tensor.replace(f"{self.text_module}.", "", 1)
+
+
+@dataclass(frozen=True)
+class Family:
+    architecture: str  # the transformers class
+    defaults: dict[str, Any]  # what transformers assumes for a key that config.json leaves out
+    read: Callable[[Settings], ModelSpec]  # a key that is switched on, and that this never reads, is refused
+    leftovers: tuple[str, ...] = ()  # keys in published configs that transformers ignores too
+    exported: Callable[[Settings], dict[str, Any]] = version_4_spelling  # keys to set in an export's config
+    wrapper: Wrapper | None = None
+
+
+def depth(settings: Settings) -> int:
+    return settings.count("num_hidden_layers", most=4096)
+
+
+def head_size(settings: Settings) -> int:
+    usual = settings.count("hidden_size") // settings.count("num_attention_heads")
+    if (size := settings.count("head_dim", usual, most=16384)) % 2:
+        raise UserError(f"head_dim is {size}, but RoPE needs an even number.")
+    return size
+
+
+def norm(settings: Settings, offset: float = 0.0) -> RMSNorm:
+    return RMSNorm(settings.number("rms_norm_eps"), offset)
+
+
+def attention(settings: Settings, bias_key: str | None = "attention_bias", **switches: Any) -> SelfAttention:
+    heads, size = settings.count("num_attention_heads"), head_size(settings)
+    if heads % (kv_heads := settings.count("num_key_value_heads", heads)):
+        settings.refuse("num_key_value_heads", f"must divide num_attention_heads, which is {heads}")
+    bias = settings.flag(bias_key) if bias_key else False
+    usual: dict[str, Any] = {"query_scale": size**-0.5, "qkv_bias": bias, "output_bias": bias}
+    return SelfAttention(heads, kv_heads, size, **usual | switches)
+
+
+def mlp(settings: Settings, activation_key: str = "hidden_act", **switches: Any) -> GatedMlp:
+    activation = _ACTIVATIONS[settings.choice(activation_key, _ACTIVATIONS)]
+    return GatedMlp(settings.count("intermediate_size"), activation, **switches)
+
+
+def layer(attention: SelfAttention, mlp: GatedMlp, norm: RMSNorm, **switches: Any) -> Layer:
+    """Llama's, with a norm before each block."""
+    first = Branch("self_attn", attention, "input_layernorm")
+    return Layer((first, Branch("mlp", mlp, "post_attention_layernorm")), norm, **switches)
+
+
+def windows(settings: Settings, slides: Callable[[int], Any]) -> list[int | None]:
+    """Each layer's: by `layer_types` if config.json has it, or else by `slides(its number)`."""
+    usual = [SLIDING if slides(number) else FULL for number in range(depth(settings))]
+    types = usual if settings.get("layer_types") is None else settings.get("layer_types")
+    if (
+        not isinstance(types, list)
+        or len(types) != len(usual)
+        or any(t not in (FULL, SLIDING) for t in types)
+    ):
+        settings.refuse("layer_types", f"must list {FULL} or {SLIDING} for each of the {len(usual)} layers")
+    settings.get("sliding_window")  # a known key, even where no layer slides
+    return [settings.count("sliding_window") if one == SLIDING else None for one in types]
+
+
+def ropes(settings: Settings, windows: list[int | None], local_base: str | None = None) -> list[Rope]:
+    """Each layer's. See `rope_parameters` for `local_base`."""
+    sizes = head_size(settings), settings.count("max_position_embeddings")
+    by_type = {name: build_rope(one, *sizes) for name, one in rope_parameters(settings, local_base).items()}
+    return [by_type[SLIDING if window else FULL] for window in windows]
+
+
+def model(
+    settings: Settings,
+    *pattern: Layer,
+    layer_windows: list[int | None] | None = None,
+    layer_ropes: list[Rope] | None = None,
+    **switches: Any,
+) -> ModelSpec:
+    """The layers of `pattern`, over and over. The last norm is like those of the first of them."""
+    layer_windows = layer_windows or [None] * depth(settings)
+    places = zip(layer_ropes or ropes(settings, layer_windows), layer_windows, strict=True)
+    usual: dict[str, Any] = {
+        "family": settings.get("model_type"),
+        "vocab_size": settings.count("vocab_size"),
+        "hidden_size": settings.count("hidden_size"),
+        "layers": tuple(LayerKind(pattern[n % len(pattern)], *place) for n, place in enumerate(places)),
+        "norm": pattern[0].norm,
+        "max_positions": settings.count("max_position_embeddings"),
+        "tied": settings.flag("tie_word_embeddings"),
+    }
+    return ModelSpec(**usual | switches)

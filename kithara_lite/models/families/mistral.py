@@ -1,0 +1,19 @@
+"""Mistral: Llama without biases, and with one window for all layers."""
+
+from kithara_lite.models.families import common
+from kithara_lite.models.settings import Settings
+from kithara_lite.models.spec import ModelSpec
+
+DEFAULTS = common.DEFAULTS | {
+    "intermediate_size": 14336, "num_key_value_heads": 8, "max_position_embeddings": 131072,
+    "sliding_window": 4096,
+}  # fmt: skip
+
+
+def read(settings: Settings) -> ModelSpec:
+    layer = common.layer(common.attention(settings, None), common.mlp(settings), common.norm(settings))
+    window = None if settings.get("sliding_window") is None else settings.count("sliding_window")
+    return common.model(settings, layer, layer_windows=[window] * common.depth(settings))
+
+
+FAMILY = common.Family("MistralForCausalLM", DEFAULTS, read)

@@ -1,0 +1,144 @@
+"""The layers, one after another: the one scan or unrolling, for training, prefill and decode."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from kithara_lite.models.blocks.base import Context, LayerState
+from kithara_lite.models.blocks.layer import Layer
+from kithara_lite.models.network import Weights
+from kithara_lite.models.remat import rematerialised
+from kithara_lite.models.rope_config import Rope
+from kithara_lite.models.spec import LoraSpec, ModelSpec
+from kithara_lite.ops.quantization import Quantized, dequantize
+from kithara_lite.ops.rope import rope_table
+from kithara_lite.parallel.sharding import Axes, by_rows, gathered
+
+State = dict[str, dict[str, Array]]  # for each stack, what its blocks have declared, [layers, rows, ...]
+
+
+@dataclass(frozen=True)
+class Stack:
+    spec: ModelSpec
+    lora: LoraSpec | None
+    dtype: np.dtype
+    remat: str = "none"
+    unrolled: bool = False
+    offloads_input: bool = False
+    gathers_late: bool = False  # for the weights that allow it
+    longest_example: int | None = None
+
+    def empty_state(self, rows: int, slots: int) -> State:
+        sizes: dict[str | None, int] = {"rows": rows, "slots": slots}
+        return {
+            prefix: {
+                name: jnp.zeros((len(numbers), *map(sizes.get, info.axes, info.shape)), self.dtype)
+                for name, info in layer.site.state.items()
+            }
+            for prefix, (layer, numbers) in self.spec.stacks().items()
+        }
+
+    def bound(self, weights: Weights, context: Context) -> Callable[[Array, State], tuple[Array, State]]:
+        """`(x, state) -> (x, state)` with x [rows, seq, hidden]. In training the state is empty."""
+        stacks = self.spec.stacks(self.lora, self.dtype.name)
+        members = {prefix: self._member(prefix, *stack, weights, context) for prefix, stack in stacks.items()}
+
+        def repeat(carry: tuple, inputs: list[tuple], group: dict[str, range]) -> tuple[tuple, None]:
+            for prefix, one in zip(group, inputs, strict=True):
+                carry = members[prefix][0](*carry, *one)
+            return carry, None
+
+        def run(*carry: Any) -> Any:
+            for group in self.spec.groups:
+                inputs = [members[prefix][1] for prefix in group]
+                carry, _ = (_unroll if self.unrolled else jax.lax.scan)(
+                    partial(repeat, group=group), carry, inputs
+                )
+            return carry
+
+        return run
+
+    def _member(
+        self, prefix: str, layer: Layer, numbers: range, weights: Weights, context: Context
+    ) -> tuple[Callable[..., tuple[Array, State]], tuple]:
+        """The function of one of a stack's layers, and its last four arguments for all of them, stacked."""
+        kinds, length = [self.spec.layers[number] for number in numbers], context.segments.shape[1]
+        windows, window_choices = _distinct([self._window(kind.window, length) for kind in kinds])
+        ropes, rope_choices = _distinct([kind.rope for kind in kinds])
+        tables = jnp.stack([_rope_table(rope, context) for rope in ropes])
+
+        def run(x: Array, state: State, own: Weights, number: Array, rope: Array, window: Array) -> tuple:
+            keys, mine = context.dropout_keys, None
+            if state:
+                mine = LayerState(dict(state[prefix]), (number - numbers.start) // numbers.step)
+            here = replace(
+                context,
+                dropout_keys=None if keys is None else jax.vmap(jax.random.fold_in, (0, None))(keys, number),
+                state=mine,
+                rope=tables[rope if len(ropes) > 1 else 0],
+                windows=windows,
+                window_choice=window,
+            )
+            x = self._call(layer, own, x, here)
+            return x, state | {prefix: mine.stacks} if mine else state
+
+        wrapped = rematerialised(run, self.remat, self.offloads_input, in_scan=not self.unrolled)
+        stacked = {name: weights[prefix + name] for name in layer.site.weights}
+        return wrapped, (stacked, np.array(numbers), rope_choices, window_choices)
+
+    def _call(self, layer: Layer, weights: Weights, x: Array, context: Context) -> Array:
+        """Weights cross the mesh in their smallest form."""
+        mesh = context.attention.mesh
+
+        def gather(part: Array, axes: Axes) -> Array:
+            # In decode, one token is far smaller than the weights, so they stay where they are.
+            return gathered(part, axes, mesh) if context.slot is None else part
+
+        def for_use(name: str, value: Any) -> Array:
+            info = layer.site.weights[name]
+            if info.gathers_late and self.gathers_late:
+                return value
+            if isinstance(value, Quantized):
+                return dequantize(jax.tree.map(partial(gather, axes=info.axes), value), self.dtype)
+            return gather(_narrowed(value, self.dtype) if value.ndim == 2 else value, info.axes)
+
+        ready = {name: for_use(name, value) for name, value in weights.items()}
+        context = replace(context, gather=gather if self.gathers_late else None)
+        return by_rows(layer.apply(ready, x, context), mesh)
+
+    def _window(self, window: int | None, row_length: int) -> int | None:
+        """No token sees past its own example, so the longest example is a window too."""
+        tightest = min(window or row_length, self.longest_example or row_length)
+        return tightest if tightest < row_length else None
+
+
+def _distinct(values: list[Any]) -> tuple[tuple[Any, ...], np.ndarray]:
+    """The distinct values, and which of them each one is."""
+    distinct = tuple(dict.fromkeys(values))
+    return distinct, np.array([distinct.index(value) for value in values])
+
+
+def _rope_table(rope: Rope, context: Context) -> Array:
+    return rope_table(context.positions, rope.frequencies, rope.amplitude)
+
+
+def _narrowed(matrix: Array, dtype: np.dtype) -> Array:
+    """Given a plain cast, XLA casts the whole stack before the scan, and holds that copy throughout."""
+    if matrix.dtype == jnp.float32 and dtype == jnp.bfloat16:
+        matrix = jax.lax.reduce_precision(matrix, exponent_bits=8, mantissa_bits=7)
+    return matrix.astype(dtype)
+
+
+def _unroll(step: Callable[..., Any], carry: Any, inputs: Any) -> tuple[Any, None]:
+    """As `jax.lax.scan`, with no loop left in the program."""
+    stacks, structure = jax.tree.flatten(inputs)
+    traced_once = jax.jit(step)
+    for one in zip(*(jnp.unstack(jnp.asarray(stack)) for stack in stacks), strict=True):
+        carry, _ = traced_once(carry, jax.tree.unflatten(structure, one))
+    return carry, None

@@ -1,0 +1,83 @@
+"""What checkpoints of format 1 hold of a model. Classes and fields may be renamed; nothing here may change.
+
+A weight has its Hugging Face name without `model.`, and Hugging Face's orientation. Equal layers are stacked:
+`layers.mlp.up_proj.weight[3]` is `model.layers.3.mlp.up_proj.weight`. Where layers differ, a stack also has
+its first layer's number, as in `layers.1.mlp.up_proj.weight`. An adapter adds `lora_A`, `lora_B` and `rows`.
+These names seed an adapter's first values and its dropout.
+"""
+
+import dataclasses
+import json
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from kithara_lite.models.spec import LoraSpec, ModelSpec
+
+STACK = "layers."
+_FIRST_FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "gemma", "gemma2", "gemma3_text")
+_FIRST_TARGETS = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
+_LEFT_OUT = {
+    "norm_offset": 0.0, "embedding_scale": 1.0, "post_norms": False, "qk_norm": False, "qkv_bias": False,
+    "output_bias": False, "mlp_bias": False, "attention_cap": None, "logit_cap": None, "window": None,
+    "amplitude": 1.0,
+}  # fmt: skip
+
+
+def is_stacked(name: str) -> bool:
+    """Whether this weight's first axis counts layers."""
+    return name.startswith(STACK)
+
+
+def in_target_order(names: Iterable[str]) -> tuple[str, ...]:
+    given = set(names)
+    return (*(name for name in _FIRST_TARGETS if name in given), *sorted(given.difference(_FIRST_TARGETS)))
+
+
+def lora_identity(lora: "LoraSpec | None") -> dict[str, Any]:
+    """Without the token ids: they follow from the rest, and finding them needs the weights."""
+    if lora is None:
+        return {}
+    shape = {"lora.rank": lora.rank, "lora.alpha": lora.alpha, "lora.targets": lora.targets}
+    return shape | {"lora.dropout": lora.dropout, "lora.rslora": lora.rslora}
+
+
+def flat_fields(spec: "ModelSpec") -> dict[str, Any]:
+    """A model of one of the first families, but for its layers' windows and RoPE."""
+    first, second = spec.layers[0].blocks.branches
+    attention, mlp = first.block, second.block
+    return {
+        "family": spec.family, "vocab_size": spec.vocab_size, "hidden_size": spec.hidden_size,
+        "mlp_size": mlp.size, "heads": attention.heads, "kv_heads": attention.kv_heads,
+        "head_size": attention.head_size, "max_positions": spec.max_positions, "activation": mlp.activation,
+        "norm_eps": spec.norm.eps, "query_scale": attention.query_scale, "tied": spec.tied,
+        "norm_offset": spec.norm.offset, "embedding_scale": spec.embedding_scale,
+        "post_norms": first.after is not None, "qk_norm": attention.qk_norm is not None,
+        "qkv_bias": attention.qkv_bias, "output_bias": attention.output_bias, "mlp_bias": mlp.has_bias,
+        "attention_cap": attention.cap, "logit_cap": spec.logit_cap,
+    }  # fmt: skip
+
+
+def architecture(spec: "ModelSpec") -> str:
+    """The text that a model's fingerprint starts from."""
+    if spec.family not in _FIRST_FAMILIES:
+        return _values(spec)
+    layers = [
+        _used(rope=_used(frequencies=one.rope.frequencies, amplitude=one.rope.amplitude), window=one.window)
+        for one in spec.layers
+    ]
+    return json.dumps(_used(**flat_fields(spec), layers=layers), sort_keys=True)
+
+
+def _used(**fields: Any) -> dict[str, Any]:
+    return {
+        name: value for name, value in fields.items() if value != _LEFT_OUT.get(name, dataclasses.MISSING)
+    }
+
+
+def _values(item: Any) -> str:
+    """No names and no defaults, so that renaming a field, or adding a switch, changes no fingerprint."""
+    if dataclasses.is_dataclass(item):
+        fields = [(getattr(item, one.name), one.default) for one in dataclasses.fields(item) if one.compare]
+        return f"{{{','.join(sorted(_values(value) for value, default in fields if value != default))}}}"
+    return f"[{','.join(map(_values, item))}]" if isinstance(item, tuple) else json.dumps(item)
