@@ -15,6 +15,7 @@ from kithara_lite.console import warn
 from kithara_lite.errors import UserError
 from kithara_lite.models.blocks.attention import SelfAttention
 from kithara_lite.models.blocks.base import Context, WeightInfo
+from kithara_lite.models.blocks.basic import scaled
 from kithara_lite.models.network import Batch, Weights
 from kithara_lite.models.precision import compute_dtype, resolve_precision
 from kithara_lite.models.remat import NARROW, unrolls
@@ -166,9 +167,8 @@ class Decoder:
         own = {
             name: gathered(weights[name], info.axes, self.mesh) for name, info in norm.site.weights.items()
         }
-        return DecoderPredictions(
-            head, norm.apply(own, x), self.spec.tables(self.lora)[-1].values(weights), batch
-        )
+        hidden = scaled(norm.apply(own, x), self.spec.logit_scale)
+        return DecoderPredictions(head, hidden, self.spec.tables(self.lora)[-1].values(weights), batch)
 
 
 def _choose_kernel(asked: str, platform: str, precision: str, is_capped: bool) -> str:

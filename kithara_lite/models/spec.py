@@ -35,6 +35,7 @@ class ModelSpec:
     max_positions: int
     tied: bool
     embedding_scale: float = 1.0
+    logit_scale: float = 1.0
     logit_cap: float | None = None
     overflows_float16: bool = field(default=False, compare=False)  # its activations pass 65,504
 

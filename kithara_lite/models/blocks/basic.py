@@ -95,6 +95,11 @@ class TokenTable(Block):
         return table.astype(jnp.float32).at[self.ids].set(weights[self.rows_name]) if len(self.ids) else table
 
 
+def scaled(x: Array, factor: float) -> Array:
+    """In 16 bits the factor itself would be rounded, the same way for every number."""
+    return x if factor == 1 else (x.astype(jnp.float32) * factor).astype(x.dtype)
+
+
 def _product(x: Array, matrix: Array) -> Array:
     return jnp.einsum("...i,oi->...o", x, matrix)
 
