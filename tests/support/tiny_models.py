@@ -55,6 +55,14 @@ _CHANGES = {
         "rope_scaling": {"rope_type": "linear", "factor": 3.0},
         "final_logit_softcapping": 4.5,
     },
+    "granite": {
+        "embedding_multiplier": 3.5,
+        "attention_multiplier": 0.4,
+        "residual_multiplier": 0.7,
+        "logits_scaling": 0.6,
+        "attention_bias": True,
+        "mlp_bias": True,
+    },
 }
 TINY_CONFIGS = {family: {"model_type": family} | _SHARED | changes for family, changes in _CHANGES.items()}
 

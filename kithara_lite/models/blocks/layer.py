@@ -7,7 +7,7 @@ from jax import Array
 from jax.ad_checkpoint import checkpoint_name
 
 from kithara_lite.models.blocks.base import Block, Context
-from kithara_lite.models.blocks.basic import RMSNorm
+from kithara_lite.models.blocks.basic import RMSNorm, scaled
 
 
 @dataclass(frozen=True)
@@ -23,6 +23,7 @@ class Branch:
 class Layer(Block):
     branches: tuple[Branch, ...]
     norm: RMSNorm
+    residual_scale: float = 1.0
 
     def build(self, width: int) -> None:
         names = [name for branch in self.branches for name in (branch.before, branch.after) if name]
@@ -34,7 +35,7 @@ class Layer(Block):
             y = self.norms[branch.before](x) if branch.before else x
             y = checkpoint_name(block(y, context=context), "residual")
             y = self.norms[branch.after](y) if branch.after else y
-            x = x + y
+            x = x + scaled(y, self.residual_scale)
         return x
 
     def kept(self, tensor: int, lanes: int) -> Counter[str]:

@@ -17,6 +17,7 @@ _MODEL_TYPES = (
     "gemma",
     "gemma2",
     "gemma3_text",
+    "granite",
 )
 FAMILIES: dict[str, Family] = {name: import_module(f"{__name__}.{name}").FAMILY for name in _MODEL_TYPES}
 
