@@ -19,6 +19,7 @@ PUBLISHED = [
     ("qwen2", (151936, 896, 4864, 24, 14), 2, {"tie_word_embeddings": True}, 494_032_768),
     ("qwen3", (151936, 1024, 3072, 28, 16), 8, {"tie_word_embeddings": True}, 596_049_920),
     ("granite", (49159, 4096, 12800, 40, 32), 8, {"tie_word_embeddings": True}, 8_170_864_640),
+    ("smollm3", (128256, 2048, 11008, 36, 16), 4, {"max_window_layers": 28}, 3_075_098_624),
 ]
 
 
@@ -125,6 +126,7 @@ def test_an_unknown_architecture_is_named_with_the_known_ones():
         ("gemma3_text", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
         ("gemma3_text", {"attn_logit_softcapping": 50.0}, "attn_logit_softcapping"),
         ("granite", {"logits_scaling": 0}, "logits_scaling"),
+        ("smollm3", {"no_rope_layers": [1, 0]}, "no_rope_layers"),
     ],
 )
 def test_what_the_decoder_would_ignore_is_refused_by_name(family, changes, named):

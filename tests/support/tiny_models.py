@@ -63,6 +63,13 @@ _CHANGES = {
         "attention_bias": True,
         "mlp_bias": True,
     },
+    "smollm3": {
+        "no_rope_layer_interval": 2,
+        "use_sliding_window": True,
+        "sliding_window": 8,
+        "attention_bias": True,
+        "mlp_bias": True,
+    },
 }
 TINY_CONFIGS = {family: {"model_type": family} | _SHARED | changes for family, changes in _CHANGES.items()}
 
