@@ -12,7 +12,7 @@ from jax import Array
 from jax.ad_checkpoint import checkpoint_name
 
 from kithara_lite.models.blocks.base import Block, Context
-from kithara_lite.models.blocks.basic import Linear, RMSNorm
+from kithara_lite.models.blocks.basic import Linear, RMSNorm, scaled
 from kithara_lite.ops.blockwise_attention import MASKED
 from kithara_lite.ops.rope import rotate
 
@@ -26,15 +26,17 @@ class SelfAttention(Block):
     output_bias: bool = False
     qk_norm: RMSNorm | None = None
     cap: float | None = None
+    fused: bool = False  # one matrix makes the queries, keys and values
 
     def build(self, width: int) -> None:
         sizes = {"q": self.heads, "k": self.kv_heads, "v": self.kv_heads}
         sizes = {name: heads * self.head_size for name, heads in sizes.items()}
         if norm := self.qk_norm and replace(self.qk_norm, axis=None):
             self.q_norm, self.k_norm = (self.add_part(f"{name}_norm", norm, self.head_size) for name in "qk")
+        self.borders = (sizes["q"], sizes["q"] + sizes["k"])
         self.projections = [
             self.add_part(f"{name}_proj", Linear(size, ("heads", "hidden"), self.qkv_bias), width)
-            for name, size in sizes.items()
+            for name, size in ({"qkv": sum(sizes.values())} if self.fused else sizes).items()
         ]
         self.o = self.add_part("o_proj", Linear(width, ("hidden", "heads"), self.output_bias), sizes["q"])
         cache = (1, self.kv_heads, 1, self.head_size), ("rows", "heads", "slots", None)
@@ -43,11 +45,12 @@ class SelfAttention(Block):
     def call(self, x: Array, context: Context) -> Array:
         rows, length, _ = x.shape
         flat = (projection(x, context=context) for projection in self.projections)
-        q, k, v = (one.reshape(rows, length, -1, self.head_size).swapaxes(1, 2) for one in flat)
+        parts = jnp.split(next(flat), self.borders, axis=-1) if self.fused else flat
+        q, k, v = (one.reshape(rows, length, -1, self.head_size).swapaxes(1, 2) for one in parts)
         if self.qk_norm:  # the norm's gradient needs its input, so that is the thing to keep
             q, k, v = checkpoint_name((q, k, v), "qkv")
-        q = rotate(self.q_norm(q) if self.qk_norm else q, context.rope, self.query_scale)
-        k = rotate(self.k_norm(k) if self.qk_norm else k, context.rope)
+        q = _rotated(self.q_norm(q) if self.qk_norm else q, context.rope, self.query_scale)
+        k = _rotated(self.k_norm(k) if self.qk_norm else k, context.rope)
         if not self.qk_norm:
             q, k, v = checkpoint_name((q, k, v), "qkv")
         mixed = self._attend(q, k, v, context).swapaxes(1, 2).reshape(rows, length, -1)
@@ -81,3 +84,10 @@ class SelfAttention(Block):
         scores = scores if self.cap is None else self.cap * jnp.tanh(scores / self.cap)
         weights = jax.nn.softmax(jnp.where(visible[:, None, None], scores, MASKED))
         return jnp.einsum("rhgs,rhsd->rhgd", weights.astype(v.dtype), state[self.values]).reshape(q.shape)
+
+
+def _rotated(x: Array, table: Array, scale: float = 1.0) -> Array:
+    """The channels that the table has no frequencies for are only scaled."""
+    if (size := 2 * table.shape[-1]) == x.shape[-1]:
+        return rotate(x, table, scale)
+    return jnp.concatenate([rotate(x[..., :size], table, scale), scaled(x[..., size:], scale)], axis=-1)

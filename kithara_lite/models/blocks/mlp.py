@@ -23,17 +23,23 @@ class GatedMlp(Block):
     size: int
     activation: str
     has_bias: bool = False
+    fused: bool = False  # one matrix, the gate's rows first
 
     def build(self, width: int) -> None:
         widening = partial(Linear, axes=("mlp", "hidden"), has_bias=self.has_bias)
-        # A LoRA run peaks in this block's gradient, with all of its matrices gathered. So one can wait.
-        self.gate = self.add_part("gate_proj", widening(self.size, gathers_late=True), width)
-        self.up = self.add_part("up_proj", widening(self.size), width)
+        if self.fused:
+            self.both = self.add_part("gate_up_proj", widening(2 * self.size), width)
+        else:  # a LoRA run peaks in this block's gradient, with all of its matrices gathered, so one waits
+            self.gate = self.add_part("gate_proj", widening(self.size, gathers_late=True), width)
+            self.up = self.add_part("up_proj", widening(self.size), width)
         self.down = self.add_part("down_proj", Linear(width, ("hidden", "mlp"), self.has_bias), self.size)
 
     def call(self, x: Array, context: Context) -> Array:
-        gate = checkpoint_name(self.gate(x, context=context), "gate")
-        up = checkpoint_name(self.up(x, context=context), "up")
+        if self.fused:
+            gate, up = jnp.split(self.both(x, context=context), 2, axis=-1)
+        else:
+            gate, up = self.gate(x, context=context), self.up(x, context=context)
+        gate, up = checkpoint_name(gate, "gate"), checkpoint_name(up, "up")
         gated = ACTIVATIONS[self.activation](gate.astype(jnp.float32)) * up
         return self.down(gated.astype(x.dtype), context=context)
 
