@@ -54,24 +54,27 @@ class Engine:
         decoder = self.network
         assert isinstance(decoder, Decoder)
         is_stop = np.isin(np.arange(decoder.spec.vocab_size), list(stop_ids))
-        room = _bucket(max(limits))
-        rows = _rows_at_once(decoder, len(prompts), _bucket(max(map(len, prompts))) + room)
-        by_length = sorted(range(len(prompts)), key=lambda index: len(prompts[index]))
-        answers: list[list[int]] = [[] for _ in prompts]
-        for first in range(0, len(prompts), rows):
-            chosen = by_length[first : first + rows]
-            width = _bucket(len(prompts[chosen[-1]]))
-            tokens = np.zeros((rows, width), np.int32)
-            starts, row_limits, numbers = np.zeros((3, rows), np.int32)  # spare rows keep a limit of 0
-            for row, index in enumerate(chosen):
-                starts[row], row_limits[row], numbers[row] = width - len(prompts[index]), limits[index], index
-                tokens[row, starts[row] :] = prompts[index]
-            request = (tokens, starts, row_limits, numbers, is_stop, sampling, np.uint32(seed))
-            with matmul_precision(decoder.precision, decoder.mesh):
-                new, lengths = jax.device_get(_generate(decoder, room, self.weights, *request))
-            for row, index in enumerate(chosen):
-                answers[index] = new[row, : lengths[row]].tolist()
-        return answers
+        texts = [list(prompt) for prompt in prompts]
+        ends = {number: len(text) + limits[number] for number, text in enumerate(texts)}
+        # A text that passes LongRoPE's short length changes from its start, so it is prefilled again.
+        switches = sorted({kind.rope.short_length for kind in decoder.spec.layers if kind.rope.short_length})
+        for longest in (*switches, max(ends.values())):
+            wanted = {number: min(end, longest + 1) - len(texts[number]) for number, end in ends.items()}
+            for numbers, room, rows in _batches(decoder, texts, wanted):
+                width = _bucket(len(texts[numbers[-1]]))
+                tokens, counts = np.zeros((rows, width), np.int32), np.zeros((4, rows), np.int32)
+                for row, number in enumerate(numbers):  # spare rows keep a limit of 0
+                    length = len(texts[number])
+                    counts[:, row] = width - length, wanted[number], number, length - len(prompts[number])
+                    tokens[row, width - length :] = texts[number]
+                request = (tokens, counts, is_stop, sampling, np.uint32(seed))
+                with matmul_precision(decoder.precision, decoder.mesh):
+                    new, lengths = jax.device_get(_generate(decoder, room, self.weights, *request))
+                for row, number in enumerate(numbers):
+                    texts[number] += new[row, : lengths[row]].tolist()
+                    if is_stop[texts[number][-1]]:
+                        ends[number] = 0
+        return [text[len(prompt) :] for prompt, text in zip(prompts, texts, strict=True)]
 
 
 def prefill(
@@ -105,19 +108,17 @@ def _generate(
     room: int,
     weights: Weights,
     tokens: Array,
-    starts: Array,
-    limits: Array,
-    numbers: Array,
+    counts: Array,
     is_stop: Array,
     sampling: Sampling | None,
     seed: Array,
 ) -> tuple[Array, Array]:
     """-> the new tokens [rows, room], and how many of each row's count."""
-    rows, width = tokens.shape
+    (rows, width), (starts, limits, numbers, earlier) = tokens.shape, counts
     row_keys = jax.vmap(jax.random.fold_in, (None, 0))(jax.random.key(seed), numbers)
 
     def emit(index: Array, logits: Array, new: Array, lengths: Array) -> tuple[Array, Array]:
-        chosen = next_tokens(logits, sampling, jax.vmap(jax.random.fold_in, (0, None))(row_keys, index))
+        chosen = next_tokens(logits, sampling, jax.vmap(jax.random.fold_in)(row_keys, earlier + index))
         lengths = jnp.where(is_stop[chosen], jnp.minimum(lengths, index + 1), lengths)
         return new.at[:, index].set(chosen), lengths
 
@@ -138,8 +139,16 @@ def _bucket(size: int, smallest: int = SMALLEST_BUCKET) -> int:
     return max(smallest, 1 << (size - 1).bit_length())
 
 
-def _rows_at_once(decoder: Decoder, prompts: int, slots: int) -> int:
-    state, shards = jax.eval_shape(lambda: decoder.empty_state(1, slots)), row_shards(decoder.mesh)
+def _batches(
+    decoder: Decoder, texts: list[list[int]], wanted: dict[int, int]
+) -> list[tuple[list[int], int, int]]:
+    """The texts that want tokens, the shortest first: a batch's numbers, its room for tokens and its rows."""
+    numbers = sorted((number for number in wanted if wanted[number] > 0), key=lambda one: len(texts[one]))
+    if not numbers:
+        return []
+    room, shards = _bucket(max(wanted.values())), row_shards(decoder.mesh)
+    state = jax.eval_shape(lambda: decoder.empty_state(1, _bucket(len(texts[numbers[-1]])) + room))
     row_bytes = sum(part.size * part.dtype.itemsize for part in jax.tree.leaves(state))
     fitting = max(1, min(MOST_ROWS_PER_DEVICE, STATE_BYTES_PER_DEVICE // max(row_bytes, 1)))
-    return shards * min(fitting, _bucket(math.ceil(prompts / shards), smallest=1))
+    rows = shards * min(fitting, _bucket(math.ceil(len(numbers) / shards), smallest=1))
+    return [(numbers[first : first + rows], room, rows) for first in range(0, len(numbers), rows)]

@@ -21,8 +21,11 @@ SLIDING = "sliding_attention"
 class Rope:
     """Rotary embedding, with any scaling already applied to the frequencies."""
 
-    frequencies: tuple[float, ...]  # radians a position, one for each pair of a head's channels
+    frequencies: tuple[float, ...]  # radians a position, one for each pair of a head's first channels
     amplitude: float = 1.0  # multiplies the sines and cosines
+    # LongRoPE: all of an example with more than `short_length` tokens takes other frequencies.
+    short_length: int | None = None
+    long_frequencies: tuple[float, ...] = ()
 
 
 def rope_parameters(settings: Settings, local_base: str | None = None) -> dict[str, dict[str, Any]]:
@@ -51,17 +54,20 @@ def version_4_spelling(settings: Settings, local_base: str | None = None) -> dic
     return {"rope_theta": base, "rope_scaling": None if scaling["rope_type"] == "default" else scaling}
 
 
+def base_powers(rope: Settings, channels: int) -> np.ndarray:
+    """Rounded to float32 where transformers rounds: at position 8,000 the last bit is half a milliradian."""
+    if rope.number("rope_theta") <= 1:
+        rope.refuse("rope_theta", "must be above 1")
+    exponents = np.arange(0, channels, 2, dtype=np.float32) / channels
+    return np.array([rope.number("rope_theta") ** float(one) for one in exponents], np.float32)
+
+
 def build_rope(parameters: dict[str, Any], head_size: int, max_positions: int) -> Rope:
     rope = Settings(parameters, {"truncate": True}, "RoPE's ")
     scale = _SCALINGS[rope.choice("rope_type", _SCALINGS)]
-    if rope.number("rope_theta") <= 1:
-        rope.refuse("rope_theta", "must be above 1")
     if rope.number("partial_rotary_factor", 1) != 1:
         rope.refuse("partial_rotary_factor", "this family rotates whole heads")
-    # Rounded to float32 where transformers rounds: at position 8,000 the last bit is half a milliradian.
-    exponents = np.arange(0, head_size, 2, dtype=np.float32) / head_size
-    plain = 1 / np.array([rope.number("rope_theta") ** float(one) for one in exponents], np.float32)
-    frequencies, amplitude = scale(rope, plain, max_positions)
+    frequencies, amplitude = scale(rope, 1 / base_powers(rope, head_size), max_positions)
     for key in rope.unread(harmless=("type", "finetuned")):
         rope.refuse(key, f"RoPE of type {parameters['rope_type']} would ignore it")
     return Rope(tuple(frequencies.astype(np.float32).tolist()), amplitude)

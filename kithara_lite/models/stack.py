@@ -125,7 +125,16 @@ def _distinct(values: list[Any]) -> tuple[tuple[Any, ...], np.ndarray]:
 
 
 def _rope_table(rope: Rope, context: Context) -> Array:
-    return rope_table(context.positions, rope.frequencies, rope.amplitude)
+    last, segments = context.positions, context.segments
+    table = partial(rope_table, context.positions, amplitude=rope.amplitude)
+    if rope.short_length is None:
+        return table(rope.frequencies)
+    if context.slot is None:  # the last position of each token's own example
+        ends = jnp.where(segments != jnp.roll(segments, -1, 1), jnp.arange(last.shape[1]), last.shape[1] - 1)
+        last = jnp.take_along_axis(last, jax.lax.cummin(ends, axis=1, reverse=True), axis=1)
+    return jnp.where(
+        last[..., None] < rope.short_length, table(rope.frequencies), table(rope.long_frequencies)
+    )
 
 
 def _narrowed(matrix: Array, dtype: np.dtype) -> Array:
