@@ -20,6 +20,8 @@ PUBLISHED = [
     ("qwen3", (151936, 1024, 3072, 28, 16), 8, {"tie_word_embeddings": True}, 596_049_920),
     ("granite", (49159, 4096, 12800, 40, 32), 8, {"tie_word_embeddings": True}, 8_170_864_640),
     ("smollm3", (128256, 2048, 11008, 36, 16), 4, {"max_window_layers": 28}, 3_075_098_624),
+    ("phi3", (32064, 3072, 8192, 32, 32), 32, {"auto_map": {"AutoConfig": "code.Config"}}, 3_821_079_552),
+    ("phi3", (100352, 5120, 17920, 40, 40), 10, {}, 14_659_507_200),
 ]
 
 
@@ -127,6 +129,10 @@ def test_an_unknown_architecture_is_named_with_the_known_ones():
         ("gemma3_text", {"attn_logit_softcapping": 50.0}, "attn_logit_softcapping"),
         ("granite", {"logits_scaling": 0}, "logits_scaling"),
         ("smollm3", {"no_rope_layers": [1, 0]}, "no_rope_layers"),
+        ("phi3", {"resid_pdrop": 0.1}, "resid_pdrop"),
+        ("phi3", {"partial_rotary_factor": 0.5}, "short_factor"),
+        ("phi3", {"partial_rotary_factor": 0.2}, "partial_rotary_factor"),
+        ("phi3", {"rope_scaling": {"rope_type": "linear", "factor": 2}}, "linear"),
     ],
 )
 def test_what_the_decoder_would_ignore_is_refused_by_name(family, changes, named):

@@ -106,7 +106,7 @@ def test_peft_and_transformers_give_our_loss_after_training_on_a_mesh(family, tm
     base, rows = tiny_model(tmp_path / "base", family), tmp_path / "rows.jsonl"
     rows.write_text("".join(json.dumps(row) + "\n" for row in ROWS))
     lora = {"rank": 4, "alpha": 12, "rslora": family == "mistral"}
-    lora["targets"] = "all-linear" if family == "llama" else ["k_proj", "down_proj"]
+    lora["targets"] = "all-linear" if family in ("llama", "phi3") else ["k_proj", "down_proj"]
     config = {
         "model": {"name": str(base), "precision": "float32", "remat": "none"},
         "lora": lora | {"train_tokens": ["<eos>", "<bos>"] if family in ("llama", "gemma2") else []},
@@ -134,6 +134,7 @@ def test_peft_and_transformers_give_our_loss_after_training_on_a_mesh(family, tm
         ("llama", {"target_modules": ["q_proj", "down_proj"], "trainable_token_indices": [270, 4]}),
         ("gemma2", {"target_modules": r".*\.(k|up)_proj", "trainable_token_indices": [270, 4]}),
         ("qwen3", {"target_modules": "all-linear", "use_rslora": True, "lora_dropout": 0.1}),
+        ("phi3", {"target_modules": ["qkv_proj", "gate_up_proj"]}),
     ],
 )
 def test_an_adapter_that_peft_wrote_loads(family, options, tmp_path):

@@ -70,6 +70,17 @@ _CHANGES = {
         "attention_bias": True,
         "mlp_bias": True,
     },
+    "phi3": {
+        "hidden_size": 64,
+        "sliding_window": 10,
+        "partial_rotary_factor": 0.75,
+        "original_max_position_embeddings": 24,
+        "rope_scaling": {
+            "rope_type": "longrope",
+            "short_factor": [1.1, 1.2, 1.3, 1.5, 1.7, 2.0],
+            "long_factor": [1.6, 2.5, 4.0, 7.0, 11.0, 19.0],
+        },
+    },
 }
 TINY_CONFIGS = {family: {"model_type": family} | _SHARED | changes for family, changes in _CHANGES.items()}
 

@@ -19,6 +19,7 @@ _MODEL_TYPES = (
     "gemma3_text",
     "granite",
     "smollm3",
+    "phi3",
 )
 FAMILIES: dict[str, Family] = {name: import_module(f"{__name__}.{name}").FAMILY for name in _MODEL_TYPES}
 
