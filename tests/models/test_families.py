@@ -22,6 +22,7 @@ PUBLISHED = [
     ("smollm3", (128256, 2048, 11008, 36, 16), 4, {"max_window_layers": 28}, 3_075_098_624),
     ("phi3", (32064, 3072, 8192, 32, 32), 32, {"auto_map": {"AutoConfig": "code.Config"}}, 3_821_079_552),
     ("phi3", (100352, 5120, 17920, 40, 40), 10, {}, 14_659_507_200),
+    ("olmo3", (100278, 4096, 11008, 32, 32), 32, {}, 7_298_011_136),
 ]
 
 
@@ -76,8 +77,8 @@ def test_both_spellings_of_rope_are_read_and_the_older_is_written(family):
     old = TINY_CONFIGS[family]
     new = {key: value for key, value in old.items() if not key.startswith("rope_")}
     new["rope_parameters"] = {"rope_type": "default", "rope_theta": 700.0} | old.get("rope_scaling", {})
-    if family == "gemma3_text":
-        local = {"rope_type": "default", "rope_theta": 90.0}
+    if family in ("gemma3_text", "olmo3"):
+        local = {"rope_type": "default", "rope_theta": old.get("rope_local_base_freq", 5e5)}
         new["rope_parameters"] = {"full_attention": new["rope_parameters"], "sliding_attention": local}
     written = portable_config(new)
     assert spec_from_config(new) == spec_from_config(old) == spec_from_config(written)
@@ -133,6 +134,7 @@ def test_an_unknown_architecture_is_named_with_the_known_ones():
         ("phi3", {"partial_rotary_factor": 0.5}, "short_factor"),
         ("phi3", {"partial_rotary_factor": 0.2}, "partial_rotary_factor"),
         ("phi3", {"rope_scaling": {"rope_type": "linear", "factor": 2}}, "linear"),
+        ("olmo3", {"clip_qkv": 8.0}, "clip_qkv"),
     ],
 )
 def test_what_the_decoder_would_ignore_is_refused_by_name(family, changes, named):

@@ -81,6 +81,17 @@ _CHANGES = {
             "long_factor": [1.6, 2.5, 4.0, 7.0, 11.0, 19.0],
         },
     },
+    "olmo3": {
+        "sliding_window": 7,
+        "layer_types": ["sliding_attention", "full_attention", "sliding_attention"],
+        "attention_bias": True,
+        "rope_scaling": {
+            "rope_type": "yarn",
+            "factor": 8.0,
+            "original_max_position_embeddings": 128,
+            "attention_factor": 1.3,
+        },
+    },
 }
 TINY_CONFIGS = {family: {"model_type": family} | _SHARED | changes for family, changes in _CHANGES.items()}
 

@@ -25,6 +25,7 @@ class SelfAttention(Block):
     qkv_bias: bool = False
     output_bias: bool = False
     qk_norm: RMSNorm | None = None
+    norm_spans_heads: bool = False  # qk_norm takes all heads together, not each alone
     cap: float | None = None
     fused: bool = False  # one matrix makes the queries, keys and values
 
@@ -32,7 +33,8 @@ class SelfAttention(Block):
         sizes = {"q": self.heads, "k": self.kv_heads, "v": self.kv_heads}
         sizes = {name: heads * self.head_size for name, heads in sizes.items()}
         if norm := self.qk_norm and replace(self.qk_norm, axis=None):
-            self.q_norm, self.k_norm = (self.add_part(f"{name}_norm", norm, self.head_size) for name in "qk")
+            widths = {name: sizes[name] if self.norm_spans_heads else self.head_size for name in "qk"}
+            self.q_norm, self.k_norm = (self.add_part(f"{name}_norm", norm, widths[name]) for name in "qk")
         self.borders = (sizes["q"], sizes["q"] + sizes["k"])
         self.projections = [
             self.add_part(f"{name}_proj", Linear(size, ("heads", "hidden"), self.qkv_bias), width)
@@ -49,8 +51,8 @@ class SelfAttention(Block):
         q, k, v = (one.reshape(rows, length, -1, self.head_size).swapaxes(1, 2) for one in parts)
         if self.qk_norm:  # the norm's gradient needs its input, so that is the thing to keep
             q, k, v = checkpoint_name((q, k, v), "qkv")
-        q = _rotated(self.q_norm(q) if self.qk_norm else q, context.rope, self.query_scale)
-        k = _rotated(self.k_norm(k) if self.qk_norm else k, context.rope)
+        q = _rotated(self._normed(self.q_norm, q) if self.qk_norm else q, context.rope, self.query_scale)
+        k = _rotated(self._normed(self.k_norm, k) if self.qk_norm else k, context.rope)
         if not self.qk_norm:
             q, k, v = checkpoint_name((q, k, v), "qkv")
         mixed = self._attend(q, k, v, context).swapaxes(1, 2).reshape(rows, length, -1)
@@ -65,6 +67,12 @@ class SelfAttention(Block):
         padded = math.ceil(self.head_size / lanes) * lanes
         own = Counter(attention=heads * padded, qkv=all_heads * padded, logsumexp=heads * lanes)
         return super().kept(tensor, lanes) + own + Counter(working=2 * all_heads * self.head_size)
+
+    def _normed(self, norm: RMSNorm, x: Array) -> Array:
+        if not self.norm_spans_heads:
+            return norm(x)
+        by_token = x.swapaxes(1, 2)
+        return norm(by_token.reshape(*by_token.shape[:2], -1)).reshape(by_token.shape).swapaxes(1, 2)
 
     def _attend(self, q: Array, k: Array, v: Array, context: Context) -> Array:
         """Each is [rows, its heads, seq, head_size]."""

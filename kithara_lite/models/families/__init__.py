@@ -20,6 +20,7 @@ _MODEL_TYPES = (
     "granite",
     "smollm3",
     "phi3",
+    "olmo3",
 )
 FAMILIES: dict[str, Family] = {name: import_module(f"{__name__}.{name}").FAMILY for name in _MODEL_TYPES}
 
