@@ -12,7 +12,7 @@ _read_entry = compilation_cache.get_executable_and_time
 
 def keep_compiled_programs(cache: Path) -> None:
     """Turn on JAX's persistent cache, unless the user has already pointed it somewhere."""
-    compilation_cache.get_executable_and_time = _read_or_drop_entry  # type: ignore[assignment]
+    compilation_cache.get_executable_and_time = _read_or_drop_entry
     # Only host 0 writes the cache. GPU hosts tune kernels together, and would wait for one that had a hit.
     may_hang = jax.process_count() > 1 and jax.default_backend() == "gpu"
     if jax.config.values["jax_compilation_cache_dir"] is None and not may_hang:
