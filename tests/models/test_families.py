@@ -142,6 +142,11 @@ def test_what_the_decoder_would_ignore_is_refused_by_name(family, changes, named
         spec(family, **changes)
 
 
+def test_granite_s_attention_dropout_is_left_out_with_a_warning(capsys):
+    assert spec("granite", attention_dropout=0.1) == spec("granite")
+    assert capsys.readouterr().err.count("attention_dropout of 0.1 is not applied") == 1
+
+
 def test_bookkeeping_and_options_that_are_off_change_nothing():
     extras = {"transformers_version": "4.1", "use_cache": True, "attention_dropout": 0.0, "use_mrope": False}
     assert spec("qwen2", **extras) == spec("qwen2")

@@ -1,5 +1,6 @@
 """Granite 3 (dense): Llama with multipliers on the embedding, the queries, each block and the logits."""
 
+from kithara_lite.console import warn
 from kithara_lite.models.families import common
 from kithara_lite.models.settings import Settings
 from kithara_lite.models.spec import ModelSpec
@@ -11,6 +12,8 @@ DEFAULTS = common.DEFAULTS | {
 
 
 def read(settings: Settings) -> ModelSpec:
+    if rate := settings.get("attention_dropout"):  # early releases have it, and the fused kernels can't
+        warn(f"This Granite's attention_dropout of {rate!r:.20} is not applied. lora.dropout can stand in.")
     attention = common.attention(settings, query_scale=settings.number("attention_multiplier"))
     mlp, norm = common.mlp(settings, has_bias=settings.flag("mlp_bias")), common.norm(settings)
     layer = common.layer(attention, mlp, norm, residual_scale=settings.number("residual_multiplier"))
