@@ -46,6 +46,8 @@ def estimate(job: Job) -> Memory:
     kept = sum(len(numbers) * _kept(job, layer) for layer, numbers in stacks)
     copies = 1 if job.lora else 2  # gathered matrices, and their gradients until they are scattered
     working = max(_activations(job, layer)["working"] + copies * _gathered(job, layer) for layer, _ in stacks)
+    if job.platform == "gpu" and job.number_bytes == 2:  # cuDNN's mask, which has a number for each pair
+        working += 2 * job.rows_per_device * job.row_length**2
     in_layers = kept + gradients + working
     if _is_unrolled(job):
         # Each layer's weights are cut from their stacks. Its gradients take the place of what it kept, and

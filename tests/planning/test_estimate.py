@@ -139,3 +139,8 @@ def test_padding_is_named_with_its_waste():
     assert "25%" in rank and "lora.rank=8" in rank
     assert "64 is padded to 128" in head and "50%" in head
     assert "3 empty" in batch and "multiple of 4" in batch
+
+
+def test_a_gpu_also_holds_the_attention_mask():
+    job, _ = job_and_config(LLAMA, "lora.rank=16", "data.seq_len=32768")
+    assert memory.estimate(replace(job, platform="gpu")).peak - memory.estimate(job).peak == 2 * GIB
