@@ -69,7 +69,7 @@ def _load(name: str, tensors: Sequence[StoredTensor], target: Any) -> Any:
 def _place(tensors: Sequence[StoredTensor], shape: tuple[int, ...], dtype: Any, sharding: Any) -> jax.Array:
     """One tensor, or a stack of them, of which this host reads the rows that its devices take, once."""
     rows_axis, alone = len(shape) - len(tensors[0].shape), sharding.is_fully_addressable
-    as_read = sharding if alone else _split_by_rows(sharding, shape, rows_axis)
+    as_read: Any = sharding if alone else _split_by_rows(sharding, shape, rows_axis)
     holders = defaultdict(list)
     for device, index in as_read.addressable_devices_indices_map(shape).items():
         rows = tuple(part.indices(size) for part, size in zip(index[: rows_axis + 1], shape, strict=False))
