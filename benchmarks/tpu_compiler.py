@@ -1,6 +1,6 @@
 """The estimate and the real TPU compiler, side by side and against the bars. No TPU is needed.
 
-    python benchmarks/tpu_compiler.py [CASE ...]   # compile what this source has no result for, then print
+    python benchmarks/tpu_compiler.py [CASE ...]   # compile the programs that have no result, then print
     python benchmarks/tpu_compiler.py --stored     # print the latest results, and compile nothing
 
 A case takes one to six minutes of one core. Compare figures only within one version of libtpu.
@@ -14,8 +14,8 @@ from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
-import kithara_lite
 from kithara_lite.cli import plan
 from kithara_lite.config.loading import load_config
 from kithara_lite.console import console
@@ -26,8 +26,6 @@ GEMMA_2B, GEMMA_9B, GEMMA_27B = (f"google/gemma-2-{size}" for size in ("2b", "9b
 LLAMA_8B, LLAMA_70B, LLAMA_405B = (f"meta-llama/Llama-3.1-{size}" for size in ("8B", "70B", "405B"))
 LLAMA_1B, FIRST_GEMMA = "meta-llama/Llama-3.2-1B", "google/gemma-2b"
 LORA, ALL_LINEAR, AUTO = "lora.targets=[q_proj,v_proj]", "lora.rank=16", "model.remat=auto"
-_STEP_SOURCES = ("ops/*.py", "models/*.py", "parallel/sharding.py", "parallel/mesh.py", "training/step.py",
-                 "training/state.py", "training/o*.py", "training/compilation.py")  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -53,13 +51,13 @@ class Case:
 
 
 CASES = {
-    "W1": Case(GEMMA_2B, "v5e:2x2", 4096, LORA, most_gib=2.3, calibrated=True),
-    "W2": Case(GEMMA_2B, "v5e:2x2", 4096, most_gib=11.8, calibrated=True),
-    "W3": Case(LLAMA_8B, "v6e:2x4", 8192, most_gib=19.7, calibrated=True),
-    "W4": Case(LLAMA_8B, "v5e:2x2", 4096, LORA, most_gib=5.6),
-    "W1-auto": Case(GEMMA_2B, "v5e:2x2", 4096, f"{LORA} {AUTO}", most_cycles=500e6, calibrated=True),
-    "W2-auto": Case(GEMMA_2B, "v5e:2x2", 4096, AUTO, most_cycles=860e6),
-    "W4-auto": Case(LLAMA_8B, "v5e:2x2", 4096, f"{LORA} {AUTO}", most_cycles=1700e6),
+    "gemma-lora": Case(GEMMA_2B, "v5e:2x2", 4096, LORA, most_gib=2.3, calibrated=True),
+    "gemma-full": Case(GEMMA_2B, "v5e:2x2", 4096, most_gib=11.8, calibrated=True),
+    "llama-full": Case(LLAMA_8B, "v6e:2x4", 8192, most_gib=19.7, calibrated=True),
+    "llama-lora": Case(LLAMA_8B, "v5e:2x2", 4096, LORA, most_gib=5.6),
+    "gemma-lora-auto": Case(GEMMA_2B, "v5e:2x2", 4096, f"{LORA} {AUTO}", most_cycles=500e6, calibrated=True),
+    "gemma-full-auto": Case(GEMMA_2B, "v5e:2x2", 4096, AUTO, most_cycles=860e6),
+    "llama-lora-auto": Case(LLAMA_8B, "v5e:2x2", 4096, f"{LORA} {AUTO}", most_cycles=1700e6),
     "27B": Case(GEMMA_27B, "v5e:2x2", 2048, LORA, calibrated=True),
     "70B": Case(LLAMA_70B, "v6e:2x4", 2048, LORA),
     "405B-int8": Case(LLAMA_405B, "v6e:4x8", 2048, f"{LORA} model.quantize=int8", calibrated=True),
@@ -85,11 +83,25 @@ def estimate_beside(name: str, result: dict[str, Any]) -> dict[str, Any]:
     return CASES[name].plan(f"model.remat={result['remat']}")
 
 
-def _fingerprint(case: Case, source: bytes) -> str:
-    """Changes with anything that the compiled step depends on."""
-    inputs = (case.model, case.tpu, case.length, case.overrides, case.plan()["remat"])
-    compiler = (version("jax"), version("libtpu"))
-    return hashlib.sha256(source + repr((inputs, *compiler)).encode()).hexdigest()[:12]
+class _Lowered(BaseException):
+    """Carries a program out of `plan --compile`, in place of compiling it."""
+
+
+def _fingerprint(case: Case) -> str:
+    """Of the lowered program and its compiler, so an edit that leaves the program alone costs no compile."""
+    case.plan()  # before JAX is imported, it sets what keeps libtpu off the network
+    import jax
+
+    def stop(lowered: Any) -> None:
+        raise _Lowered(lowered.as_text(), lowered._lowering._compiler_options_kvs)
+
+    jax.config.update("jax_traceback_in_locations_limit", 0)  # a kernel's text would hold line numbers
+    try:
+        with patch.object(jax.stages.Lowered, "compile", stop):
+            case.plan(compiles=True)
+    except _Lowered as program:
+        inputs = (*program.args, case.tpu, version("jax"), version("libtpu"))
+    return hashlib.sha256(repr(inputs).encode()).hexdigest()[:12]
 
 
 def _row(name: str, result: dict[str, Any], is_current: bool) -> tuple[str, bool]:
@@ -104,7 +116,7 @@ def _row(name: str, result: dict[str, Any], is_current: bool) -> tuple[str, bool
     }
     missed = [check for check, met in checks.items() if not met]
     notes = [f"MISSED {check}" for check in missed] + ["refused"] * (not result["fits"])
-    notes += ["calibrated on"] * case.calibrated + ["older source"] * (not is_current)
+    notes += ["calibrated on"] * case.calibrated + ["another program or compiler"] * (not is_current)
     line = (
         f"{name:<20}{result['remat']:<10}{guess / GIB:>9.2f}{peak / GIB:>9.2f}{guess / peak - 1:>+7.1%}"
         f"{case.most_gib or '':>6}{f'{cycles / 1e6:,.0f}' if cycles else '':>10}"
@@ -122,8 +134,6 @@ def main() -> int:
     args = parser.parse_args()
     if unknown := set(args.cases) - set(CASES):
         parser.error(f"there is no case {unknown.pop()}. Choose from: {', '.join(CASES)}")
-    package = Path(kithara_lite.__file__).parent
-    source = b"".join(file.read_bytes() for part in _STEP_SOURCES for file in sorted(package.glob(part)))
 
     print("The compiler's figures, not measured on a TPU. Memory is in GiB a chip, and cycles in millions.")
     print(
@@ -131,16 +141,21 @@ def main() -> int:
     )
     all_met = True
     for name in args.cases or CASES:
-        result, fingerprint = stored_results(args.results).get(name), _fingerprint(CASES[name], source)
-        if not args.stored and (result is None or result["source"] != fingerprint):
+        result, fingerprint = stored_results(args.results).get(name), _fingerprint(CASES[name])
+        if not args.stored and (result is None or result["program"] != fingerprint):
             answer = CASES[name].plan(compiles=True, hlo=args.hlo and str(args.hlo / f"{name}.hlo"))
-            result = {"case": name, "source": fingerprint, "jax": version("jax"), "libtpu": version("libtpu")}
+            result = {
+                "case": name,
+                "program": fingerprint,
+                "jax": version("jax"),
+                "libtpu": version("libtpu"),
+            }
             result |= {key: answer.get(key) for key in ("fits", "remat", "cycles")}
             result["peak_bytes"] = answer["peak_bytes_per_chip"]
             with args.results.open("a") as file:
                 file.write(json.dumps(result) + "\n")
         line, met = (
-            _row(name, result, result["source"] == fingerprint) if result else (f"{name}: none", False)
+            _row(name, result, result["program"] == fingerprint) if result else (f"{name}: none", False)
         )
         print(line, flush=True)
         all_met &= met
