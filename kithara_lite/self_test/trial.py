@@ -4,7 +4,7 @@ import math
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import jax
@@ -70,7 +70,7 @@ def run_check(name: str, check: Check, folder: str | None = None) -> Row:
         return max(rows, key=lambda row: row.error or 0)
     row = rows[failed[0]]
     where = f"On {len(failed)} of {len(rows)} hosts, first on host {failed[0]}: " if len(rows) > 1 else ""
-    return Row(**vars(row) | {"note": where + row.note})
+    return replace(row, note=where + row.note)
 
 
 def _run_here(name: str, check: Check, trial: Trial) -> Row:
