@@ -163,8 +163,9 @@ def _parse_override(override: str, place: str) -> dict[Text, Any]:
 
 
 def _warn_of_backslashes(config: Config) -> None:
-    for key, template in (("prompt", config.data.prompt), ("completion", config.data.completion)):
-        if template and "\\n" in template and "\n" not in template:
+    holders = [config.data, *config.data.sources("train"), *config.data.sources("eval")]
+    for key in ("prompt", "completion"):
+        if any("\\n" in text and "\n" not in text for text in (getattr(one, key) or "" for one in holders)):
             warn(
                 f"data.{key} holds a backslash and an n, not a line break. For one, put the value in "
                 f"double quotes. In a shell, that is 'data.{key}=\"a\\nb\"'."

@@ -1,13 +1,16 @@
 import random
 import re
 from pathlib import Path
+from typing import Literal
 
 import numpy as np
 import pytest
+from pydantic import PositiveInt, create_model
 
 from kithara_lite.config import keys, loading, reference
 from kithara_lite.config.loading import dump_config, load_config, load_section
 from kithara_lite.config.schema import LoraConfig, MeshConfig, TrainConfig
+from kithara_lite.config.section import Section
 from kithara_lite.errors import UserError
 from tests.support.memory_bucket import memory_bucket
 
@@ -92,6 +95,14 @@ def test_a_value_gets_the_type_of_its_key_in_a_file_and_in_an_override(key, writ
         ("data:\n  completion: {category}", "not a mapping. Put text that starts with { or [ in quotes."),
         ("data: {seq_len: }", "not an empty value"),
         ("mesh: {data: -1}", "only one axis can be -1"),
+        ("mesh: none", "mesh takes a mapping, not none"),
+        ("data.train:\n- a\n- path: b\n  promt: x", "line 5: there is no key data.train[1].promt. Did you"),
+        (
+            "data.train:\n- pth: b",
+            "line 3: there is no key data.train[0].pth. Did you mean data.train[0].path",
+        ),
+        ("data.train:\n- weight: 2", "line 2: data.train[0].path is missing. A file"),
+        ("data.eval:\n- path: b\n  weight: 0", "line 4: data.eval[0].weight takes a number above 0 or null"),
     ],
 )
 def test_a_mistake_is_refused_with_its_place_and_fix(text, message):
@@ -122,6 +133,23 @@ def test_a_missing_model_is_named():
 )
 def test_overrides(override, key, expected):
     assert value_of(load("lora: null", override), key) == expected
+
+
+def test_the_keys_of_a_lists_entry_give_its_values_their_types():
+    written = '[{path: 007, prompt: "{x}", completion: no, chat: no, weight: 1e1}, 2024]'
+    for config in (load(f"data.train: {written}"), load("", f"data.train={written}")):
+        entry = {"path": "007", "prompt": "{x}", "completion": "no", "chat": False, "weight": 10.0}
+        assert config.data.model_dump(exclude_unset=True) == {"train": [entry, "2024"]}
+        assert load_config(config) == config
+
+
+def test_keys_that_a_section_gets_from_a_base_made_at_run_time_are_like_any_other():
+    rounds = (Literal["auto"] | PositiveInt | None, None)
+    kind = create_model("Train", __base__=create_model("Keys", __base__=Section, rounds=rounds))
+    for written, meant in [("auto", "auto"), ("1e2", 100), ("None", None)]:
+        assert load_section(kind, {"rounds": written}, "Call").rounds == meant
+    with pytest.raises(UserError, match=r"^Call: rounds takes auto, a whole number above 0 or null, not 0"):
+        load_section(kind, {"rounds": 0}, "Call")
 
 
 def test_overrides_apply_in_order_and_change_only_what_they_name():
@@ -158,6 +186,8 @@ def test_a_bad_override_is_quoted_back(override, message):
 def test_a_backslash_n_in_a_template_is_kept_with_a_warning(capsys):
     assert load("", "data.prompt={a}\\nB:").data.prompt == "{a}\\nB:"
     assert "not a line break" in capsys.readouterr().err
+    load("data.train: [{path: a, completion: '{b}\\n'}]")
+    assert "completion holds a backslash" in capsys.readouterr().err
 
 
 def test_python_overrides_hold_paths_dicts_and_numpy_numbers():
