@@ -30,7 +30,7 @@ def _markdown(header: list[str], rows: Iterable[list[object]]) -> str:
 
 def _hardware_row(title: str, method: str) -> list[object]:
     config = load_config({"model": {"name": MODELS[title]}}, METHODS[method])
-    spec = spec_for_planning(config)
+    _, spec = spec_for_planning(config)
     job = Job.from_config(config, spec, lora_from_config(config, spec))
     slices = [advice.smallest_slice(job, config.mesh, chip) for chip in CHIPS.values()]
     parameters = advice.parameter_count(job.spec)

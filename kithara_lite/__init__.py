@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from kithara_lite.errors import UserError
     from kithara_lite.launch.ray_cluster import train_on_ray
     from kithara_lite.reporting.events import Callback
+    from kithara_lite.training.objective import Objective
     from kithara_lite.training.profiler import Profiler
 
 __version__ = "0.1.0"
@@ -34,6 +35,7 @@ __all__ = [
     "Dataloader",
     "KerasHubModel",
     "Model",
+    "Objective",
     "PreferenceDataset",
     "Profiler",
     "SFTDataset",
@@ -50,6 +52,7 @@ _HOMES = {
     "Dataloader": "data.dataloader",
     "KerasHubModel": "api.model",
     "Model": "api.model",
+    "Objective": "training.objective",
     "PreferenceDataset": "data.datasets",
     "Profiler": "training.profiler",
     "SFTDataset": "data.datasets",

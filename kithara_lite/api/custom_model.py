@@ -11,7 +11,8 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from kithara_lite.api.trainable import Trainable, mesh_config
+from kithara_lite.api.strategies import mesh_config
+from kithara_lite.checkpointing.files import describe
 from kithara_lite.config.schema import DistributedConfig
 from kithara_lite.console import warn
 from kithara_lite.data.datasets import Dataset
@@ -22,8 +23,8 @@ from kithara_lite.models.keras_backend import keras
 from kithara_lite.models.network import Weights
 from kithara_lite.parallel.mesh import build_mesh
 from kithara_lite.parallel.startup import start_runtime
-from kithara_lite.training.checkpoint_files import describe
 from kithara_lite.training.compilation import keep_compiled_programs
+from kithara_lite.training.trainable import Trainable
 
 
 class CustomModel(Trainable):

@@ -1,25 +1,31 @@
 """From a config to the objects that a script would make by hand."""
 
+import copy
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from kithara_lite.api.as_trained import datasets_as_trained
-from kithara_lite.api.held_out import choose_objective, exact_match_share, make_evaluator
-from kithara_lite.api.model import FORMAT_KEYS, Model
-from kithara_lite.api.run_outputs import RunOutputs
+from kithara_lite.api.model import Model
+from kithara_lite.checkpointing.run_folder import check_same_run
 from kithara_lite.config.schema import Config
 from kithara_lite.console import say
+from kithara_lite.data.as_trained import FORMAT_KEYS, datasets_as_trained
 from kithara_lite.data.dataloader import Dataloader
+from kithara_lite.data.datasets import Dataset
 from kithara_lite.data.from_config import check_training_files
+from kithara_lite.evaluation import Evaluator, evaluate
+from kithara_lite.evaluation.answers import ExactMatch
+from kithara_lite.evaluation.held_out_loss import HeldOutLoss
+from kithara_lite.objectives import objective_from_config
 from kithara_lite.parallel.startup import start_runtime
 from kithara_lite.planning.fitting import refuse_if_too_large
+from kithara_lite.run.outputs import RunOutputs
+from kithara_lite.training.objective import Objective
 from kithara_lite.training.profiler import Profiler
-from kithara_lite.training.run_folder import check_same_run
+from kithara_lite.training.rows import Rows
 
 # Keys of the `train` section that a script sets through other arguments, or on the Dataloader.
 NOT_TRAINER_SETTINGS = {
-    "objective",
     "epochs",
     "steps",
     "eval_every",
@@ -44,19 +50,30 @@ def _latest_notes(config: Config) -> dict[str, Any]:
     return RunOutputs(config).checkpointer().latest_notes() or {}
 
 
-def trainer_arguments(config: Config) -> tuple[dict[str, Any], RunOutputs]:
+def trainer_arguments(config: Config, objective: Objective | None) -> tuple[dict[str, Any], RunOutputs]:
+    """`objective` is a user's own, in place of the config's."""
     check_training_files(config)
     model = Model(config, _latest_notes(config).get("model"))
     if config.train.check_memory:
         refuse_if_too_large(model._config, model._network)
-    config, train, held_out = datasets_as_trained(model, model._config)
+    shape = (objective or objective_from_config(config.train)).data
+    config, train, held_out = datasets_as_trained(model._config, model.tokenizer, shape, model._prompt_format)
+    assert train is not None
     if config.lora and (lora := model._network.lora):
         config = config.model_copy(update={"lora": config.lora.model_copy(update={"dropout": lora.dropout})})
-    outputs = RunOutputs(config)
-    assert train is not None
-    settings, report = config.train, config.report
-    rows = settings.per_device_batch_size
+    outputs, report = RunOutputs(config), config.report
     trace = (outputs.path / "profile", report.profile_steps, report.profile_after)
+    return spec_arguments(config, model, train, held_out) | {
+        "objective": objective or config.train.objective,
+        "tensorboard_dir": outputs.path / "tensorboard" if report.tensorboard else None,
+        "profiler": Profiler(*trace) if report.profile_steps else None,
+        "checkpointer": outputs.checkpointer(),
+    }, outputs
+
+
+def spec_arguments(config: Config, model: Model, train: Dataset, held_out: Dataset | None) -> dict[str, Any]:
+    """Those of Trainer's arguments that make the RunSpec."""
+    settings, rows = config.train, config.train.per_device_batch_size
     return {
         "model": model,
         "optimizer": config.optimizer,
@@ -65,11 +82,8 @@ def trainer_arguments(config: Config) -> tuple[dict[str, Any], RunOutputs]:
         "steps": settings.steps,
         "epochs": settings.epochs,
         "eval_steps_interval": settings.eval_every,
-        "tensorboard_dir": outputs.path / "tensorboard" if report.tensorboard else None,
-        "profiler": Profiler(*trace) if report.profile_steps else None,
-        "checkpointer": outputs.checkpointer(),
         **settings.model_dump(exclude=NOT_TRAINER_SETTINGS),
-    }, outputs
+    }
 
 
 def evaluate_run(config: Config, exact_match: bool, overrides: Sequence[str] = ()) -> dict[str, float]:
@@ -78,17 +92,19 @@ def evaluate_run(config: Config, exact_match: bool, overrides: Sequence[str] = (
     data = (
         config.data if isinstance(config.data.eval, float) else config.data.model_copy(update={"train": None})
     )
-    insisted = insisted_keys(config, overrides)
-    _, _, held_out = datasets_as_trained(model, config.model_copy(update={"data": data}), insisted)
+    objective = objective_from_config(config.train).for_run(model, _latest_notes(config).get("identity", {}))
+    config, insisted = config.model_copy(update={"data": data}), insisted_keys(config, overrides)
+    tokenizer = copy.copy(model.tokenizer)
+    tokenizer.chat_template = model._chat_template or tokenizer.chat_template
+    _, _, held_out = datasets_as_trained(config, tokenizer, objective.data, model._trained_format(), insisted)
     assert held_out is not None
     for line in held_out.summary():
         say(line)
-    objective = choose_objective(held_out, config.train.beta)
-    loader = Dataloader(held_out, config.train.per_device_batch_size, shuffle=False)
-    evaluator = make_evaluator(model, loader, objective)  # may score a reference with the base weights
+    rows = Rows(model, Dataloader(held_out, config.train.per_device_batch_size, shuffle=False))
+    evaluators: list[Evaluator] = [HeldOutLoss(rows, objective)]
+    evaluators += [ExactMatch(model, held_out)] if exact_match else []
     restore_run_or_base(model)
-    scores = evaluator(model.trained, model.frozen)
-    return scores | ({"exact_match": exact_match_share(model, held_out)} if exact_match else {})
+    return evaluate(evaluators)
 
 
 def insisted_keys(config: Config, overrides: Sequence[str]) -> Sequence[str]:

@@ -10,11 +10,11 @@ from typing import Any, Literal, Self
 import jax
 import numpy as np
 
-from kithara_lite.api.trainable import Trainable, mesh_config
-from kithara_lite.config.data_schema import DataConfig
+from kithara_lite.api.strategies import mesh_config
 from kithara_lite.config.loading import load_config
 from kithara_lite.config.schema import Config
 from kithara_lite.console import say, warn
+from kithara_lite.data.as_trained import format_changes
 from kithara_lite.data.chat import Template
 from kithara_lite.data.datasets import Dataset
 from kithara_lite.data.tokenizer import load_tokenizer
@@ -26,7 +26,7 @@ from kithara_lite.inference.engine import Engine
 from kithara_lite.inference.prompts import TextCodec, answer_limits
 from kithara_lite.inference.sampling import choose_sampling
 from kithara_lite.locations import cache_folder
-from kithara_lite.models.adapter import initial_factors, token_rows, untrained_tokens
+from kithara_lite.models.adapter import changes_nothing, initial_factors, token_rows, untrained_tokens
 from kithara_lite.models.decoder import Decoder
 from kithara_lite.models.families import UnknownFamily
 from kithara_lite.models.network import Weights
@@ -35,11 +35,10 @@ from kithara_lite.parallel.mesh import build_mesh
 from kithara_lite.parallel.sharding import shardings_of
 from kithara_lite.parallel.startup import start_runtime
 from kithara_lite.training.compilation import keep_compiled_programs
+from kithara_lite.training.trainable import Trainable
 
 # Above this share of trained positions, sorting them to the front saves less than it costs.
 FEW_TRAINED_POSITIONS = 0.85
-# The keys of `data` that say how a model is asked. They travel with it.
-FORMAT_KEYS = ("prompt", "completion", "chat", "chat_template", "chat_template_args")
 
 
 class Model(Trainable):
@@ -226,23 +225,13 @@ class Model(Trainable):
         data = self._config.data.model_copy(update={"train": None, "eval": None})
         return TextCodec(
             lambda: self.tokenizer if tokenizer is None else tokenizer,
-            data.model_copy(update=self._trained_format(data, insisted)),
+            data.model_copy(update=format_changes(data, self._trained_format(), insisted)),
             self._chat_template,
         )
 
-    def _trained_format(self, data: DataConfig, insisted: Collection[str]) -> dict[str, Any]:
-        """The keys of `data` that the model's training changes. Those that are set and `insisted` on stay."""
-        # A null selects the trained chat template.
-        trained = self._prompt_format | ({"chat_template": None} if self._chat_template else {})
-        given = {key for key in insisted if getattr(data, key) not in (None, {})}
-        if given & {"prompt", "completion"}:  # together they describe one set of columns
-            given |= {"prompt", "completion"}
-        if any(
-            one.prompt or one.completion or one.chat for one in data.sources("train") + data.sources("eval")
-        ):
-            given |= {"prompt", "completion", "chat"}
-        changed = [key for key in FORMAT_KEYS if key in trained and trained[key] != getattr(data, key)]
-        return {key: trained[key] for key in changed if key not in given}
+    def _trained_format(self) -> dict[str, Any]:
+        """As keys of `data`, where a null selects the trained chat template."""
+        return self._prompt_format | ({"chat_template": None} if self._chat_template else {})
 
     def _answer(self, prompts: Sequence[list[int]], most_tokens: int, dataset: Dataset) -> list[str]:
         stops = self._stop_ids() + dataset.stop_token_ids
@@ -262,6 +251,9 @@ class Model(Trainable):
             "model.new_tokens": self._config.model.new_tokens,
             **lora_identity(self._network.lora),
         }
+
+    def _is_as_pretrained(self) -> bool:
+        return not self._config.model.adapter and changes_nothing(self.trained)
 
     def _notes(self) -> dict[str, Any]:
         token_ids = self._network.lora.token_ids if self._network.lora else ()

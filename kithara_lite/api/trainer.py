@@ -9,17 +9,21 @@ import jax
 
 from kithara_lite.api.custom_model import CustomModel
 from kithara_lite.api.from_config import NOT_TRAINER_SETTINGS, trainer_arguments
-from kithara_lite.api.held_out import choose_objective
-from kithara_lite.api.run import Run
-from kithara_lite.api.trainable import Trainable
+from kithara_lite.checkpointing.checkpointer import Checkpointer
 from kithara_lite.config.loading import load_config, load_section
+from kithara_lite.config.objectives import OBJECTIVES, USUAL_FOR_PAIRS, readers
 from kithara_lite.config.schema import Config, TrainConfig
 from kithara_lite.data.dataloader import Dataloader
 from kithara_lite.errors import UserError
+from kithara_lite.objectives import objective_from_config
+from kithara_lite.objectives.sft import SFT
 from kithara_lite.reporting.events import Callback, TrainResult
 from kithara_lite.reporting.sinks import WeightsAndBiases
-from kithara_lite.training.checkpoints import Checkpointer
+from kithara_lite.run.run import Run
+from kithara_lite.run.spec import RunSpec
+from kithara_lite.training.objective import Objective
 from kithara_lite.training.profiler import Profiler
+from kithara_lite.training.trainable import Trainable
 
 
 class Trainer:
@@ -28,8 +32,8 @@ class Trainer:
         Trainer.from_config("gemma2b_lora.yaml", {"data.train": "mine.jsonl"}).train()
         Trainer(model, optax.adamw(2e-4), Dataloader(data), steps=100).train()
 
-    `loss(predictions, batch)` returns each position's loss. `settings` are keys of the config's `train`
-    section, such as `beta`, `seed` and `steps_per_dispatch`.
+    `objective` is a name or an Objective; by default the data decides. `loss(predictions, batch)` returns
+    each position's loss. `settings` are keys of the config's `train` section, such as `beta` and `seed`.
     """
 
     def __init__(
@@ -48,6 +52,7 @@ class Trainer:
         profiler: Profiler | None = None,
         checkpointer: Checkpointer | None = None,
         *,
+        objective: str | Objective | None = None,
         loss: Callable[..., Any] | None = None,
         callbacks: Sequence[Callback] = (),
         wandb_project: str | None = None,
@@ -61,9 +66,8 @@ class Trainer:
         )
         if misplaced := sorted(settings.keys() & NOT_TRAINER_SETTINGS):
             raise UserError(
-                f"Trainer takes no {misplaced[0]}. Batch sizes belong to the Dataloader, the objective "
-                "follows from the data set, evaluations are spaced by eval_steps_interval, "
-                "and memory is checked before loading only by from_config."
+                f"Trainer takes no {misplaced[0]}. Batch sizes belong to the Dataloader, evaluations are "
+                "spaced by eval_steps_interval, and memory is checked before loading only by from_config."
             )
         for name, loader in {
             "train_dataloader": train_dataloader,
@@ -99,9 +103,10 @@ class Trainer:
             if checkpointer and checkpointer.model is unwrapped:
                 checkpointer.model = model
         lengths = {"steps": steps, "epochs": epochs, "eval_every": eval_steps_interval}
-        options = load_section(TrainConfig, settings | lengths, "Trainer")
-        if options.beta != TrainConfig().beta and not train_dataloader.dataset.is_preference:
-            raise UserError("beta belongs to DPO. Train on a PreferenceDataset, or leave it out.")
+        has_pairs = train_dataloader.dataset.is_preference
+        name = objective if isinstance(objective, str) else USUAL_FOR_PAIRS if has_pairs else "sft"
+        options = load_section(TrainConfig, settings | lengths | {"objective": name}, "Trainer")
+        method = _choose_objective(objective, options, loss, has_pairs)
         self.model = model
         self.callbacks = list(callbacks)
         if strangers := [one for one in self.callbacks if not isinstance(one, Callback)]:
@@ -109,20 +114,9 @@ class Trainer:
         if wandb_project and jax.process_index() == 0:
             folder = checkpointer.checkpoint_dir if checkpointer else "wandb"
             self.callbacks.append(WeightsAndBiases(wandb_project, folder, options.model_dump()))
-        self._run = Run(
-            model,
-            optimizer,
-            choose_objective(train_dataloader.dataset, options.beta, loss),
-            train_dataloader,
-            eval_dataloader,
-            options,
-            log_every=log_steps_interval,
-            eval_epochs=eval_epochs_interval,
-            max_eval_examples=max_eval_samples,
-            tensorboard_dir=tensorboard_dir,
-            profiler=profiler,
-            checkpointer=checkpointer,
-        )
+        data = (train_dataloader, eval_dataloader)
+        spec = RunSpec(model, method, optimizer, *data, options, eval_epochs_interval, max_eval_samples)
+        self._run = Run(spec, log_steps_interval, tensorboard_dir, profiler, checkpointer)
 
     @classmethod
     def from_config(
@@ -130,11 +124,17 @@ class Trainer:
         config: str | os.PathLike[str] | Mapping[str, Any] | Config,
         overrides: Mapping[str, Any] | Sequence[str] = (),
         *,
+        objective: Objective | None = None,
         loss: Callable[..., Any] | None = None,
         callbacks: Sequence[Callback] = (),
     ) -> Self:
         """From a file, a shipped recipe's name or a dict. The run fills its `output_dir`."""
-        arguments, outputs = trainer_arguments(load_config(config, overrides))
+        settled = load_config(config, overrides)
+        if objective is not None and (
+            settled.train.objective != "sft" or not isinstance(objective, Objective)
+        ):
+            raise UserError("from_config takes an Objective of your own, in place of train.objective.")
+        arguments, outputs = trainer_arguments(settled, objective)
         trainer = cls(**arguments, loss=loss, callbacks=callbacks)
         trainer._run.outputs = outputs
         return trainer
@@ -150,3 +150,22 @@ class Trainer:
     def evaluate(self) -> float:
         """The loss on the held-out data."""
         return self._run.evaluate()["loss"]
+
+
+def _choose_objective(
+    given: str | Objective | None, options: TrainConfig, loss: Callable[..., Any] | None, has_pairs: bool
+) -> Objective:
+    is_named = given is None or isinstance(given, str)
+    for key, names in readers():
+        is_set = getattr(options, key) != TrainConfig.model_fields[key].default
+        if is_set and not (is_named and key in OBJECTIVES[options.objective]):
+            raise UserError(f"{key} belongs to the objective {' or '.join(names)}. Leave it out.")
+    objective = objective_from_config(options) if is_named else given
+    if not isinstance(objective, Objective):
+        raise UserError(f"objective is {given!r}. Pass a name, or an instance of kithara_lite.Objective.")
+    if (objective.data == "preference") != has_pairs:
+        kind = "an SFTDataset or a TextCompletionDataset" if has_pairs else "a PreferenceDataset"
+        raise UserError(f"The objective {type(objective).__name__} trains on {kind}.")
+    if loss and not (is_named and isinstance(objective, SFT)):
+        raise UserError("A custom loss is for sft. It can't be used with preference pairs or an objective.")
+    return SFT(loss) if loss else objective

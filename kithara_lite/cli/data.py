@@ -28,12 +28,13 @@ def run(args: argparse.Namespace) -> Iterator[dict[str, Any]] | None:
         raise UserError("There is no data to show. Set data.train, as in data.train=rows.jsonl.")
 
     from kithara_lite.data import inspection
+    from kithara_lite.data.as_trained import datasets_as_trained
     from kithara_lite.data.dataloader import Dataloader
-    from kithara_lite.data.from_config import datasets_from_config
-    from kithara_lite.formats.source import ModelSource
+    from kithara_lite.formats.adapter_choice import open_model
+    from kithara_lite.objectives import objective_from_config
 
-    model = ModelSource(config.model.name, config.model.revision, config.cache_dir, config.model.new_tokens)
-    train, held_out = datasets_from_config(config, model.tokenizer())
+    (config, model), shape = open_model(config), objective_from_config(config.train).data
+    _, train, held_out = datasets_as_trained(config, model.tokenizer(), shape, model.prompt_format)
     shown = train or held_out
     assert shown is not None
     if not args.json:

@@ -27,6 +27,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> dict[str, Any]:
     os.environ.update(_OFFLINE)
+    from kithara_lite.api.planned import planned_step
     from kithara_lite.planning.plan import plan
 
-    return plan(args.config, args.tpu, args.compile or args.dump_hlo is not None, args.dump_hlo)
+    compiles = args.compile or args.dump_hlo is not None
+    return plan(args.config, args.tpu, planned_step if compiles else None, args.dump_hlo)

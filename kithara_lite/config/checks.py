@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Iterator
 
+from kithara_lite import storage
+from kithara_lite.config.objectives import readers
 from kithara_lite.config.schema import Config
 
 _Need = tuple[str, str, Callable[[Config], object]]  # a key, what it needs, and whether that is there
@@ -9,6 +11,10 @@ _Need = tuple[str, str, Callable[[Config], object]]  # a key, what it needs, and
 
 def _optimizers(key: str, *names: str) -> _Need:
     return f"optimizer.{key}", f"optimizer.name: {' or '.join(names)}", lambda c: c.optimizer.name in names
+
+
+def _objectives(key: str, names: list[str]) -> _Need:
+    return f"train.{key}", f"train.objective: {' or '.join(names)}", lambda c: c.train.objective in names
 
 
 NEEDS: list[_Need] = [
@@ -19,7 +25,7 @@ NEEDS: list[_Need] = [
         lambda c: c.model.attention in ("auto", "splash"),
     ),
     ("model.offload_activations", "a model.remat other than none", lambda c: c.model.remat != "none"),
-    ("train.beta", "train.objective: dpo", lambda c: c.train.objective == "dpo"),
+    *(_objectives(key, names) for key, names in readers()),
     ("train.eval_every", "data.eval", lambda c: c.data.eval),
     ("train.early_stopping", "data.eval and train.eval_every", lambda c: c.data.eval and c.train.eval_every),
     ("checkpoint.keep_best", "data.eval", lambda c: c.data.eval),
@@ -40,5 +46,5 @@ def conflicts(config: Config) -> Iterator[tuple[str, str]]:
         if getattr(section, name) != default and not is_met(config):
             undo = "null" if default is None else str(default).lower()
             yield key, f"{key} works only with {need}. Set that, or remove the key ({key}={undo})."
-    if "://" in (config.cache_dir or ""):
+    if storage.is_remote(config.cache_dir or ""):
         yield "cache_dir", "cache_dir is memory-mapped, so it can't be in a bucket. Give a local folder."

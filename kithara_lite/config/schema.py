@@ -13,6 +13,7 @@ from pydantic import (
 )
 
 from kithara_lite.config.data_schema import DataConfig
+from kithara_lite.config.objectives import ObjectiveKeys
 from kithara_lite.config.section import Section
 
 Fraction = Annotated[float, Field(ge=0, lt=1)]
@@ -75,11 +76,7 @@ class LoraConfig(Section):
         return targets
 
 
-class TrainConfig(Section):
-    objective: Literal["sft", "dpo"] = "sft"
-    """`sft` (also for plain text) or `dpo`."""
-    beta: PositiveFloat = 0.1
-    """DPO's beta: how tightly the model is held to its reference."""
+class TrainConfig(ObjectiveKeys):
     epochs: PositiveInt | None = None
     """Passes over the data. Default: 1, unless `steps` is set."""
     steps: PositiveInt | None = None
@@ -87,7 +84,7 @@ class TrainConfig(Section):
     per_device_batch_size: PositiveInt = 1
     """Rows on a device at once."""
     batch_size: PositiveInt | None = None
-    """Rows an update, over all devices. Accumulation follows from it. Default: one pass."""
+    """Rows an update, over all devices. Accumulation follows from it. Default: one micro-batch."""
     steps_per_dispatch: Literal["auto"] | PositiveInt = "auto"
     """Updates that the device makes for each call from the host. It never changes the result."""
     eval_every: PositiveInt | None = None
@@ -116,7 +113,7 @@ class OptimizerConfig(Section):
     name: Literal["adamw", "adafactor", "lion", "sgd"] = "adamw"
     """`adafactor` keeps almost no state. `lion` keeps one moment, and `sgd` has momentum `b1`."""
     learning_rate: Literal["auto"] | NonNegativeFloat = "auto"
-    """The peak rate. `auto` is 2e-4 with LoRA and 2e-5 without, and a twentieth of that for DPO."""
+    """The peak rate. `auto` is 2e-4 with LoRA and 2e-5 without, and a twentieth of that on pairs."""
     schedule: Literal["cosine", "linear", "constant"] = "cosine"
     """How the rate falls to zero after the warm-up."""
     warmup_steps: Literal["auto"] | NonNegativeInt = "auto"

@@ -19,11 +19,10 @@ def check_training_files(config: Config) -> None:
 
 
 def datasets_from_config(
-    config: Config, tokenizer: Any, shape: Task | None = None
+    config: Config, tokenizer: Any, shape: Task
 ) -> tuple[Dataset | None, Dataset | None]:
     """The training and evaluation data, as rows of the `shape` that the objective takes."""
     data, seed = config.data, config.train.seed
-    shape = shape or ("preference" if config.train.objective == "dpo" else "sft")
     build = partial(
         {"sft": SFTDataset, "text": TextCompletionDataset, "preference": PreferenceDataset}[shape],
         tokenizer=tokenizer,

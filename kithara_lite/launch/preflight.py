@@ -8,10 +8,10 @@ from typing import Any
 from kithara_lite import storage
 from kithara_lite.config.schema import Config, MeshConfig
 from kithara_lite.console import format_bytes
-from kithara_lite.data.from_config import datasets_from_config
+from kithara_lite.data.as_trained import datasets_as_trained
 from kithara_lite.data.sources import locate
 from kithara_lite.errors import TemporaryError, UserError
-from kithara_lite.formats.adapter_choice import lora_from_config
+from kithara_lite.formats.adapter_choice import lora_from_config, open_model
 from kithara_lite.formats.checkpoint import lacks_safetensors
 from kithara_lite.formats.keras_hub.presets import is_kaggle_name
 from kithara_lite.formats.source import CONFIG, ModelSource
@@ -19,6 +19,7 @@ from kithara_lite.formats.tensors import INDEX, SINGLE_FILE
 from kithara_lite.launch.access import Unchecked, check_hub_access, check_wandb_key, has_published_sizes
 from kithara_lite.launch.job import Job
 from kithara_lite.models.spec import LoraSpec, ModelSpec
+from kithara_lite.objectives import objective_from_config
 from kithara_lite.parallel.mesh import mesh_shape
 from kithara_lite.planning.advice import change_lines, changes_that_fit, smallest_slices
 from kithara_lite.planning.job import Job as PlannedJob
@@ -47,17 +48,18 @@ def check_job(job: Job, submits: bool) -> dict[str, str]:
     with checking("access to the adapter"):
         if model.adapter:
             check_hub_access(job, model.adapter, None, "adapter_config.json", submits)
-    spec = spec_for_planning(config) if has_published_sizes(model.name) and not model.revision else None
-    tokenizer, is_doubtful = None, any(subject.startswith("access") for subject in unchecked)
+    spec = spec_for_planning(config)[1] if has_published_sizes(model.name) and not model.revision else None
+    tokenizer, trained = None, {}
+    is_doubtful = any(subject.startswith("access") for subject in unchecked)
     with checking("the model's files"):
         if is_kaggle_name(model.name):
             raise Unchecked(f"{model.name} is a KerasHub preset, which is downloaded when the job starts.")
-        source = ModelSource(model.name, model.revision, None, model.new_tokens, model.adapter)
         with _fetching(is_doubtful or storage.in_bucket(model.name)):
+            config, source = open_model(config)
             source.config  # noqa: B018 - only a failure to fetch it may be this machine's own
         spec = source.spec
         with _fetching(is_doubtful or storage.in_bucket(model.adapter or "")):
-            tokenizer = source.tokenizer()
+            tokenizer, trained = source.tokenizer(), source.prompt_format
             if source.folder.names.isdisjoint((SINGLE_FILE, INDEX)):
                 raise lacks_safetensors(source.folder, "weights")
     with checking("that the job fits"):
@@ -65,7 +67,7 @@ def check_job(job: Job, submits: bool) -> dict[str, str]:
             lora = lora_from_config(config, spec)
         _check_fit(job, spec, lora)
     with checking("the data"):
-        _check_data(config, tokenizer)
+        _check_data(config, tokenizer, trained)
     return unchecked
 
 
@@ -102,7 +104,7 @@ def _check_fit(job: Job, spec: ModelSpec | None, lora: LoraSpec | None) -> None:
         raise UserError("\n".join(lines))
 
 
-def _check_data(config: Config, tokenizer: Any) -> None:
+def _check_data(config: Config, tokenizer: Any, trained: dict[str, Any]) -> None:
     """Tokenise the small local files as the job will. Without its tokenizer, only their shape is checked."""
     data = config.data
     unread = [one.path for one in data.sources("train") + data.sources("eval") if not _is_cheap(one.path)]
@@ -115,7 +117,8 @@ def _check_data(config: Config, tokenizer: Any) -> None:
     if tokenizer is None:
         tokenizer = ModelSource("builtin:tiny").tokenizer()
         changes |= {"chat_template": "chatml", "chat_template_args": {}, "seq_len": _MOST_BYTES_READ}
-    datasets_from_config(config.model_copy(update={"data": data.model_copy(update=changes)}), tokenizer)
+    config = config.model_copy(update={"data": data.model_copy(update=changes)})
+    datasets_as_trained(config, tokenizer, objective_from_config(config.train).data, trained)
     if unread:
         raise Unchecked(
             f"Only local files of up to {format_bytes(_MOST_BYTES_READ)} are read, and not "

@@ -23,5 +23,6 @@ def steps_per_dispatch(setting: int | str, network: Network, shape: BatchShape) 
         if device.platform == "cpu"
         else shape.mesh.size * (chip.flops / 2 if chip else ACCELERATOR_FLOPS)
     )
-    seconds = network.flops_per_token() * shape.passes * shape.rows_per_pass * shape.row_length / rate
+    tokens = shape.micro_batches * shape.rows_per_micro_batch * shape.row_length
+    seconds = network.flops_per_token() * tokens / rate
     return max(1, min(MOST_STEPS, int(DISPATCH_SECONDS / seconds)))

@@ -16,11 +16,12 @@ from kithara_lite.errors import UserError
 from kithara_lite.models.decoder import Decoder
 from kithara_lite.parallel.hosts import gather_from_hosts
 from kithara_lite.parallel.mesh import first_device
+from kithara_lite.parallel.sharding import bytes_per_device
 from kithara_lite.planning.advice import change_lines, changes_that_fit
 from kithara_lite.planning.hardware import chip_for_device_kind
 from kithara_lite.planning.job import Job
 from kithara_lite.planning.memory import AUTO_LEVELS, estimate, with_remat_chosen
-from kithara_lite.training.objectives import DPO
+from kithara_lite.training.objective import abstract_frozen_weights
 from kithara_lite.training.step import TrainStep
 
 _CGROUPS = Path("/sys/fs/cgroup")
@@ -133,7 +134,7 @@ def _advice(job: Job, capacity: int, needed: int) -> str:
 
 
 def _job_of(step: TrainStep, decoder: Decoder) -> Job:
-    state, shape, pairs = step.abstract_state, step.shape, isinstance(step.objective, DPO)
+    state, shape, pairs = step.abstract_state, step.shape, step.objective.data == "preference"
     state_bytes = sum(array.size * array.dtype.itemsize for array in jax.tree.leaves(state.optimizer))
     return Job(
         spec=decoder.spec,
@@ -151,6 +152,7 @@ def _job_of(step: TrainStep, decoder: Decoder) -> Job:
         rows_per_device=shape.rows_per_device,
         seq_len=shape.row_length // (2 if pairs else 1),
         pairs=pairs,
+        second_model_bytes=bytes_per_device(abstract_frozen_weights(step.objective, decoder)["others"]),
     )
 
 

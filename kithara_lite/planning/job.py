@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 from kithara_lite.config.schema import Config, MeshConfig, OptimizerConfig
 from kithara_lite.models.spec import LoraSpec, ModelSpec
+from kithara_lite.objectives import objective_from_config
 from kithara_lite.parallel.mesh import mesh_shape
 from kithara_lite.parallel.sharding import ROWS
 
@@ -25,10 +26,11 @@ class Job:
     offload_activations: bool
     optimizer_bytes: int  # of state, for each trained number
     offload_optimizer: bool
-    rows: int | None  # an update's; None for one pass
+    rows: int | None  # an update's; None for one micro-batch
     rows_per_device: int
     seq_len: int
     pairs: bool  # a row holds a chosen and a rejected answer, each up to seq_len
+    second_model_bytes: int = 0  # on one device, of the models that the objective holds
 
     @classmethod
     def from_config(cls, config: Config, spec: ModelSpec, lora: LoraSpec | None) -> "Job":
@@ -52,7 +54,7 @@ class Job:
             rows=train.batch_size,
             rows_per_device=train.per_device_batch_size,
             seq_len=config.data.seq_len,
-            pairs=train.objective == "dpo",
+            pairs=objective_from_config(train).data == "preference",
         )
 
     def on(self, mesh: MeshConfig, devices: int, platform: str = "tpu") -> "Job":

@@ -3,7 +3,9 @@
 import gzip
 import math
 import shlex
+from collections.abc import Callable
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,22 +14,28 @@ from kithara_lite.console import console, format_bytes, say, warn
 from kithara_lite.errors import UserError
 from kithara_lite.formats.adapter_choice import lora_from_config
 from kithara_lite.planning import advice
+from kithara_lite.planning.compiler import compile_for
 from kithara_lite.planning.cycles import total_cycles
 from kithara_lite.planning.hardware import CHIPS, Slice, create_command, parse_slice, slices_of
 from kithara_lite.planning.job import Job
 from kithara_lite.planning.memory import estimate, with_remat_chosen
 from kithara_lite.planning.published import spec_for_planning
+from kithara_lite.training.step import TrainStep
+
+StepOn = Callable[[Config, Job, list[Any]], TrainStep]  # the run's step, on these devices
 
 _BAR_WIDTH = 40
 _CLOSE = 0.1  # this near the limit, only the compiler can tell
 
 
-def plan(config: Config, slice_name: str | None, compiles: bool, hlo_path: str | None) -> dict[str, Any]:
-    """Print the plan, and return it as JSON values."""
+def plan(
+    config: Config, slice_name: str | None, step_on: StepOn | None, hlo_path: str | None
+) -> dict[str, Any]:
+    """Print the plan, and return it as JSON values. With `step_on`, the compiler is asked too."""
     asked = None if slice_name is None else parse_slice(slice_name)
     if hlo_path is not None and (Path(hlo_path).is_dir() or not Path(hlo_path).parent.is_dir()):
         raise UserError(f"--dump-hlo: can't write {hlo_path!r}. Name a file in a folder that exists.")
-    spec = spec_for_planning(config)
+    config, spec = spec_for_planning(config)
     anywhere = Job.from_config(config, spec, lora_from_config(config, spec))
     smallest = advice.smallest_slices(anywhere, config.mesh)
     tpu = asked or _default_slice(smallest, config.mesh)
@@ -44,8 +52,8 @@ def plan(config: Config, slice_name: str | None, compiles: bool, hlo_path: str |
         "hbm_bytes_per_chip": capacity,
     }
     result = hardware | _show_estimate(job, capacity)
-    if compiles:
-        result |= _show_compiled(config, job, tpu, hlo_path)
+    if step_on:
+        result |= _show_compiled(partial(step_on, config, job), tpu, hlo_path)
     result |= _show_verdict(job, capacity, result)
     result["padding"] = advice.padding_lines(job)
     for line in result["padding"]:
@@ -75,11 +83,11 @@ def _show_estimate(job: Job, capacity: int) -> dict[str, Any]:
     return {"source": "estimate", "remat": job.remat, "peak_bytes_per_chip": peak, "estimated_bytes": parts}
 
 
-def _show_compiled(config: Config, job: Job, tpu: Slice, hlo_path: str | None) -> dict[str, Any]:
-    from kithara_lite.planning.compiler import compile_for  # brings in Keras and optax
-
-    say("Compiling, for one document a row with every token trained. This takes a minute or more.")
-    verdict = compile_for(config, job, tpu)
+def _show_compiled(
+    step_on: Callable[[list[Any]], TrainStep], tpu: Slice, hlo_path: str | None
+) -> dict[str, Any]:
+    say("Compiling. This takes a minute or more.")
+    verdict = compile_for(step_on, tpu)
     result = {"source": "compiler", "remat": verdict.remat, "peak_bytes_per_chip": verdict.peak}
     if verdict.hlo is None:
         if hlo_path:

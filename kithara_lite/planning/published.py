@@ -6,7 +6,7 @@ Only what bears on memory and work is here. Training always reads the model's ow
 import os
 
 from kithara_lite.config.schema import Config
-from kithara_lite.formats.source import ModelSource
+from kithara_lite.formats.adapter_choice import open_model
 from kithara_lite.models.families import spec_from_config
 from kithara_lite.models.spec import ModelSpec
 
@@ -26,10 +26,14 @@ SIZES = {
 }
 
 
-def spec_for_planning(config: Config) -> ModelSpec:
-    """From the table for these hub models and their instruction-tuned twins, else from config.json."""
+def spec_for_planning(config: Config) -> tuple[Config, ModelSpec]:
+    """From the table for these hub models and their instruction-tuned twins, else from config.json.
+
+    The config comes back with any adapter that the model's folder holds.
+    """
     model = config.model
     name = model.name.removeprefix("hf://").removesuffix("-it").removesuffix("-Instruct")
     if name in SIZES and model.revision is None and not os.path.isdir(model.name):
-        return spec_from_config(dict(zip(_KEYS, SIZES[name], strict=True)))
-    return ModelSource(model.name, model.revision, config.cache_dir).spec
+        return config, spec_from_config(dict(zip(_KEYS, SIZES[name], strict=True)))
+    config, source = open_model(config)
+    return config, source.spec

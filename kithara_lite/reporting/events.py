@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from kithara_lite.reporting.records import Record
-from kithara_lite.reporting.result import Sample, TrainResult  # noqa: F401
+from kithara_lite.reporting.result import TrainResult
 
 
 @dataclass(frozen=True)

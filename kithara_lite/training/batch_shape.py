@@ -1,4 +1,4 @@
-"""How an update's rows are laid over passes and devices."""
+"""How an update's rows are laid over micro-batches and devices."""
 
 import math
 from dataclasses import dataclass
@@ -28,17 +28,17 @@ class BatchShape:
     extra_fields: tuple[str, ...] = ()  # float32, from the objective
 
     @property
-    def rows_per_pass(self) -> int:
+    def rows_per_micro_batch(self) -> int:
         return self.rows_per_device * row_shards(self.mesh)
 
     @property
-    def passes(self) -> int:
-        """Micro-batches an update. Empty rows fill the last, so any batch size works on any mesh."""
-        return math.ceil(self.rows / self.rows_per_pass)
+    def micro_batches(self) -> int:
+        """Of an update. Empty rows fill the last, so any batch size works on any mesh."""
+        return math.ceil(self.rows / self.rows_per_micro_batch)
 
     def abstract(self) -> dict[str, jax.ShapeDtypeStruct]:
-        """A dispatch's batches: each field is [steps, passes, rows, seq]."""
-        shape = (self.steps_per_dispatch, self.passes, self.rows_per_pass, self.row_length)
+        """A dispatch's batches: each field is [steps, micro_batches, rows, seq]."""
+        shape = (self.steps_per_dispatch, self.micro_batches, self.rows_per_micro_batch, self.row_length)
         sharding = NamedSharding(self.mesh, PartitionSpec(None, None, ROWS))
         fields = FIELDS | dict.fromkeys(self.extra_fields, jnp.float32)
         return {name: jax.ShapeDtypeStruct(shape, dtype, sharding=sharding) for name, dtype in fields.items()}

@@ -2,7 +2,7 @@
 
 import time
 from collections import deque
-from collections.abc import Generator, Iterable
+from collections.abc import Generator, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple, Protocol
 
@@ -32,7 +32,7 @@ class Feed:
         self.seconds_waited = 0.0
         self._abstract = shape.abstract()
         tokens = self._abstract["tokens"]
-        is_mine = np.zeros((shape.passes, shape.rows_per_pass), bool)
+        is_mine = np.zeros((shape.micro_batches, shape.rows_per_micro_batch), bool)
         for index in tokens.sharding.addressable_devices_indices_map(tokens.shape).values():
             is_mine[:, index[2]] = True
         self._my_rows = np.flatnonzero(is_mine.ravel()[: shape.rows])
@@ -59,9 +59,20 @@ class Feed:
             while queue:
                 yield self._next(queue)
 
+    def micro_batches(self, steps: int) -> Iterator[Batch]:
+        """Those of the first steps, each [rows, seq]."""
+        for _, batches in self.prefetched(Span(step, step + 1) for step in range(steps)):
+            for index in range(self.shape.micro_batches):
+                yield _micro_batch(batches, index)
+
     def _next(self, queue: deque) -> tuple[Span, Batch]:
         span, future = queue.popleft()
         start = time.perf_counter()
         batch = future.result()
         self.seconds_waited += time.perf_counter() - start
         return span, batch
+
+
+@jax.jit
+def _micro_batch(batches: Batch, index: int) -> Batch:
+    return {name: array[0, index] for name, array in batches.items()}

@@ -11,9 +11,8 @@ from kithara_lite.models.network import Weights
 from kithara_lite.models.stored import is_stacked
 
 
-def resolve_optimizer(config: OptimizerConfig, total_steps: int, lora: bool, dpo: bool) -> OptimizerConfig:
+def resolve_optimizer(config: OptimizerConfig, total_steps: int, rate: float) -> OptimizerConfig:
     """The same, with numbers in place of `auto`."""
-    rate = (1e-5 if dpo else 2e-4) if lora else (1e-6 if dpo else 2e-5)
     numbers = {"learning_rate": rate, "warmup_steps": min(100, total_steps * 3 // 100)}
     return config.model_copy(update={key: numbers[key] for key in numbers if getattr(config, key) == "auto"})
 

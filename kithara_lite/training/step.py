@@ -14,7 +14,14 @@ from kithara_lite.models.network import Batch, Network, Weights
 from kithara_lite.models.precision import matmul_precision
 from kithara_lite.parallel.sharding import replicated, shardings_of
 from kithara_lite.training.batch_shape import BatchShape
-from kithara_lite.training.objectives import Forward, Objective, Sums
+from kithara_lite.training.objective import (
+    Forward,
+    Objective,
+    Sums,
+    abstract_frozen_weights,
+    checked_sums,
+    means,
+)
 from kithara_lite.training.optimizers import last_learning_rate
 from kithara_lite.training.state import TrainState, abstract_state
 
@@ -41,14 +48,15 @@ class TrainStep:
         """One update, from a batch [micro_batches, rows, seq]. A trial only gives the metrics."""
         scales_loss = self.network.precision == "mixed_float16"
         scale = state.loss_scale.value if scales_loss else 1.0
-        count = jnp.maximum(self.objective.count(batch), 1)
-        gradients, sums = self._gradients(state, frozen, batch, scale / count)
+        counts = {name: jnp.maximum(count, 1) for name, count in self.objective.counts(batch).items()}
+        gradients, sums = self._gradients(state, frozen, batch, scale, counts)
+        logged = means(self.objective, sums, counts)
         if scales_loss:
             gradients = optax.tree.scale(1 / scale, gradients)
         grad_norm = optax.tree.norm(gradients)
-        finite = jnp.isfinite(grad_norm) & jnp.isfinite(sums["loss"])
+        finite = jnp.isfinite(grad_norm) & jnp.isfinite(logged["loss"])
         # An overflow that a smaller scale may cure is how the scale is found, and no sign of trouble.
-        is_trouble = ~jnp.isfinite(sums["loss"]) | (scale <= 1)
+        is_trouble = ~jnp.isfinite(logged["loss"]) | (scale <= 1)
         is_made = ~is_trial & (state.skipped_in_a_row < self.max_skipped)
 
         apply = self._apply_offloaded if self.offload_optimizer else self._apply
@@ -61,7 +69,7 @@ class TrainStep:
         step, loss_scale, skipped_in_a_row = optax.tree.where(
             is_made, counters, (state.step, state.loss_scale, state.skipped_in_a_row)
         )
-        metrics = {name: total / count for name, total in sums.items()} | {
+        metrics = logged | {
             "grad_norm": grad_norm,
             "learning_rate": learning_rate,
             "tokens": jnp.count_nonzero(batch["segments"]),
@@ -98,17 +106,18 @@ class TrainStep:
         return weights, optimizer, learning_rate
 
     def _gradients(
-        self, state: TrainState, frozen: Weights, batch: Batch, factor: Array
+        self, state: TrainState, frozen: Weights, batch: Batch, scale: Array | float, counts: Sums
     ) -> tuple[Weights, Sums]:
-        """Of `factor` times the summed loss, added up in float32 over the micro-batches."""
+        """Of `scale` times the loss, added up in float32 over the micro-batches."""
         micro_batches, rows = batch["tokens"].shape[:2]
         step_key = jax.random.fold_in(jax.random.key(self.seed), state.step)
         keys = jax.vmap(jax.random.fold_in, (None, 0))(step_key, jnp.arange(micro_batches * rows))
         keys = keys.reshape(micro_batches, rows)
 
         def loss(weights: Weights, micro_batch: Batch, keys: Array) -> tuple[Array, Sums]:
-            sums = self.objective.sums(Forward(self.network, weights, frozen, keys), micro_batch)
-            return sums["loss"] * factor, sums
+            model = Forward(self.network, weights, frozen, self.objective.frozen_models, keys)
+            sums = checked_sums(self.objective, model, micro_batch)
+            return scale * means(self.objective, sums, counts)["loss"], sums
 
         @jax.jit  # traced once, for its shapes and for the loop
         def of_one(index: Array | int) -> tuple[Weights, Sums]:
@@ -161,9 +170,8 @@ class TrainStep:
             compiler_options=self.network.compiler_options() | dict(self.compiler_options),
         )
         with matmul_precision(self.network.precision, mesh):
-            return program.lower(
-                self.abstract_state, self.network.abstract_weights()[1], self.shape.abstract(), steps
-            )
+            frozen = abstract_frozen_weights(self.objective, self.network)
+            return program.lower(self.abstract_state, frozen, self.shape.abstract(), steps)
 
 
 def _take(batch: Batch, index: Array | int) -> Batch:

@@ -4,7 +4,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from kithara_lite import UserError
-from kithara_lite.api.summary import run_info, warn_of_waste
+from kithara_lite.run.summary import run_info, warn_of_waste
 from tests.support.tiny_models import tiny_model
 from tests.support.training import make_trainer, uneven_rows
 
@@ -31,7 +31,7 @@ def test_chat_tokens_that_the_model_never_learned_get_trained_rows(folder, tmp_p
 
 def test_token_ids_past_the_embedding_are_refused(folder, tmp_path):
     trainer = make_trainer(tmp_path, folder, [{"prompt": "a", "completion": "b"}])
-    trainer._run.train_loader.dataset.store.token_ids = [2, 288]
+    trainer._run.request.train.dataset.store.token_ids = [2, 288]
     with pytest.raises(UserError, match="Token id 288 is outside the model's embedding of 288 rows"):
         trainer.train()
 
@@ -53,11 +53,11 @@ def test_a_stream_needs_a_length_in_steps(folder, tmp_path):
 def test_the_summary_and_the_warning_of_a_large_unsharded_array(
     mesh, warns, folder, tmp_path, monkeypatch, capsys
 ):
-    monkeypatch.setattr("kithara_lite.api.summary.LARGE_ARRAY_BYTES", 288 * 48 * 4)
+    monkeypatch.setattr("kithara_lite.run.summary.LARGE_ARRAY_BYTES", 288 * 48 * 4)
     run = make_trainer(tmp_path, folder, ROWS, {"mesh": mesh}, devices=4)._run
-    warn_of_waste(run._step)
+    warn_of_waste(run._step, run.spec, run.spec.train.plan(4))
     assert ("2 large array(s) are left unsharded" in capsys.readouterr().err) == warns
     count = sum(tensor.size for tensor in load_file(folder / "model.safetensors").values())
-    summary = run_info(run._step, run.train_loader, None, 0, 6).summary
+    summary = run_info(run.spec, run._step, 0, 6).summary
     assert summary["Parameters"] == f"{count:,} trained, 0 frozen"
     assert f"{count * (4 if warns else 1) / 1024:.2f} KiB trained" in summary["Bytes a device"]

@@ -40,7 +40,7 @@ def test_training_and_evaluation_take_their_own_splits(tmp_path, streaming):
     write_jsonl(folder / "test.jsonl", ROWS[1:])
     data = {"train": str(folder), "eval": str(folder), "streaming": streaming}
     config = load_config({"model": {"name": "builtin:tiny"}, "data": data, "train": {"steps": 1}})
-    train, held_out = datasets_from_config(config, make_tokenizer())
+    train, held_out = datasets_from_config(config, make_tokenizer(), "sft")
     assert texts(train) + texts(held_out) == TEXTS
 
 

@@ -1,7 +1,9 @@
 import jax
 import numpy as np
+import optax
 import pytest
 
+from kithara_lite import Dataloader, PreferenceDataset, Trainer, UserError
 from kithara_lite.api.from_config import evaluate_run
 from tests.support.compiler import hasty_compiler  # noqa: F401
 from tests.support.tiny_models import tiny_model
@@ -64,3 +66,36 @@ def test_dpo_is_the_mean_over_pairs_against_the_first_model(overrides, tmp_path)
         assert evaluate_run(trainer._run.outputs.config, False)["loss"] == pytest.approx(
             result.eval_loss, abs=1e-5
         )
+
+
+def test_from_an_adapter_the_reference_is_that_adapter_unless_the_base_is_asked_for(tmp_path):
+    model = tiny_model(tmp_path / "model", "llama", num_hidden_layers=1)
+    answers = [{"prompt": pair["prompt"], "completion": pair["chosen"]} for pair in PAIRS]
+    tuned = make_trainer(tmp_path / "sft", model, answers, {"lora": {"rank": 4}})
+    base = answer_log_probs(tuned.model)
+    adapter = tuned.train().export_dir
+    start = answer_log_probs(tuned.model)
+
+    def dpo(name, **train):
+        overrides = {"model.adapter": adapter, "train": {"objective": "dpo", "steps": 2} | train}
+        overrides["data.eval"] = str(tmp_path / name / "rows.jsonl")
+        return make_trainer(tmp_path / name, model, PAIRS, overrides)
+
+    def loss(log_ratios):
+        return np.log1p(np.exp(-0.1 * log_ratios @ [1, -1])).mean()
+
+    assert curve(dpo("start").train())[0] == pytest.approx(np.log(2), abs=1e-4)
+    resumed = dpo("start", steps=4)
+    result = resumed.train()
+    assert result.eval_loss == pytest.approx(loss(answer_log_probs(resumed.model) - start), abs=1e-4)
+    with on_devices(1):
+        assert evaluate_run(resumed._run.outputs.config, False)["loss"] == pytest.approx(
+            result.eval_loss, abs=1e-5
+        )
+    with pytest.raises(UserError, match=r"train\.reference: was start"):
+        dpo("start", steps=5, reference="base").train()
+    assert loss(start - base) < 0.6
+    assert curve(dpo("base", reference="base").train())[0] == pytest.approx(loss(start - base), abs=1e-4)
+
+    pairs = Dataloader(PreferenceDataset(PAIRS, tuned.model.tokenizer, max_seq_len=32), 6)
+    assert Trainer(tuned.model, optax.sgd(0.1), pairs).train().loss == pytest.approx(np.log(2), abs=1e-4)

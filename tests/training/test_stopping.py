@@ -46,7 +46,9 @@ def test_requests_work_off_the_main_thread():
 
 
 @pytest.mark.parametrize(("dispatch", "save"), [(1, 0), (50, 5), (7, 100)])
-def test_the_time_limit_leaves_room_for_the_dispatch_in_flight_a_trial_and_a_save(monkeypatch, dispatch, save):
+def test_the_time_limit_leaves_room_for_the_dispatch_in_flight_a_trial_and_a_save(
+    monkeypatch, dispatch, save
+):
     now = 1000
     monkeypatch.setattr(time, "monotonic", lambda: now)
     stop = StopRequests(10, started=900)

@@ -10,32 +10,30 @@ from typing import Any
 import jax
 import numpy as np
 
-from kithara_lite.api.held_out import Rows, Samples, make_evaluator
-from kithara_lite.api.run_outputs import RunOutputs
-from kithara_lite.api.run_plan import RunPlan, plan_run
-from kithara_lite.api.summary import run_info, warn_of_waste
-from kithara_lite.api.trainable import Trainable
 from kithara_lite.checkpointing.checkpointer import Checkpointer
 from kithara_lite.checkpointing.format import run_notes, tally_fields
-from kithara_lite.config.schema import TrainConfig
 from kithara_lite.console import output_optional, say, warn
 from kithara_lite.data.dataloader import Dataloader
 from kithara_lite.errors import UserError
+from kithara_lite.evaluation import Evaluator, evaluate
+from kithara_lite.evaluation.answers import Samples
+from kithara_lite.evaluation.held_out_loss import HeldOutLoss
 from kithara_lite.interrupts import never_losing_ctrl_c
 from kithara_lite.models.network import Batch
-from kithara_lite.planning.dispatch import steps_per_dispatch
 from kithara_lite.planning.fitting import compile_to_fit, explaining_out_of_memory
 from kithara_lite.reporting.events import Callback, TrainResult
 from kithara_lite.reporting.progress import Progress
 from kithara_lite.reporting.sinks import TensorBoard
+from kithara_lite.run.outputs import RunOutputs
+from kithara_lite.run.spec import RunSpec
+from kithara_lite.run.summary import run_info, warn_of_waste
 from kithara_lite.training.divergence import DivergenceWatch
-from kithara_lite.training.evaluation import Evaluator
 from kithara_lite.training.feed import Feed
 from kithara_lite.training.history import History, Tally
 from kithara_lite.training.loop import Loop
-from kithara_lite.training.objectives import Objective
+from kithara_lite.training.objective import frozen_weights
 from kithara_lite.training.profiler import Profiler
-from kithara_lite.training.references import KeptReferences
+from kithara_lite.training.rows import Rows
 from kithara_lite.training.state import TrainState, initial_state
 from kithara_lite.training.step import Metrics, TrainStep
 from kithara_lite.training.stopping import StopRequests
@@ -45,15 +43,8 @@ PAUSED = ("signal", "time_limit")  # reasons to stop after which the run isn't o
 
 @dataclass
 class Run:
-    model: Trainable
-    optimizer: Any
-    objective: Objective
-    train_loader: Dataloader
-    eval_loader: Dataloader | None
-    settings: TrainConfig
+    request: RunSpec
     log_every: int | None
-    eval_epochs: int | None
-    max_eval_examples: int | None
     tensorboard_dir: str | os.PathLike[str] | None
     profiler: Profiler | None
     checkpointer: Checkpointer | None
@@ -62,7 +53,7 @@ class Run:
     model_is_wanted: bool = True  # after train(), even if the run had already finished
 
     def __post_init__(self) -> None:
-        self.history = History()
+        self.model, self.settings, self.history = self.request.model, self.request.settings, History()
         self._state: TrainState | None = None
         self._last_step, self._is_over = 0, False
         if self.checkpointer and self.checkpointer.model is None:
@@ -73,20 +64,18 @@ class Run:
             stack.enter_context(output_optional())
             if self.outputs:
                 stack.enter_context(self.outputs.folder.claim())
-                if finished := self.outputs.finished_result(self._plan.steps):
+                if finished := self.outputs.finished_result(self.spec.steps):
                     return self._recall(finished)
             stack.enter_context(explaining_out_of_memory(lambda: self._step))
             if self._state is None:
                 with never_losing_ctrl_c():
                     self._set_up()
             elif self._is_over and not self.outputs:
-                self._last_step = self.history.tally.step + self._plan.steps
+                self._last_step = self.history.tally.step + self.spec.steps
                 self.history.tally.evaluations_since_best = 0
             self._forget_failure()
             self.history.callbacks = [*self._sinks(), *callbacks]
-            info = run_info(
-                self._step, self.train_loader, self.eval_loader, self.history.tally.step, self._last_step
-            )
+            info = run_info(self.spec, self._step, self.history.tally.step, self._last_step)
             for callback in self.history.callbacks:
                 stack.callback(callback.close)
                 callback.on_start(info)
@@ -96,62 +85,42 @@ class Run:
             return self._finish(self._loop(stop))
 
     def evaluate(self) -> dict[str, float]:
-        if self._evaluator is None:
+        if not self._evaluators:
             raise UserError("There is no held-out data. Pass eval_dataloader, or set data.eval.")
-        return self._evaluator(self.model.trained, self.model.frozen)
+        return evaluate(self._evaluators)
 
     @cached_property
     def _notes(self) -> dict[str, Any]:
         return (self.checkpointer.latest_notes() or {}) if self.checkpointer else {}
 
     @cached_property
-    def _plan(self) -> RunPlan:
-        compares = self.settings.early_stopping or (self.checkpointer and self.checkpointer.keep_best)
-        settings = (self.settings, self.eval_epochs, self.eval_loader if compares else None)
-        return plan_run(self.model, self.optimizer, self.train_loader, *settings, self._notes)
-
-    @property
-    def _kept_references(self) -> KeptReferences | None:
-        return (
-            KeptReferences(self.checkpointer.checkpoint_dir, bool(self._notes)) if self.checkpointer else None
-        )
-
-    @cached_property
-    def _rows(self) -> Rows:
-        self.model._accept(self.train_loader.dataset, for_training=True)
-        return Rows(self.model, self.train_loader, self._plan.rows)
+    def spec(self) -> RunSpec:
+        spec = self.request.resolved(self._notes)
+        self._identity = spec.identity(self._notes, bool(self.checkpointer and self.checkpointer.keep_best))
+        return spec
 
     @cached_property
     def _step(self) -> TrainStep:
-        config, settings, rows = self._plan.optimizer_config, self.settings, self._rows
-        offload = bool(config and config.offload)
-        at_once = steps_per_dispatch(settings.steps_per_dispatch, rows.network, rows.shape)
-        shape = replace(rows.shape, steps_per_dispatch=at_once)
-        return TrainStep(
-            rows.network,
-            self._plan.optimizer,
-            self.objective,
-            shape,
-            settings.seed,
-            offload,
-            settings.compiler_options,
-            settings.max_skipped_updates,
-        )
+        return self.spec.build_step()
+
+    def _rows(self, loader: Dataloader, max_examples: int | None = None) -> Rows:
+        self._step  # noqa: B018 - the training data may add token rows to the model
+        folder = self.checkpointer.checkpoint_dir if self.checkpointer else None
+        return Rows(self.model, loader, max_examples, folder, bool(self._notes))
 
     @cached_property
-    def _evaluator(self) -> Evaluator | None:
-        self._rows  # noqa: B018 - the training data may add rows to the model
-        if self.eval_loader is None:
-            return None
-        return make_evaluator(
-            self.model, self.eval_loader, self.objective, self.max_eval_examples, self._kept_references
-        )
+    def _evaluators(self) -> list[Evaluator]:
+        spec = self.spec
+        if spec.held_out is None:
+            return []
+        return [HeldOutLoss(self._rows(spec.held_out, spec.max_eval_examples), spec.objective)]
 
     def _set_up(self) -> None:
-        self._last_step = self._plan.steps
-        # Both may score a reference with the first weights, so they come before any checkpoint is read.
-        self._source, _ = self._rows.source(self._kept_references), self._evaluator
-        warn_of_waste(self._step)
+        self._last_step = self.spec.steps
+        # The objective may ask the first weights about the rows, so both come before any checkpoint is read.
+        rows = self._rows(self.spec.train)
+        self._source, _ = self.spec.objective.batches(rows), self._evaluators
+        warn_of_waste(self._step, self.spec, rows.plan)
         self._step, self._compiled = compile_to_fit(self._step)
         self._divergence = DivergenceWatch(self.model.trained, self.settings.max_skipped_updates)
         restored = self.checkpointer and self.checkpointer.restore_state(self._step.abstract_state)
@@ -177,6 +146,13 @@ class Run:
                 f"The checkpoint is at step {tally.step}, past this run's {self._last_step} steps. Raise "
                 "train.steps or train.epochs, or choose another output_dir."
             )
+        assert self._state is not None
+        if not self._divergence.approves(self._state.weights, tally.step, self._trial_loss):
+            self._state = None  # release 0.1.0 saved such weights
+            raise UserError(
+                f"The checkpoint of step {tally.step} is of a run that had diverged: "
+                f"{self._divergence.failure}. Delete its folder, and run again."
+            )
         change = f", which was {planned_steps} steps long" if planned_steps != self._last_step else ""
         say(f"Resuming from step {tally.step} of {self._last_step}{change}.")
         if change:  # a run that stopped early is given new patience along with its new length
@@ -185,7 +161,7 @@ class Run:
             self.history = History(tally, self.outputs.history(tally.step) if self.outputs else [])
 
     def _sinks(self) -> list[Callback]:
-        sinks = self.outputs.begin(self._plan, self._step.network.precision) if self.outputs else []
+        sinks = self.outputs.begin(self.spec) if self.outputs else []
         if jax.process_index() == 0:
             sinks.append(Progress(self.log_every))
             sinks += [TensorBoard(self.tensorboard_dir)] if self.tensorboard_dir else []
@@ -193,7 +169,7 @@ class Run:
 
     def _loop(self, stop: StopRequests) -> TrainResult:
         tally, checkpointer, settings = self.history.tally, self.checkpointer, self.settings
-        if tally.step == 0 and self._evaluator:
+        if tally.step == 0 and self._evaluators:
             self.history.add_evaluation(self.evaluate())
             tally.answers_before = self._samples.answers() if self._samples else None
             if checkpointer and checkpointer.keep_best:  # no later step may beat it
@@ -201,7 +177,7 @@ class Run:
         feed, began = Feed(self._source, self._step.shape), tally.seconds
         loop = Loop(
             dispatch=self._dispatch,
-            evaluate=self.evaluate if self._evaluator else None,
+            evaluate=self.evaluate if self._evaluators else None,
             save=self._save,
             feed=feed,
             history=self.history,
@@ -210,7 +186,7 @@ class Run:
             checkpointer=checkpointer,
             profiler=self.profiler,
             last_step=self._last_step,
-            eval_every=self._plan.eval_every,
+            eval_every=self.spec.settings.eval_every,
             early_stopping=settings.early_stopping,
         )
         if (reason := loop.run()) == "diverged":
@@ -221,7 +197,8 @@ class Run:
     def _dispatch(self, batches: Batch, steps: int) -> Metrics:
         assert self._state is not None
         state = replace(self._state, weights=self.model.trained)
-        self._state, metrics = self._compiled(state, self.model.frozen, batches, np.int32(steps))
+        frozen = frozen_weights(self.spec.objective, self.model)
+        self._state, metrics = self._compiled(state, frozen, batches, np.int32(steps))
         self.model.trained = self._state.weights  # the old ones were donated
         return metrics
 
@@ -242,7 +219,7 @@ class Run:
         is_usable = self._divergence.approves(self.model.trained, self.history.tally.step, self._trial_loss)
         if self.checkpointer and is_usable:
             notes = run_notes(
-                self._plan.identity, asdict(self.history.tally), self._last_step, self.model._notes()
+                self._identity, asdict(self.history.tally), self._last_step, self.model._notes()
             )
             self.checkpointer.save_state(
                 self.history.tally.step, self._state, notes, self.history.current_eval_loss()
@@ -250,7 +227,7 @@ class Run:
 
     def _load_result(self, best: bool) -> int:
         assert self.checkpointer is not None
-        like, _ = self._rows.network.abstract_weights()
+        like, _ = self._step.network.abstract_weights()
         if not (found := self.checkpointer.restore_weights(like, best)):
             raise UserError(f"{self.checkpointer.checkpoint_dir} has no checkpoint left to load.")
         step, self.model.trained, _ = found
@@ -260,7 +237,7 @@ class Run:
         say(f"This run finished at step {finished.steps}, and left {finished.export_dir}.")
         say("Nothing was changed. To train on, raise train.steps or train.epochs.")
         if self._state is None and self.model_is_wanted:
-            self._evaluator  # noqa: B018 - it may score a reference with the first weights
+            self._evaluators  # noqa: B018 - they may need the first weights
             self._load_result(best=finished.best_step is not None)
         return finished
 
@@ -287,6 +264,6 @@ class Run:
 
     @cached_property
     def _samples(self) -> Samples | None:
-        if self.outputs is None or self.eval_loader is None:
+        if self.outputs is None or self.spec.held_out is None:
             return None
-        return Samples(self.model, self.eval_loader.dataset, self.outputs.config.report)
+        return Samples(self.model, self.spec.held_out.dataset, self.outputs.config.report)

@@ -7,9 +7,6 @@ from typing import Any
 import jax
 
 from kithara_lite import storage
-from kithara_lite.api.model import Model
-from kithara_lite.api.run_plan import RunPlan
-from kithara_lite.api.trainable import Trainable
 from kithara_lite.checkpointing.checkpointer import Checkpointer
 from kithara_lite.checkpointing.run_folder import RunFolder
 from kithara_lite.config.loading import dump_config
@@ -21,6 +18,7 @@ from kithara_lite.reporting.events import Callback, Record, TrainResult
 from kithara_lite.reporting.records import is_number
 from kithara_lite.reporting.report import Report
 from kithara_lite.reporting.sinks import MetricsFile, WeightsAndBiases, read_metrics
+from kithara_lite.run.spec import RunSpec
 
 
 class _StopIfLost(Callback):
@@ -56,13 +54,14 @@ class RunOutputs:
     def history(self, up_to_step: int) -> list[Record]:
         return read_metrics(self.path / "metrics.jsonl", up_to_step) if up_to_step else []
 
-    def begin(self, plan: RunPlan, precision: str) -> list[Callback]:
+    def begin(self, spec: RunSpec) -> list[Callback]:
         """Write the config, and return the callbacks that fill the folder. Host 0 alone has any."""
-        config = self.config
+        config, rows = self.config, {"per_device_batch_size": spec.train.per_device_batch_size}
         settled = {
-            "model": config.model.model_copy(update={"precision": precision}),
-            "train": config.train.model_copy(update={"batch_size": plan.rows}),
-            "optimizer": plan.optimizer_config,
+            "model": config.model.model_copy(update={"precision": spec.model._network.precision}),
+            "data": config.data.model_copy(update={"seq_len": spec.train.dataset.max_seq_len}),
+            "train": config.train.model_copy(update=rows | {"batch_size": spec.rows}),
+            "optimizer": spec.optimizer,
         }
         resolved = config.model_copy(update=settled)
         text = dump_config(resolved)
@@ -80,8 +79,8 @@ class RunOutputs:
         if self._metrics:
             self._metrics.flush()  # the log must not be behind the checkpoint
 
-    def export(self, model: Trainable) -> str:
-        assert isinstance(model, Model), "a config makes no other kind"
+    def export(self, model: Any) -> str:
+        """`model` is a Model, as a config makes no other kind."""
         self.folder.check()
         with_lora = self.export_dir.name == "adapter"
         model.save_in_hf_format(self.export_dir, "auto" if with_lora else self.config.output_dtype, with_lora)

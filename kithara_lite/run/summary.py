@@ -3,24 +3,23 @@
 import jax
 
 from kithara_lite.console import format_bytes, warn
-from kithara_lite.data.dataloader import Dataloader
+from kithara_lite.data.dataloader import BatchPlan, Dataloader
 from kithara_lite.models.network import Weights
 from kithara_lite.ops.quantization import Quantized
 from kithara_lite.parallel.mesh import first_device
 from kithara_lite.parallel.sharding import bytes_per_device
 from kithara_lite.planning.hardware import chip_for_device_kind
 from kithara_lite.reporting.events import RunInfo
+from kithara_lite.run.spec import RunSpec
 from kithara_lite.training.step import TrainStep
 
 LARGE_ARRAY_BYTES = 64 * 2**20
 
 
-def run_info(
-    step: TrainStep, train: Dataloader, held_out: Dataloader | None, first_step: int, last_step: int
-) -> RunInfo:
+def run_info(spec: RunSpec, step: TrainStep, first_step: int, last_step: int) -> RunInfo:
     mesh = step.network.mesh
     chip = chip_for_device_kind(first_device(mesh).device_kind)
-    data = _titled("Training data", train) + _titled("Held-out data", held_out)
+    data = _titled("Training data", spec.train) + _titled("Held-out data", spec.held_out)
     peak_flops = chip.flops * mesh.size if chip else None
     return RunInfo(
         first_step, last_step, _summary(step, last_step), data, step.network.flops_per_token(), peak_flops
@@ -45,12 +44,12 @@ def _summary(step: TrainStep, last_step: int) -> dict[str, str]:
         "Bytes a device": ", ".join(
             f"{format_bytes(bytes_per_device(tree))} {name}" for name, tree in parts.items()
         ),
-        "Batch": f"{shape.rows} x {shape.row_length} tokens, in {shape.passes} pass(es)",
+        "Batch": f"{shape.rows} x {shape.row_length} tokens, in {shape.micro_batches} micro-batch(es)",
         "Steps": f"{last_step:,}, up to {shape.steps_per_dispatch} a dispatch",
     }
 
 
-def warn_of_waste(step: TrainStep) -> None:
+def warn_of_waste(step: TrainStep, spec: RunSpec, plan: BatchPlan) -> None:
     mesh, shape = step.network.mesh, step.shape
     trained, frozen = step.network.abstract_weights()
     whole = {
@@ -64,10 +63,10 @@ def warn_of_waste(step: TrainStep) -> None:
             f"{len(large)} large array(s) are left unsharded on every device; the largest is {largest} "
             f"({format_bytes(whole[largest])}). To save memory, use a mesh.fsdp that divides its shape."
         )
-    if empty := shape.passes * shape.rows_per_pass - shape.rows:
+    if empty := shape.micro_batches * shape.rows_per_micro_batch - shape.rows:
         warn(
             f"A batch of {shape.rows} rows leaves {empty} empty on the devices in each update. The result "
-            f"is the same; a batch size that is a multiple of {shape.rows_per_pass} wastes no time."
+            f"is the same; a batch size that is a multiple of {shape.rows_per_micro_batch} wastes no time."
         )
 
 

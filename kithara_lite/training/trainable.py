@@ -4,17 +4,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from kithara_lite.config.loading import load_section
-from kithara_lite.config.schema import MeshConfig
 from kithara_lite.data.datasets import Dataset
-from kithara_lite.errors import UserError, suggest
+from kithara_lite.errors import UserError
 from kithara_lite.models.network import Network, Weights
-
-_STRATEGIES = {
-    "fsdp": MeshConfig(),
-    "data": MeshConfig(data=-1, fsdp=1),
-    "tensor": MeshConfig(fsdp=1, tensor=-1),
-}
 
 
 class Trainable(ABC):
@@ -39,6 +31,10 @@ class Trainable(ABC):
         """The network, set up for rows like these."""
         return self._network
 
+    def _is_as_pretrained(self) -> bool:
+        """Whether it has an adapter that changes nothing yet."""
+        return False
+
     def _notes(self) -> dict[str, Any]:
         """What a checkpoint must hold, beside weights, for the model to be used without the data."""
         return {}
@@ -50,15 +46,3 @@ class Trainable(ABC):
     def _answer(self, prompts: Sequence[list[int]], most_tokens: int, dataset: Dataset) -> list[str]:
         """Greedy answers to the data set's prompts."""
         raise UserError("Only the built-in decoder generates here. Use the model's own generation.")
-
-
-def mesh_config(sharding_strategy: str | Mapping[str, int] | None) -> MeshConfig:
-    if isinstance(sharding_strategy, Mapping):
-        return load_section(MeshConfig, sharding_strategy, "sharding_strategy")
-    name = sharding_strategy or "fsdp"
-    if not isinstance(name, str) or name not in _STRATEGIES:
-        raise UserError(
-            f"sharding_strategy is {name!r}. Weights are sharded by their logical axes, so give a name or "
-            f"the mesh's sizes, such as {{'fsdp': -1, 'tensor': 2}}. {suggest(str(name), _STRATEGIES)}"
-        )
-    return _STRATEGIES[name]

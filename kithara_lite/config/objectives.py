@@ -1,0 +1,40 @@
+"""The training methods by name, each with the keys of `train` that it reads.
+
+`objectives/NAME.py` holds the method itself, and is given those keys' values.
+"""
+
+from collections.abc import Iterator
+from typing import Any, Literal
+
+from pydantic import Field, PositiveFloat, create_model
+
+from kithara_lite.config.section import Section
+
+
+def key(name: str, kind: Any, default: Any, meaning: str) -> dict[str, Any]:
+    return {name: (kind, Field(default, description=meaning))}
+
+
+BETA = key("beta", PositiveFloat, 0.1, "The scale of a preference objective's rewards.")
+REFERENCE = key(
+    "reference",
+    Literal["start", "base"],
+    "start",
+    "What the model is held to: itself as training `start`s, with any `model.adapter`, or the bare `base`.",
+)
+
+OBJECTIVES: dict[str, dict[str, Any]] = {
+    "sft": {},
+    "dpo": BETA | REFERENCE,
+}
+USUAL_FOR_PAIRS = "dpo"
+
+_KEYS = {name: field for keys in OBJECTIVES.values() for name, field in keys.items()}
+_NAME = key("objective", Literal[tuple(OBJECTIVES)], "sft", "The method. `sft` is also for plain text.")
+ObjectiveKeys: Any = create_model("ObjectiveKeys", __base__=Section, **_NAME, **_KEYS)
+
+
+def readers() -> Iterator[tuple[str, list[str]]]:
+    """Each of those keys, with the objectives that read it."""
+    for name in _KEYS:
+        yield name, [objective for objective, keys in OBJECTIVES.items() if name in keys]

@@ -1,0 +1,43 @@
+"""The objective's means over a whole data set."""
+
+from dataclasses import replace
+
+import jax
+import jax.numpy as jnp
+
+from kithara_lite.errors import UserError
+from kithara_lite.models.network import Batch, Weights
+from kithara_lite.models.precision import matmul_precision
+from kithara_lite.parallel.sharding import replicated
+from kithara_lite.training.feed import Feed
+from kithara_lite.training.objective import Forward, Objective, Sums, checked_sums, frozen_weights, means
+from kithara_lite.training.rows import Rows
+
+
+class HeldOutLoss:
+    """Make it while the model has its first weights, which the objective may ask about the rows."""
+
+    def __init__(self, rows: Rows, objective: Objective) -> None:
+        rows.model._accept(rows.loader.dataset, for_training=False)
+        if rows.plan.steps_per_epoch is None:
+            raise UserError("Held-out data can't be streamed: an evaluation has to reach its end.")
+        self._model, self._objective, self._steps = rows.model, objective, rows.plan.steps_per_epoch
+        self._feed = Feed(objective.batches(rows), replace(rows.shape, extra_fields=objective.batch_fields))
+
+        def totals(trained: Weights, frozen: Weights, batch: Batch) -> tuple[Sums, Sums, jax.Array]:
+            with matmul_precision(rows.network.precision, rows.network.mesh):
+                model = Forward(rows.network, trained, frozen, objective.frozen_models)
+                sums = checked_sums(objective, model, batch)
+            return sums, objective.counts(batch), jnp.count_nonzero(batch["weights"])
+
+        self._totals = jax.jit(totals, out_shardings=replicated(rows.network.mesh))
+
+    def __call__(self) -> dict[str, float]:
+        """The means, and `tokens`, how many were scored."""
+        weights = self._model.trained, frozen_weights(self._objective, self._model)
+        parts = jax.device_get([self._totals(*weights, one) for one in self._feed.micro_batches(self._steps)])
+        sums, counts, tokens = jax.tree.map(lambda *values: sum(value.item() for value in values), *parts)
+        counts = {name: max(count, 1) for name, count in counts.items()}
+        return {name: float(mean) for name, mean in means(self._objective, sums, counts).items()} | {
+            "tokens": tokens
+        }

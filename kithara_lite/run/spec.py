@@ -1,0 +1,116 @@
+"""Everything that decides a run, and the one function that builds its step."""
+
+import copy
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
+
+from kithara_lite.checkpointing.run_folder import check_same_run
+from kithara_lite.config.schema import OptimizerConfig, TrainConfig
+from kithara_lite.console import say
+from kithara_lite.data.dataloader import Dataloader
+from kithara_lite.errors import UserError
+from kithara_lite.parallel.sharding import row_shards
+from kithara_lite.planning.dispatch import steps_per_dispatch
+from kithara_lite.training.keras_optimizer import as_optax
+from kithara_lite.training.objective import Objective
+from kithara_lite.training.optimizers import build_optimizer, resolve_optimizer
+from kithara_lite.training.rows import Rows
+from kithara_lite.training.step import TrainStep
+from kithara_lite.training.trainable import Trainable
+
+
+@dataclass(frozen=True)
+class RunSpec:
+    """`Trainer` makes one from its arguments, and a config is turned into those."""
+
+    model: Trainable
+    objective: Objective
+    optimizer: Any  # an OptimizerConfig, or a user's own from optax or Keras
+    train: Dataloader
+    held_out: Dataloader | None
+    settings: TrainConfig
+    eval_epochs: int | None = None
+    max_eval_examples: int | None = None
+    steps: int = field(default=0, kw_only=True)  # known once it is resolved
+
+    def resolved(self, notes: Mapping[str, Any]) -> Self:
+        """The same, with nothing left to a default. The latest checkpoint's `notes` settle what they can."""
+        stored = notes.get("identity", {})
+        spec, settings, optimizer = self._with_batch_size(stored), self.settings, self.optimizer
+        epoch = spec.train.plan(spec.rows).steps_per_epoch or 0
+        if not epoch and (settings.steps is None or self.eval_epochs):
+            raise UserError("Streamed data has no known epoch. Give the run's length and intervals in steps.")
+        steps = settings.steps or (settings.epochs or 1) * epoch
+        if self.eval_epochs:
+            settings = settings.model_copy(update={"eval_every": self.eval_epochs * epoch})
+        if isinstance(optimizer, OptimizerConfig):
+            if optimizer.warmup_steps == "auto" and "optimizer.warmup_steps" in stored:
+                optimizer = optimizer.model_copy(update={"warmup_steps": stored["optimizer.warmup_steps"]})
+            with_lora, without = self.objective.default_rates
+            rate = with_lora if self.model._network.without_adapter() else without
+            optimizer = resolve_optimizer(optimizer, steps, rate)
+        objective = self.objective.for_run(self.model, stored)
+        return replace(spec, objective=objective, optimizer=optimizer, settings=settings, steps=steps)
+
+    @property
+    def rows(self) -> int:
+        """Of an update."""
+        assert isinstance(self.train.batch_size, int), "it is resolved"
+        return self.train.batch_size
+
+    def build_step(self) -> TrainStep:
+        """What `train` runs and `plan --compile` compiles."""
+        self.model._accept(self.train.dataset, for_training=True)
+        for name, other in self.objective.frozen_models.items():
+            is_another = isinstance(other, Trainable) and other is not self.model
+            if not is_another or other._network.mesh != self.model._network.mesh:
+                raise UserError(f"The frozen model {name} must be another Model, on the same mesh.")
+            other._accept(self.train.dataset, for_training=False)
+        rows, settings = Rows(self.model, self.train), self.settings
+        at_once = steps_per_dispatch(settings.steps_per_dispatch, rows.network, rows.shape)
+        is_ours = isinstance(self.optimizer, OptimizerConfig)
+        return TrainStep(
+            rows.network,
+            build_optimizer(self.optimizer, self.steps) if is_ours else as_optax(self.optimizer),
+            self.objective,
+            replace(rows.shape, steps_per_dispatch=at_once, extra_fields=self.objective.batch_fields),
+            settings.seed,
+            is_ours and self.optimizer.offload,
+            settings.compiler_options,
+            settings.max_skipped_updates,
+        )
+
+    def identity(self, notes: Mapping[str, Any], keeps_best: bool) -> dict[str, Any]:
+        """What a resumed run must share with its checkpoint. Refuses `notes` that are another run's.
+
+        The keys are a stored format, in which an absent one equals None.
+        """
+        optimizer = self.optimizer if isinstance(self.optimizer, OptimizerConfig) else ()
+        identity = {
+            **self.model._identity(),
+            "data": self.train.dataset.fingerprint,
+            "data order": [self.train.shuffle, self.train.seed],
+            "train.batch_size": self.rows,
+            "train.seed": self.settings.seed,
+            **self.objective.identity(),
+            **{f"optimizer.{key}": value for key, value in optimizer if key != "offload"},
+        }
+        if self.held_out and (keeps_best or self.settings.early_stopping):
+            identity["data.eval"] = self.held_out.dataset.fingerprint
+        if stored := notes.get("identity"):
+            # Early stopping and keeping the best may be turned on or off, but not moved to other data.
+            free = [] if "data.eval" in stored and "data.eval" in identity else ["data.eval"]
+            free += ["optimizer.learning_rate"] if notes.get("diverged") else []  # the usual cure
+            check_same_run(stored | {key: identity.get(key) for key in free}, identity)
+        return identity
+
+    def _with_batch_size(self, stored: Mapping[str, Any]) -> Self:
+        train, held_out = copy.copy(self.train), copy.copy(self.held_out)
+        shards, kept = row_shards(self.model._network.mesh), stored.get("train.batch_size")
+        if train.batch_size is None:
+            one_micro_batch = train.per_device_batch_size * shards
+            train.batch_size = kept or one_micro_batch
+            if train.batch_size != one_micro_batch:
+                say(f"Keeping the checkpoint's batch size of {kept} rows.")
+        return replace(self, train=train, held_out=held_out)

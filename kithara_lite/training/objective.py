@@ -1,0 +1,127 @@
+"""What a run asks of its method. Nothing outside `objectives/` knows which method that is."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar, Self
+
+import jax.numpy as jnp
+from jax import Array
+
+from kithara_lite.data.shapes import Task
+from kithara_lite.errors import UserError
+from kithara_lite.models.network import Batch, Network, Predictions, Weights
+from kithara_lite.training.feed import BatchSource
+from kithara_lite.training.rows import Rows
+from kithara_lite.training.trainable import Trainable
+
+Sums = dict[str, Array]
+
+
+@dataclass(frozen=True)
+class Forward:
+    """The model, as an objective sees it. Each call takes a batch of arrays [rows, seq]."""
+
+    network: Network
+    trained: Weights
+    frozen: Weights  # from `Objective.frozen_weights`
+    frozen_models: Mapping[str, Trainable]
+    dropout_keys: Array | None = None
+
+    def __call__(self, batch: Batch) -> Predictions:
+        return self.network.predict(self.frozen["own"] | self.trained, batch, self.dropout_keys)
+
+    def without_adapter(self, batch: Batch) -> Predictions:
+        if (network := self.network.without_adapter()) is None:
+            raise UserError("The objective asks for the model without its adapter, and it has none.")
+        return network.predict(self.frozen["own"], batch)
+
+    def frozen_model(self, name: str, batch: Batch) -> Predictions:
+        return self.frozen_models[name]._network.predict(self.frozen["others"][name], batch)
+
+
+class Objective(ABC):
+    """A training method. Subclass it, write `sums`, and pass an instance as `Trainer(objective=...)`.
+
+        class Squared(Objective):
+            def sums(self, model, batch):
+                return {"loss": (model(batch).log_probs() ** 2).sum()}
+
+    An objective returns sums, and the step divides each once, by its count over the whole update. That is
+    what makes the result the same however the rows are spread over micro-batches, devices and hosts.
+    """
+
+    data: ClassVar[Task] = "sft"  # or "preference"
+    frozen_models: Mapping[str, Trainable] = {}  # by the names that `model.frozen_model` takes
+    default_rates: ClassVar[tuple[float, float]] = (2e-4, 2e-5)  # with LoRA, and without
+
+    @abstractmethod
+    def sums(self, model: Forward, batch: Batch) -> Sums:
+        """One micro-batch's `loss`, and anything else to log. Each is a scalar."""
+
+    def counts(self, batch: Batch) -> Sums:
+        """Each sum's divisor. One that isn't named takes `loss`'s. The batch may have leading axes."""
+        return {"loss": batch["weights"].sum()}
+
+    def loss(self, means: Mapping[str, Any]) -> Any:
+        """What is minimised: a weighted sum of the means, since it is taken a micro-batch at a time."""
+        return means["loss"]
+
+    @property
+    def batch_fields(self) -> tuple[str, ...]:
+        """The float32 arrays [rows, seq] that `batches` adds."""
+        return ()
+
+    def batches(self, rows: Rows) -> BatchSource:
+        """Where batch n comes from. It is called while the model still has its first weights."""
+        return rows
+
+    def for_run(self, model: Trainable, stored: Mapping[str, Any]) -> Self:
+        """Settled for this model. `stored` is the `identity` of the run being resumed, or empty."""
+        return self
+
+    def identity(self) -> dict[str, Any]:
+        """What a resumed run must share with its checkpoint."""
+        settings = {name: one for name, one in vars(self).items() if isinstance(one, str | int | float)}
+        return (
+            {"train.objective": type(self).__name__.lower()}
+            | {f"train.{name}": value for name, value in settings.items()}
+            | {f"the frozen model {name}": one._identity() for name, one in self.frozen_models.items()}
+        )
+
+
+def frozen_weights(objective: Objective, model: Trainable) -> Weights:
+    """All that the step reads and never changes."""
+    others = {name: one.frozen | one.trained for name, one in objective.frozen_models.items()}
+    return {"own": model.frozen, "others": others}
+
+
+def abstract_frozen_weights(objective: Objective, network: Network) -> Weights:
+    others = {name: one._network.abstract_weights() for name, one in objective.frozen_models.items()}
+    return {
+        "own": network.abstract_weights()[1],
+        "others": {name: frozen | trained for name, (trained, frozen) in others.items()},
+    }
+
+
+def checked_sums(objective: Objective, model: Forward, batch: Batch) -> Sums:
+    sums = objective.sums(model, batch)
+    if not isinstance(sums, Mapping) or any(jnp.ndim(one) for one in sums.values()):
+        raise UserError(f"{type(objective).__name__}.sums must return a dict of scalars. Sum over the rows.")
+    if "loss" not in sums and type(objective).loss is Objective.loss:
+        raise UserError(f"What {type(objective).__name__}.sums returns has no loss. Add that key.")
+    if taken := sorted(sums.keys() & _LOGGED_BY_THE_RUN):
+        raise UserError(f"{type(objective).__name__}.sums returns {taken[0]}, which the run logs. Rename it.")
+    return {name: jnp.asarray(one, jnp.float32) for name, one in sums.items()}
+
+
+def means(objective: Objective, sums: Mapping[str, Any], counts: Mapping[str, Any]) -> dict[str, Any]:
+    """What is logged: each sum over its count, and the loss."""
+    divided = {name: total / counts.get(name, counts["loss"]) for name, total in sums.items()}
+    return divided | {"loss": objective.loss(divided)}
+
+
+_LOGGED_BY_THE_RUN = {
+    "step", "tokens", "seconds", "grad_norm", "learning_rate", "loss_scale", "made", "skipped",
+    "skipped_in_a_row",
+}  # fmt: skip

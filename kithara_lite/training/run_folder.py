@@ -1,3 +1,0 @@
-"""Moved to checkpointing/."""
-
-from kithara_lite.checkpointing.run_folder import check_same_run  # noqa: F401
