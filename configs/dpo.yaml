@@ -12,5 +12,6 @@ data:
 train:
   objective: dpo
   beta: 0.1
+  batch_size: auto
 optimizer:
   learning_rate: 1e-4

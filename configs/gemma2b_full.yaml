@@ -7,6 +7,7 @@ data:
   seq_len: 2048
 train:
   epochs: 2
+  batch_size: auto
 optimizer:
   learning_rate: 2e-5
   weight_decay: 0.01

@@ -11,5 +11,6 @@ data:
   seq_len: 1024
 train:
   epochs: 3
+  batch_size: auto
 optimizer:
   learning_rate: 2e-4

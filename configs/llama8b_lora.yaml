@@ -12,5 +12,6 @@ data:
   seq_len: 2048
 train:
   epochs: 3
+  batch_size: auto
 optimizer:
   learning_rate: 2e-4

@@ -11,6 +11,7 @@ data:
   seq_len: 384
 train:
   epochs: 1
+  batch_size: auto
 optimizer:
   learning_rate: 1e-3
   warmup_steps: 2

@@ -29,6 +29,7 @@ def run(args: argparse.Namespace) -> Iterator[dict[str, Any]] | None:
 
     from kithara_lite.data import inspection
     from kithara_lite.data.as_trained import datasets_as_trained
+    from kithara_lite.data.batch_size import choose_batch, shortened
     from kithara_lite.data.dataloader import Dataloader
     from kithara_lite.formats.adapter_choice import open_model
     from kithara_lite.objectives import objective_from_config
@@ -41,6 +42,9 @@ def run(args: argparse.Namespace) -> Iterator[dict[str, Any]] | None:
         inspection.show_examples(shown, _EXAMPLES_SHOWN if args.limit is None else args.limit)
 
     rows = config.train.batch_size or config.train.per_device_batch_size
+    if rows == "auto":
+        rows, seq_len = choose_batch(shown, held_out, config.train.epochs or 1)
+        train, held_out = (one and shortened(one, seq_len) for one in (train, held_out))
     for title, dataset in (("Training data", train), ("Evaluation data", held_out)):
         if dataset is None:
             continue

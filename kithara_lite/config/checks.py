@@ -6,6 +6,8 @@ from kithara_lite import storage
 from kithara_lite.config.objectives import readers
 from kithara_lite.config.schema import Config
 
+MOST_TOKENS_AN_UPDATE = 2**26
+
 _Need = tuple[str, str, Callable[[Config], object]]  # a key, what it needs, and whether that is there
 
 
@@ -48,3 +50,16 @@ def conflicts(config: Config) -> Iterator[tuple[str, str]]:
             yield key, f"{key} works only with {need}. Set that, or remove the key ({key}={undo})."
     if storage.is_remote(config.cache_dir or ""):
         yield "cache_dir", "cache_dir is memory-mapped, so it can't be in a bucket. Give a local folder."
+    for key in ("batch_size", "per_device_batch_size"):
+        rows = getattr(config.train, key)
+        if isinstance(rows, int) and (problem := too_many_rows(f"train.{key}", rows, config.data.seq_len)):
+            yield f"train.{key}", problem
+
+
+def too_many_rows(name: str, rows: int, seq_len: int) -> str | None:
+    if rows * seq_len <= MOST_TOKENS_AN_UPDATE:
+        return None
+    return (
+        f"{name} is {rows:,} rows of {seq_len:,} tokens, and an update holds {MOST_TOKENS_AN_UPDATE:,} "
+        "tokens at most. Lower one of the two."
+    )

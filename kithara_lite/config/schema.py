@@ -83,8 +83,9 @@ class TrainConfig(ObjectiveKeys):
     """Updates to make, instead of `epochs`."""
     per_device_batch_size: PositiveInt = 1
     """Rows on a device at once."""
-    batch_size: PositiveInt | None = None
-    """Rows an update, over all devices. Accumulation follows from it. Default: one micro-batch."""
+    batch_size: Literal["auto"] | PositiveInt | None = None
+    """Rows an update, over all devices. Accumulation follows from it. `auto` chooses it from the data, and
+    shortens the rows of small data, so that there are enough updates. Default: one micro-batch."""
     steps_per_dispatch: Literal["auto"] | PositiveInt = "auto"
     """Updates that the device makes for each call from the host. It never changes the result."""
     eval_every: PositiveInt | None = None

@@ -1,7 +1,10 @@
 """Batches as a pure function of the data, the seed and the step."""
 
+from typing import Literal
+
 import numpy as np
 
+from kithara_lite.config.checks import too_many_rows
 from kithara_lite.data.datasets import Dataset
 from kithara_lite.data.packing import Packing, empty_batch, fill_row
 from kithara_lite.data.streaming import StreamRows
@@ -17,7 +20,7 @@ class Dataloader:
         per_device_batch_size: int = 1,
         dataset_is_sharded_per_host: bool = False,
         *,
-        batch_size: int | None = None,
+        batch_size: int | Literal["auto"] | None = None,
         shuffle: bool = True,
         seed: int = 0,
     ) -> None:
@@ -32,10 +35,13 @@ class Dataloader:
                 "different steps, and can't resume on another number of hosts. Give every host the whole "
                 "data set (streaming=True if it is large), and each takes its own rows."
             )
-        sizes = {"per_device_batch_size": per_device_batch_size, "batch_size": batch_size}
+        sizes = {"per_device_batch_size": per_device_batch_size}
+        sizes |= {} if batch_size is None or batch_size == "auto" else {"batch_size": batch_size}
         for name, size in sizes.items():
-            if (size is not None or name != "batch_size") and (not isinstance(size, int) or size < 1):
+            if not isinstance(size, int) or size < 1:
                 raise UserError(f"{name} is {size!r}. It must be a whole number, 1 or more.")
+            if problem := too_many_rows(name, size, dataset.max_seq_len):
+                raise UserError(problem)
         self.dataset, self.per_device_batch_size, self.batch_size = dataset, per_device_batch_size, batch_size
         self.shuffle, self.seed = shuffle, seed
 

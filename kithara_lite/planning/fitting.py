@@ -61,7 +61,7 @@ def compile_to_fit(step: TrainStep) -> tuple[TrainStep, jax.stages.Compiled]:
     one start to the next, so a resumed run gets the same program."""
     decoder = step.network
     if not isinstance(decoder, Decoder):
-        return step, step.lower().compile()
+        return step, _lower_and_compile(step)
     capacity = _capacity_everywhere(decoder.mesh)
     job = with_remat_chosen(_job_of(step, decoder), capacity)
     while True:
@@ -101,7 +101,7 @@ def explaining_out_of_memory(step: Callable[[], TrainStep]) -> Iterator[None]:
 def _compile(step: TrainStep) -> tuple[jax.stages.Compiled | None, int]:
     """The program and the bytes that it needs. Only the TPU's compiler refuses one that is too large."""
     try:
-        compiled = step.lower().compile()
+        compiled = _lower_and_compile(step)
     except Exception as error:
         if not _is_out_of_memory(error):
             raise
@@ -118,6 +118,19 @@ def _compile(step: TrainStep) -> tuple[jax.stages.Compiled | None, int]:
     if first_device(step.network.mesh).platform == "tpu" or (sizes := compiled.memory_analysis()) is None:
         return compiled, 0
     return compiled, sizes.argument_size_in_bytes + sizes.temp_size_in_bytes
+
+
+def _lower_and_compile(step: TrainStep) -> jax.stages.Compiled:
+    lowered = step.lower()
+    try:
+        return lowered.compile()
+    except (jax.errors.JaxRuntimeError, ValueError, TypeError) as error:
+        if not step.compiler_options or _is_out_of_memory(error):
+            raise
+        raise UserError(
+            f"The compiler refused the step: {_first_line(error)}\nCheck train.compiler_options "
+            f"({', '.join(step.compiler_options)}): each must be an XLA option for this kind of device."
+        ) from error
 
 
 def _is_out_of_memory(error: Exception) -> bool:

@@ -51,7 +51,7 @@ class Job:
             offload_activations=model.offload_activations,
             optimizer_bytes=optimizer_bytes(config.optimizer, lora),
             offload_optimizer=config.optimizer.offload,
-            rows=train.batch_size,
+            rows=None if train.batch_size == "auto" else train.batch_size,
             rows_per_device=train.per_device_batch_size,
             seq_len=config.data.seq_len,
             pairs=objective_from_config(train).data == "preference",

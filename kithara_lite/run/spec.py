@@ -1,6 +1,7 @@
 """Everything that decides a run, and the one function that builds its step."""
 
 import copy
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
@@ -8,6 +9,7 @@ from typing import Any, Self
 from kithara_lite.checkpointing.run_folder import check_same_run
 from kithara_lite.config.schema import OptimizerConfig, TrainConfig
 from kithara_lite.console import say
+from kithara_lite.data.batch_size import choose_batch, row_lengths, shortened
 from kithara_lite.data.dataloader import Dataloader
 from kithara_lite.errors import UserError
 from kithara_lite.parallel.sharding import row_shards
@@ -108,7 +110,18 @@ class RunSpec:
     def _with_batch_size(self, stored: Mapping[str, Any]) -> Self:
         train, held_out = copy.copy(self.train), copy.copy(self.held_out)
         shards, kept = row_shards(self.model._network.mesh), stored.get("train.batch_size")
-        if train.batch_size is None:
+        if train.batch_size == "auto":
+            dataset, epochs = train.dataset, self.settings.epochs or 1
+            rows, seq_len = choose_batch(dataset, held_out.dataset if held_out else None, epochs)
+            for length in row_lengths(dataset) if stored else ():
+                if (one := shortened(dataset, length)).fingerprint == stored["data"]:
+                    rows, seq_len = stored["train.batch_size"], one.max_seq_len
+            # As many tokens on a device at once as were asked for, if the update has them.
+            at_once = train.per_device_batch_size * dataset.max_seq_len // seq_len
+            train.batch_size, train.per_device_batch_size = rows, min(at_once, math.ceil(rows / shards))
+            for loader in filter(None, (train, held_out)):
+                loader.dataset = shortened(loader.dataset, seq_len)
+        elif train.batch_size is None:
             one_micro_batch = train.per_device_batch_size * shards
             train.batch_size = kept or one_micro_batch
             if train.batch_size != one_micro_batch:

@@ -14,6 +14,7 @@ from kithara_lite.run.spec import RunSpec
 from kithara_lite.training.step import TrainStep
 
 LARGE_ARRAY_BYTES = 64 * 2**20
+FEW_UPDATES = 20
 
 
 def run_info(spec: RunSpec, step: TrainStep, first_step: int, last_step: int) -> RunInfo:
@@ -68,6 +69,13 @@ def warn_of_waste(step: TrainStep, spec: RunSpec, plan: BatchPlan) -> None:
             f"A batch of {shape.rows} rows leaves {empty} empty on the devices in each update. The result "
             f"is the same; a batch size that is a multiple of {shape.rows_per_micro_batch} wastes no time."
         )
+    if spec.settings.steps is None and spec.steps < FEW_UPDATES:
+        fix = "Set train.batch_size=auto, or raise" if spec.rows > 1 else "Add data, or raise"
+        warn(f"This run makes only {spec.steps} update(s), seldom enough to learn. {fix} train.epochs.")
+    rows_with_data = plan.row_count / (plan.steps_per_epoch * shape.rows) if plan.steps_per_epoch else 1
+    if (fill := plan.fill * rows_with_data) < 0.5:
+        fix = "Set train.batch_size=auto" if spec.train.dataset.packed else "Pack the examples"
+        warn(f"The rows of an update are {1 - fill:.0%} empty, and padding costs as much as data. {fix}.")
 
 
 def _count(weights: Weights) -> int:
