@@ -40,7 +40,7 @@ class Export:
     trained: dict[str, jax.Array]
     lora: LoraSpec | None
     tokenizer: Any
-    chat_template: str | None = None
+    chat_template: str | dict[str, str] | None = None
     stop_token_ids: tuple[int, ...] = ()
     prompt_format: Mapping[str, Any] = field(default_factory=dict)
     adapter_apart: bool = False  # a whole model is then written without it

@@ -2,6 +2,7 @@
 
 import zlib
 from collections.abc import Sequence
+from itertools import compress
 
 import jax
 import jax.numpy as jnp
@@ -42,7 +43,7 @@ def token_rows(spec: ModelSpec, lora: LoraSpec | None, weights: Weights, ids: Se
 def untrained_tokens(spec: ModelSpec, frozen: Weights, candidates: Sequence[int]) -> set[int]:
     """Those of the candidates whose rows of the embedding or the head carry no meaning yet."""
     flags = [_look_untrained(frozen[table.table_name], np.array(candidates)) for table in spec.tables()]
-    return {candidates[index] for one in flags for index in np.flatnonzero(one.addressable_data(0))}
+    return {token for one in flags for token in compress(candidates, one.addressable_data(0).tolist())}
 
 
 @jax.jit

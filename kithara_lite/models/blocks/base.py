@@ -144,7 +144,7 @@ class Block(keras.layers.Layer):
             yield from part.walk()
 
     def _built_at(self, site: Site, width: int) -> Self:
-        copy = replace(self)  # type: ignore[type-var]
+        copy = replace(self)
         copy.site = site
         copy.build(width)
         return copy
