@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from kithara_lite.data.chat import Template
 from kithara_lite.formats.destination import MODEL_CARD
 from kithara_lite.formats.source import GENERATION_CONFIG, SENTENCEPIECE, ModelSource
 from kithara_lite.models.families import portable_config
@@ -32,7 +33,7 @@ def write_json(path: Path, content: dict[str, Any]) -> None:
     path.write_text(json.dumps(content, indent=2) + "\n")
 
 
-def write_tokenizer(folder: Path, tokenizer: Any, chat_template: str | None) -> None:
+def write_tokenizer(folder: Path, tokenizer: Any, chat_template: Template | None) -> None:
     if chat_template is not None:
         tokenizer = copy.copy(tokenizer)
         tokenizer.chat_template = chat_template

@@ -12,6 +12,7 @@ import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
 from kithara_lite import storage
+from kithara_lite.data.chat import Template
 from kithara_lite.errors import TemporaryError, UserError
 from kithara_lite.formats import companions, loading, peft
 from kithara_lite.formats.checkpoint import checkpoint_shapes
@@ -40,7 +41,7 @@ class Export:
     trained: dict[str, jax.Array]
     lora: LoraSpec | None
     tokenizer: Any
-    chat_template: str | dict[str, str] | None = None
+    chat_template: Template | None = None
     stop_token_ids: tuple[int, ...] = ()
     prompt_format: Mapping[str, Any] = field(default_factory=dict)
     adapter_apart: bool = False  # a whole model is then written without it

@@ -93,7 +93,7 @@ def _savings(job: Job) -> Iterator[tuple[str, str, dict[str, Any]]]:
     if job.remat not in ("auto", AUTO_LEVELS[0]):
         yield "model.remat=full", "recomputes more", {"remat": "full"}
     if job.rows_per_device > 1:
-        rows = job.rows or job.rows_per_pass
+        rows = job.rows or job.rows_per_micro_batch
         override = f"train.per_device_batch_size=1 train.batch_size={rows}"
         yield override, "the same updates, in more micro-batches", {"rows_per_device": 1, "rows": rows}
     if job.mesh["data"] > 1:
@@ -154,9 +154,9 @@ def padding_lines(job: Job) -> list[str]:
             lines.append(
                 f"{name}: {size} is padded to {padded}, which wastes {padding / padded:.0%} of it.{fix}"
             )
-    if job.rows and (empty := -job.rows % job.rows_per_pass):
+    if job.rows and (empty := -job.rows % job.rows_per_micro_batch):
         lines.append(
             f"train.batch_size: {job.rows} is filled up with {empty} empty row(s), which wastes "
-            f"{empty / (job.rows + empty):.0%} of an update. Use a multiple of {job.rows_per_pass}."
+            f"{empty / (job.rows + empty):.0%} of an update. Use a multiple of {job.rows_per_micro_batch}."
         )
     return lines

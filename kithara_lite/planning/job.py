@@ -71,12 +71,12 @@ class Job:
         return self.seq_len * (2 if self.pairs else 1)
 
     @property
-    def rows_per_pass(self) -> int:
+    def rows_per_micro_batch(self) -> int:
         return self.rows_per_device * math.prod(self.mesh[axis] for axis in ROWS)
 
     @property
     def accumulates(self) -> bool:
-        return (self.rows or 0) > self.rows_per_pass
+        return (self.rows or 0) > self.rows_per_micro_batch
 
     @property
     def trains_tables(self) -> bool:

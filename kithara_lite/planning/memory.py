@@ -38,7 +38,7 @@ def estimate(job: Job) -> Memory:
     base, trained = job.spec.weights(), job.spec.weights(job.lora)
     gradients = 4 * _numbers(job, trained.values())
     frozen = sum(_numbers(job, [info]) * _frozen_bytes(job, info) for info in base.values() if job.lora)
-    weights = frozen + gradients  # a trained weight is as large as its gradient
+    weights = frozen + job.second_model_bytes + gradients  # a trained weight is as large as its gradient
     optimizer = job.optimizer_bytes * gradients / 4
     running_sum = gradients if job.accumulates else 0
 
@@ -55,11 +55,11 @@ def estimate(job: Job) -> Memory:
         matrices = [info for info in base.values() if info.is_layer_matrix]
         kept += sum(_numbers(job, [info]) * _frozen_bytes(job, info) for info in matrices)
         in_layers = max(kept + working, 2 * gradients)
-    in_pass = max(kept + loss, in_layers, gradients + _embedding(job))
+    in_micro_batch = max(kept + loss, in_layers, gradients + _embedding(job))
     # Offloaded state visits a weight at a time, and its old and new values are there together.
     visiting = 2 * job.optimizer_bytes * max(_numbers(job, [info]) for info in trained.values())
     resident, in_update = (0, visiting) if job.offload_optimizer else (optimizer, 0)
-    peak = weights + resident + max(running_sum + in_pass, gradients + in_update)
+    peak = weights + resident + max(running_sum + in_micro_batch, gradients + in_update)
     return Memory(*map(round, (weights, gradients + running_sum, resident, kept + working, loss, peak)))
 
 
@@ -130,7 +130,7 @@ def _embedding(job: Job) -> float:
     """The looked-up vectors or their gradients, and a working copy of the table."""
     (rows, sharers), hidden = _table_shard(job), job.spec.hidden_size
     positions = job.rows_per_device * job.row_length
-    if goes_by_columns(job.rows_per_pass * job.row_length, (job.spec.vocab_size, hidden), job.mesh):
+    if goes_by_columns(job.rows_per_micro_batch * job.row_length, (job.spec.vocab_size, hidden), job.mesh):
         sharers = 1
     return hidden * (4 * (rows + 2 * sharers * positions) if job.trains_tables else 4 * sharers * positions)
 

@@ -144,3 +144,8 @@ def test_padding_is_named_with_its_waste():
 def test_a_gpu_also_holds_the_attention_mask():
     job, _ = job_and_config(LLAMA, "lora.rank=16", "data.seq_len=32768")
     assert memory.estimate(replace(job, platform="gpu")).peak - memory.estimate(job).peak == 2 * GIB
+
+
+def test_a_second_model_adds_its_bytes():
+    job, _ = job_and_config(GEMMA)
+    assert memory.estimate(replace(job, second_model_bytes=GIB)).peak - memory.estimate(job).peak == GIB
