@@ -6,21 +6,21 @@
 from collections.abc import Iterator
 from typing import Any, Literal
 
-from pydantic import Field, PositiveFloat, create_model
+from pydantic import Field, NonNegativeFloat, PositiveFloat, create_model
 
 from kithara_lite.config.section import Section
 
 
-def key(name: str, kind: Any, default: Any, meaning: str) -> dict[str, Any]:
+def key(name: str, default: Any, meaning: str, kind: Any = NonNegativeFloat) -> dict[str, Any]:
     return {name: (kind, Field(default, description=meaning))}
 
 
-BETA = key("beta", PositiveFloat, 0.1, "The scale of a preference objective's rewards.")
+BETA = key("beta", 0.1, "The scale of a preference objective's rewards.", PositiveFloat)
 REFERENCE = key(
     "reference",
-    Literal["start", "base"],
     "start",
-    "What the model is held to: itself as training `start`s, with any `model.adapter`, or the bare `base`.",
+    "What the model is held to: `start`, itself with any `model.adapter`, or the bare `base`.",
+    Literal["start", "base"],
 )
 
 OBJECTIVES: dict[str, dict[str, Any]] = {
@@ -30,7 +30,7 @@ OBJECTIVES: dict[str, dict[str, Any]] = {
 USUAL_FOR_PAIRS = "dpo"
 
 _KEYS = {name: field for keys in OBJECTIVES.values() for name, field in keys.items()}
-_NAME = key("objective", Literal[tuple(OBJECTIVES)], "sft", "The method. `sft` is also for plain text.")
+_NAME = key("objective", "sft", "The method. `sft` is also for plain text.", Literal[tuple(OBJECTIVES)])
 ObjectiveKeys: Any = create_model("ObjectiveKeys", __base__=Section, **_NAME, **_KEYS)
 
 
