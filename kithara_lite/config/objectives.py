@@ -26,6 +26,7 @@ REFERENCE = key(
 OBJECTIVES: dict[str, dict[str, Any]] = {
     "sft": {},
     "dpo": BETA | REFERENCE,
+    "simpo": BETA | key("margin", 0.5, "SimPO's target margin between the two rewards."),
 }
 USUAL_FOR_PAIRS = "dpo"
 
