@@ -27,6 +27,7 @@ OBJECTIVES: dict[str, dict[str, Any]] = {
     "sft": {},
     "dpo": BETA | REFERENCE,
     "simpo": BETA | key("margin", 0.5, "SimPO's target margin between the two rewards."),
+    "orpo": BETA,
 }
 USUAL_FOR_PAIRS = "dpo"
 

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from trl.experimental import cpo
+from trl.experimental import cpo, orpo
 
 from tests.support.tiny_models import tiny_model
 from tests.support.training import curve, make_trainer, preference_rows
@@ -18,6 +18,7 @@ METHODS = {
         (cpo.CPOTrainer, cpo.CPOConfig, {"loss_type": "simpo", "cpo_alpha": 0, "simpo_gamma": 0.8}),
         {},
     ),
+    "orpo": ({"beta": 0.7}, (orpo.ORPOTrainer, orpo.ORPOConfig, {}), {"nll_loss": "nll_loss"}),
 }
 LOGGED = {"loss": "loss", "grad_norm": "grad_norm", "reward_margin": "rewards/margins"}
 
@@ -60,4 +61,3 @@ def test_a_packed_accumulated_sharded_run_follows_trl(name, tmp_path):
         np.testing.assert_allclose(
             curve(result, ours), [one[theirs] for one in logged], atol=1e-3, err_msg=ours
         )
-        print(name, ours, np.abs(curve(result, ours) - [one[theirs] for one in logged]).max())
