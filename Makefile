@@ -7,7 +7,7 @@ UV = .venv-uv/bin/uv --quiet --native-tls
 unexport PYTHONDONTWRITEBYTECODE
 PYTEST = -m pytest --numprocesses 2 --dist loadfile --quiet
 
-.PHONY: run test test-reference test-extras test-ray lint benchmark benchmark-trl constraints
+.PHONY: run test test-reference test-extras test-floors test-ray lint benchmark benchmark-trl constraints
 
 run: .venv/ready
 	.venv/bin/python -m kithara_lite.train --config quickstart.yaml
@@ -20,6 +20,12 @@ test-reference: .venv-reference/ready
 
 test-extras: .venv-extras/ready
 	.venv-extras/bin/python $(PYTEST) tests/extras --ignore-glob '*/test_ray*'
+
+# A little of everything that leans on a library, on the oldest versions that pyproject.toml allows.
+test-floors: .venv-floors/ready
+	.venv-floors/bin/python $(PYTEST) tests/config tests/test_storage.py tests/reporting/test_sinks.py \
+		tests/data/test_files.py tests/data/test_mislabelled_tokenizer.py tests/formats/test_source.py
+	.venv-floors/bin/python $(PYTEST) tests/release -k 'lora_dropout or nf4 or new_token or custom or gemma3'
 
 test-ray: .venv-extras/ready
 	.venv-extras/bin/python -m pytest --quiet tests/extras/test_ray*.py
@@ -58,4 +64,10 @@ $(ENVIRONMENTS): pyproject.toml constraints.txt tests/reference/requirements.txt
 	$(PYTHON) -m venv $(@D)
 	$(FIRST)
 	$(UV) pip install --python $(@D)/bin/python --constraint constraints.txt $(PACKAGES)
+	touch $@
+
+.venv-floors/ready: pyproject.toml constraints.txt .venv-uv/ready
+	$(PYTHON) -m venv --clear $(@D)
+	$(UV) pip install --python $(@D)/bin/python --resolution lowest-direct --requirement pyproject.toml
+	$(UV) pip install --python $(@D)/bin/python --constraint constraints.txt pytest pytest-xdist safetensors
 	touch $@
