@@ -97,7 +97,8 @@ def _read_rows(
             note("Stray quotes, read as text since each line is a whole row", number)
             yield from ((at, line.removesuffix("\n").split("\t")) for at, line in lines)
         elif isinstance(cells, list) and isinstance(_name_cells(cells, header), dict):
-            if mostly_rows and len(header.names) > 1:
+            is_prose = not header.padded and all(f"{header.delimiter} " in line for _, line in lines[:-1])
+            if mostly_rows and len(header.names) > 1 and not is_prose:
                 note(
                     "Quoted cells whose lines look like rows, read as one cell. Check for a stray quote",
                     number,

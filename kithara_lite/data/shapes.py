@@ -104,6 +104,8 @@ class Shaper:
         for part, template in (("prompt", self.prompt), ("completion", self.completion)):
             if template is not None:
                 cells[part] = fill(template, row, layout.fields)
+        if column_key(layout.columns.get("prompt")) == "input" and is_missing(row.get("instruction", "")):
+            note("Rows whose instruction is missing, so that their input is the prompt")
         examples = self._read(layout.shape, cells, note)
         left = [layout.columns[part] for part in cells if part in layout.columns]
         for column in layout.unused + tuple(one for one in left if one not in layout.fields.values()):

@@ -173,7 +173,7 @@ def test_a_stray_quote_between_tabs_is_text(tmp_path):
 def test_two_stray_quotes_between_commas_are_reported(tmp_path):
     data = load(tmp_path, "a.csv", 'prompt,completion\n"Half,1\nb,2\na pipe of 2",3\n')
     assert re.search(r"Check for a stray quote: 1 \(.*line 2\)", summary(data))
-    assert "stray" not in summary(load(tmp_path, "b.csv", table()))
+    assert "stray" not in summary(load(tmp_path, "b.csv", 'prompt,completion\n"Well, no\nthanks",A\n'))
 
 
 @pytest.mark.parametrize("seed", range(20))

@@ -166,6 +166,11 @@ def test_a_template_that_no_row_uses_and_an_empty_prompt_are_reported():
     assert "chat template isn't used" in summary(data) and "prompt is empty: 1" in summary(data)
 
 
+def test_an_input_that_stands_in_for_a_missing_instruction_is_reported():
+    data = SFTDataset([{"instruction": float("nan"), "input": "Q", "output": "A"}], make_tokenizer())
+    assert "instruction is missing" in summary(data)
+
+
 def test_rows_may_be_a_generator_or_plain_strings():
     tokenizer = make_tokenizer(bos=False)
     assert texts(TextCompletionDataset(({"text": text} for text in ["Hi"]), tokenizer)) == ["Hi</s>"]

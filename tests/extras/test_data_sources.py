@@ -49,3 +49,12 @@ def test_a_saved_data_set_and_a_named_split(tmp_path):
     assert texts(SFTDataset(f"{tmp_path}/set@extra", make_tokenizer())) == TEXTS
     with pytest.raises(UserError, match=r"has no split train.*extra"):
         SFTDataset(f"{tmp_path}/set", make_tokenizer())
+
+
+def test_a_null_inside_a_json_cell_is_kept_in_memory_and_in_parquet(tmp_path):
+    call = {"role": "assistant", "tool_calls": [{"name": "f", "arguments": {"day": None}}]}
+    rows = [{"messages": [{"role": "user", "content": "Q"}, call]}]
+    table = datasets.Dataset.from_list(rows, datasets.Features(messages=datasets.List(datasets.Json())))
+    table.to_parquet(tmp_path / "a.parquet")
+    for source in (table, tmp_path / "a.parquet"):
+        assert '{"day": null}' in texts(SFTDataset(source, make_tokenizer(), chat_template="plain"))[0]
