@@ -10,7 +10,7 @@ import os
 import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 from kithara_lite import storage
 from kithara_lite.data.records import Notes
@@ -70,7 +70,7 @@ def file_suffix(path: str) -> str:
 
 @contextlib.contextmanager
 def open_bytes(path: str, unzip: bool = True) -> Iterator[IO[bytes]]:
-    opener = storage.filesystem(path).open if storage.is_remote(path) else open
+    opener: Callable[..., Any] = storage.filesystem(path).open if storage.is_remote(path) else open
     with storage.explained(path), storage.retried(opener, path, "rb") as file:
         zipped = unzip and file.read(2) == b"\x1f\x8b"
         file.seek(0)
@@ -140,11 +140,12 @@ def _not_utf8(file: IO[bytes], block: bytes) -> bytes:
     if b"\0" in block[:8] or block.startswith(_BYTE_ORDER_MARKS[1:]):
         return block
     for _ in range(_BLOCKS_TO_SNIFF):
-        if not (block := block + file.readline(_BLOCK)).isascii():
+        if not block.isascii():
             break
         block = file.read(_BLOCK)
+    block += file.read(_BLOCK)
     if file.read(1):
-        block = block.rstrip(bytes(range(128, 256)))  # a very long line may be cut inside a character
+        block = block.rstrip(bytes(range(128, 256)))  # it may end inside a character
     lines = [line for line in block.splitlines() if not line.isascii()]
     if sum(line.decode(errors="ignore").encode() != line for line in lines) <= 0.9 * len(lines):
         return b""

@@ -71,12 +71,13 @@ class SourceOpener:
     def _open_entry(self, entry: SourceConfig | Mapping[str, Any]) -> Source:
         """A source with settings of its own."""
         if isinstance(entry, Mapping):
+            path = os.fspath(entry["path"])
             try:
-                entry = SourceConfig.model_validate({**entry, "path": os.fspath(entry["path"])})
+                entry = SourceConfig.model_validate({**entry, "path": path})
             except ValidationError as error:
                 problem, keys = error.errors()[0], ", ".join(SourceConfig.model_fields)
                 raise UserError(
-                    f"The source {entry['path']}, {problem['loc'][0]}: {problem['msg']}. It takes {keys}."
+                    f"The source {path}, {problem['loc'][0]}: {problem['msg']}. It takes {keys}."
                 ) from None
         own = entry.model_dump(include={"prompt", "completion", "chat"}, exclude_none=True)
         opener = replace(self, shaper=replace(self.shaper, **own), encoding=entry.encoding or self.encoding)
