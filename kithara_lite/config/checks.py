@@ -53,7 +53,7 @@ def conflicts(config: Config) -> Iterator[tuple[str, str]]:
     for key in ("batch_size", "per_device_batch_size"):
         rows = getattr(config.train, key)
         if isinstance(rows, int) and (problem := too_many_rows(f"train.{key}", rows, config.data.seq_len)):
-            yield f"train.{key}", problem
+            yield f"train.{key}" if rows > 1 else "data.seq_len", problem
 
 
 def too_many_rows(name: str, rows: int, seq_len: int) -> str | None:
