@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, Literal, NamedTuple
 
+from kithara_lite.config.objectives import USUAL_FOR_PAIRS
 from kithara_lite.data.cells import as_text, plain
 from kithara_lite.data.columns import field_columns, fill, find_column, listed, template_fields
 from kithara_lite.data.exchanges import Exchange
@@ -204,7 +205,7 @@ def _nothing_fits(task: Task, names: list[str]) -> str:
     if task == "text":
         return f'{problem}. Name the one with the text: column_mapping={{"text": "{(names or ["..."])[0]}"}}'
     if {"chosen", "rejected"} <= set(map(column_key, names)):
-        return f"{problem} for sft. For preference pairs, set train.objective=dpo"
+        return f"{problem} for sft. For preference pairs, set train.objective={USUAL_FOR_PAIRS}"
     useful = [name for name in names if not re.fullmatch(r"(.*_)?id|unnamed.*", column_key(name))]
     if len(useful) < 2:
         return (

@@ -7,7 +7,7 @@ import os
 import re
 import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import lru_cache
@@ -18,13 +18,20 @@ from kithara_lite import storage
 from kithara_lite.console import format_bytes, say
 from kithara_lite.errors import TemporaryError, UserError
 from kithara_lite.locations import CACHE_ADVICE, cache_folder
-from kithara_lite.storage import RemoteFile
+from kithara_lite.storage import RemoteFile, Result
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _HUB_TIMEOUT_SECONDS = 30
+_REQUESTS_AT_ONCE = 16
 _LINK_SECONDS = 300  # the hub's signed links expire
 _LARGEST_JSON = 64 * 2**20
 _CACHE_SHARE = 1 / 3  # of the free disk, which must also take the run's checkpoints and its export
+
+
+def requested_together(request: Callable[[Any], Result], items: Iterable[Any]) -> list[Result]:
+    """A remote file's time is mostly waiting."""
+    with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as pool:
+        return list(pool.map(request, items))
 
 
 class Folder:
@@ -82,8 +89,7 @@ class _RemoteFolder(Folder):
         if lacking := [name for name in names if name not in self.names]:
             raise self.lacks(lacking[0])
         missing = [name for name in names if not (self.path / name).is_file()]
-        with ThreadPoolExecutor() as pool:
-            remote = dict(zip(missing, pool.map(self._open, missing), strict=True))
+        remote = dict(zip(missing, requested_together(self._open, missing), strict=True))
         size, free = sum(file.size for file in remote.values()), storage.free_bytes(self.path)
         in_pod = "jax" in sys.modules and sys.modules["jax"].process_count() > 1  # each host needs a part
         if not remote or (not in_pod and size <= free * _CACHE_SHARE):

@@ -7,7 +7,6 @@ import json
 import math
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,6 +15,7 @@ import ml_dtypes
 import numpy as np
 
 from kithara_lite.errors import UserError
+from kithara_lite.formats.folders import requested_together
 from kithara_lite.storage import PathLike, RemoteFile, write_stream
 
 INDEX = "model.safetensors.index.json"
@@ -25,7 +25,6 @@ SHARD_BYTES = 4 * 2**30
 _DTYPES = {"F64": np.float64, "F32": np.float32, "F16": np.float16, "BF16": ml_dtypes.bfloat16}
 _LARGEST_HEADER = 100 * 2**20
 _WINDOW_BYTES = 16 * 2**20
-_REQUESTS_AT_ONCE = 16
 
 Shapes = Mapping[str, tuple[int, ...]]
 
@@ -77,13 +76,11 @@ def read_slices(slices: Iterable[tuple[StoredTensor, np.ndarray, tuple[slice, ..
                 requests.append((tensor, *window))
             else:
                 tensor._read_window(*window)
-    with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as pool:
-        list(pool.map(lambda request: StoredTensor._read_window(*request), requests))
+    requested_together(lambda request: StoredTensor._read_window(*request), requests)
 
 
 def read_headers(files: Sequence[Path | RemoteFile]) -> list[dict[str, StoredTensor]]:
-    with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as pool:
-        return list(pool.map(read_header, files))
+    return requested_together(read_header, files)
 
 
 def read_header(path: Path | RemoteFile) -> dict[str, StoredTensor]:
