@@ -3,6 +3,7 @@ import numpy as np
 import pytest
 
 from kithara_lite import Model, UserError
+from kithara_lite.data.packing import empty_batch
 from kithara_lite.inference.engine import _generate
 from kithara_lite.inference.sampling import allowed_logits, choose_sampling, next_tokens
 from tests.support.compiler import hasty_compiler  # noqa: F401
@@ -29,6 +30,15 @@ def test_the_cache_gives_what_whole_passes_give(model):
     for row, (prompt, answer) in enumerate(zip(PROMPTS, answers, strict=True)):
         assert len(set(answer)) > 3
         assert answer == best[row, len(prompt) - 1 : len(prompt) + 11].tolist()
+
+
+def test_log_probs_are_the_trained_targets_own(model):
+    batch = empty_batch(4, 12)
+    batch["tokens"], batch["targets"] = np.random.default_rng(0).integers(5, 260, (2, 4, 12), np.int32)
+    batch["positions"][:], batch["segments"][:], batch["weights"][:, 3:] = np.arange(12), 1, 1
+    every = jax.nn.log_softmax(model.logits(batch["tokens"]))
+    expected = np.take_along_axis(every, batch["targets"][..., None], -1)[..., 0] * batch["weights"]
+    np.testing.assert_allclose(model._engine().log_probs(batch), expected, atol=1e-4)
 
 
 def test_stops_limits_and_other_lengths_reuse_the_program(model):

@@ -1,12 +1,13 @@
 import math
 
+import jax
 import numpy as np
 import pytest
 
 from kithara_lite.config.schema import MeshConfig
 from kithara_lite.errors import UserError
-from kithara_lite.parallel.mesh import mesh_shape
-from kithara_lite.parallel.sharding import RULES, partition
+from kithara_lite.parallel.mesh import build_mesh, mesh_shape
+from kithara_lite.parallel.sharding import RULES, by_rows, constrained, partition
 
 
 def test_any_weight_is_split_evenly_and_by_fsdp_wherever_it_can_be():
@@ -36,3 +37,10 @@ def test_the_data_axis_crosses_slices():
 def test_a_mesh_that_does_not_fit_is_refused(sizes):
     with pytest.raises(UserError, match="must multiply to 8"):
         mesh_shape(MeshConfig(**sizes), 8)
+
+
+@pytest.mark.parametrize(("size", "axis", "shard"), [(8, "mlp", 4), (8, "hidden", 8), (7, "heads", 7)])
+def test_an_activation_is_split_by_its_logical_axes_where_they_divide(size, axis, shard):
+    mesh = build_mesh(MeshConfig(fsdp=4, tensor=2))
+    split = jax.jit(lambda x: constrained(by_rows(x, mesh), ("rows", None, axis), mesh))
+    assert split(np.zeros((4, 3, size))).addressable_shards[0].data.shape == (1, 3, shard)
