@@ -142,10 +142,12 @@ class MeshConfig(Section):
     """Devices that share the weights and each take their own rows."""
     tensor: int = 1
     """Devices that split each matrix product and share rows."""
+    context: int = 1
+    """Devices that share the weights and split each row's positions, for rows too long for one device."""
 
     @model_validator(mode="after")
     def _valid_sizes(self) -> Self:
-        sizes = [self.data, self.fsdp, self.tensor]
+        sizes = [self.data, self.fsdp, self.tensor, self.context]
         if any(size < 1 and size != -1 for size in sizes):
             raise ValueError("each axis is a positive number, or -1 for the devices that are left.")
         if sizes.count(-1) > 1:

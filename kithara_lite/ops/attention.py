@@ -2,19 +2,20 @@
 
 import math
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 from jax.sharding import Mesh, PartitionSpec
 
 from kithara_lite.console import warn
 from kithara_lite.ops.blockwise_attention import blockwise_attention
 from kithara_lite.ops.fused_attention import cudnn_attention, splash_attention
 from kithara_lite.parallel.mesh import first_device
-from kithara_lite.parallel.sharding import ROWS
+from kithara_lite.parallel.sharding import ROWS, padded
 
 # bfloat16 rounding gives about 0.005; a lost mask, window or cap gives more than 0.2.
 SELF_CHECK_TOLERANCE = 0.03
@@ -32,25 +33,32 @@ class Attention:
 
         A position sees the last `window` positions of its own segment.
         """
-        tensor = self.mesh.shape["tensor"]
-        copies = tensor // math.gcd(k.shape[1], tensor)  # every device needs whole key heads
-        if copies > 1:
-            k, v = (jnp.repeat(x, copies, axis=1) for x in (k, v))
-        heads = PartitionSpec(ROWS, "tensor")
+        length, parts = q.shape[2], self.mesh.shape["context"]
+        k, v = (_with_whole_heads(x, self.mesh.shape["tensor"]) for x in (k, v))
+        heads = PartitionSpec(ROWS, "tensor", "context")
         return jax.shard_map(
-            lambda *arrays: self.on_one_device(*arrays, window=window),  # type: ignore[misc]
+            partial(self.on_one_device if parts == 1 else self._on_whole_rows, window=window),
             mesh=self.mesh,
             in_specs=(heads, heads, heads, PartitionSpec(ROWS)),
             out_specs=heads,
             check_vma=False,
-        )(q, k, v, segments)
+        )(*(padded(x, 2, parts) for x in (q, k, v)), padded(segments, 1, parts))[:, :, :length]
+
+    def _on_whole_rows(self, q: Array, k: Array, v: Array, segments: Array, window: int | None) -> Array:
+        """The context axis trades positions for heads, and back (as in DeepSpeed-Ulysses). Each device then
+        has whole rows for a few heads, so the work is even under any mask."""
+        heads, parts = q.shape[1], self.mesh.shape["context"]
+        # If the heads don't divide, each gets its own key head, and heads of zeros fill the last devices.
+        k, v = (_with_whole_heads(x, heads if heads % parts else parts) for x in (k, v))
+        q, k, v = (lax.all_to_all(padded(x, 1, parts), "context", 1, 2, tiled=True) for x in (q, k, v))
+        out = self.on_one_device(q, k, v, segments, window)
+        return lax.all_to_all(out, "context", 2, 1, tiled=True)[:, :heads]
 
     def on_one_device(self, q: Array, k: Array, v: Array, segments: Array, window: int | None) -> Array:
         length = q.shape[2]
         block = self._block_size(q, window)
-        if padding := -length % block:
-            q, k, v = (jnp.pad(x, ((0, 0), (0, 0), (0, padding), (0, 0))) for x in (q, k, v))
-            segments = jnp.pad(segments, ((0, 0), (0, padding)))
+        q, k, v = (padded(x, 2, block) for x in (q, k, v))
+        segments = padded(segments, 1, block)
         if self.kernel == "splash":
             interpret = first_device(self.mesh).platform != "tpu"
             out = splash_attention(q, k, v, segments, window, self.cap, block, interpret)
@@ -102,3 +110,9 @@ class Attention:
             return out, *backward(d_out)
 
         return [np.asarray(x, np.float32) for x in run(*(x.astype(dtype) for x in (q, k, v, d_out)))]
+
+
+def _with_whole_heads(x: Array, parts: int) -> Array:
+    """Keys or values, with each head repeated until `parts` devices can each have whole ones."""
+    copies = parts // math.gcd(x.shape[1], parts)
+    return jnp.repeat(x, copies, axis=1) if copies > 1 else x

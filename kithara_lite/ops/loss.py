@@ -15,7 +15,7 @@ from jax import Array, lax
 from jax.sharding import Mesh, PartitionSpec
 
 from kithara_lite.parallel.mesh import first_device
-from kithara_lite.parallel.sharding import ROWS, partition
+from kithara_lite.parallel.sharding import ROWS, TOKENS, padded, partition
 
 CHUNK_LOGITS = 2**26  # on one device: 256 MiB in float32
 CHUNK_POSITIONS = 8192  # over all the devices that share a head
@@ -66,15 +66,18 @@ class Head:
 
     def _sweep(self, hidden: Array, table: Array, targets: Array, weights: Array, gradients: bool) -> _Sweep:
         vocab_axes = partition(table.shape, ("vocab", None), self.mesh.shape)[0]
-        rows, vocab = PartitionSpec(ROWS), PartitionSpec(vocab_axes or None)
+        rows, vocab = PartitionSpec(ROWS, "context"), PartitionSpec(vocab_axes or None)
         table_gradient = gradients and self.trained
-        return jax.shard_map(
+        length, parts = targets.shape[1], self.mesh.shape["context"]
+        hidden, targets, weights = (padded(x, 1, parts) for x in (hidden, targets, weights))
+        sweep = jax.shard_map(
             partial(self._sweep_on_device, vocab_axes, gradients),
             mesh=self.mesh,
             in_specs=(rows, vocab, rows, rows),
             out_specs=_Sweep(rows, rows if gradients else None, vocab if table_gradient else None),  # type: ignore[arg-type]
             check_vma=False,
         )(hidden, table.astype(self.dtype), targets, weights)
+        return _Sweep(*jax.tree.map(lambda x: x[:, :length], sweep[:2]), sweep.d_table)
 
     def _sweep_on_device(
         self,
@@ -86,7 +89,7 @@ class Head:
         weights: Array,
     ) -> _Sweep:
         shape, positions = targets.shape, targets.size
-        pool = tuple(axis for axis in vocab_axes if axis in ROWS)
+        pool = tuple(axis for axis in vocab_axes if axis in TOKENS)
         sharers = math.prod(self.mesh.shape[axis] for axis in pool)
         size = chunk_size(positions, len(table), sharers, self.sparse, self.trained and gradients)
         size = min(size, CPU_CHUNK_POSITIONS) if first_device(self.mesh).platform == "cpu" else size
@@ -95,7 +98,7 @@ class Head:
         if self.sparse:
             order = jnp.argsort(inputs[2] == 0, stable=True)
             inputs = [x[order] for x in inputs]
-            chunks = lax.pmax(-(-jnp.count_nonzero(weights) // size), ROWS)  # the loop has collectives
+            chunks = lax.pmax(-(-jnp.count_nonzero(weights) // size), TOKENS)  # the loop has collectives
         inputs = [jnp.pad(x, [(0, -positions % size)] + [(0, 0)] * (x.ndim - 1)) for x in inputs]
 
         def add_chunk(index: Array, done: _Sweep) -> _Sweep:
@@ -116,7 +119,7 @@ class Head:
         done = lax.fori_loop(0, chunks, add_chunk, nothing)
         places = jnp.argsort(order) if self.sparse else slice(positions)
         losses, d_hidden = jax.tree.map(lambda x: x[places].reshape(*shape, *x.shape[1:]), done[:2])
-        d_table = lax.psum(done.d_table, tuple(axis for axis in ROWS if axis not in pool))
+        d_table = lax.psum(done.d_table, tuple(axis for axis in TOKENS if axis not in pool))
         return _Sweep(jnp.where(weights != 0, losses, 0), d_hidden, d_table)
 
     def _chunk(

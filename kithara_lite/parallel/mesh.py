@@ -12,7 +12,7 @@ from jax.sharding import AxisType, Mesh
 from kithara_lite.config.schema import MeshConfig
 from kithara_lite.errors import UserError
 
-AXES = ("data", "fsdp", "tensor")
+AXES = ("data", "fsdp", "context", "tensor")
 
 
 def mesh_shape(config: MeshConfig, device_count: int, slices: int = 1) -> dict[str, int]:
@@ -40,14 +40,14 @@ def build_mesh(config: MeshConfig, devices: Sequence[Any] | None = None) -> Mesh
     devices = list(devices or jax.devices())
     on_tpu = devices[0].platform == "tpu"
     slice_ids = sorted({getattr(device, "slice_index", 0) for device in devices}) if on_tpu else [0]
-    data, fsdp, tensor = mesh_shape(config, len(devices), len(slice_ids)).values()
+    data, *rest = mesh_shape(config, len(devices), len(slice_ids)).values()
     if len(slice_ids) > 1:
-        within, across = (data // len(slice_ids), fsdp, tensor), (len(slice_ids), 1, 1)
+        within, across = (data // len(slice_ids), *rest), (len(slice_ids), *[1] * len(rest))
         grid = mesh_utils.create_hybrid_device_mesh(within, across, devices, allow_split_physical_axes=True)
     elif on_tpu:
-        grid = mesh_utils.create_device_mesh((data, fsdp, tensor), devices, allow_split_physical_axes=True)
+        grid = mesh_utils.create_device_mesh((data, *rest), devices, allow_split_physical_axes=True)
     else:
-        grid = np.array(devices).reshape(data, fsdp, tensor)
+        grid = np.array(devices).reshape(data, *rest)
     return Mesh(grid, AXES, axis_types=(AxisType.Auto,) * len(AXES))
 
 

@@ -5,19 +5,23 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 ROWS = ("data", "fsdp")
+TOKENS = (*ROWS, "context")  # devices that take different tokens
+GATHERED = ("fsdp", "context")  # these split a weight only while it is stored
 
 Axes = tuple[str | None, ...]
 
 RULES: dict[str | None, tuple[str, ...]] = {
-    "vocab": ("fsdp", "tensor"),
-    "hidden": ("fsdp",),
+    "vocab": (*GATHERED, "tensor"),
+    "hidden": GATHERED,
     "heads": ("tensor",),
     "mlp": ("tensor",),
 }
-ACTIVATION_RULES: dict[str | None, str] = {"heads": "tensor", "mlp": "tensor"}  # and "rows" is ROWS
+# And "rows" is ROWS.
+ACTIVATION_RULES: dict[str | None, str] = {"positions": "context", "heads": "tensor", "mlp": "tensor"}
 
 
 def partition(
@@ -25,8 +29,8 @@ def partition(
 ) -> tuple[tuple[str, ...], ...]:
     """The mesh axes that split each dimension of a stored weight.
 
-    A mesh axis is used once, and only where it divides. When no rule places `fsdp`, it takes the largest
-    dimension that it can, which is also how weights without logical axes are sharded.
+    A mesh axis is used once, and only where it divides. When no rule places `fsdp` or `context`, it takes the
+    largest dimension that it can, which is also how weights without logical axes are sharded.
     """
     placed: list[tuple[str, ...]] = [() for _ in shape]
 
@@ -40,8 +44,8 @@ def partition(
         for mesh_axis in RULES.get(logical, ()):
             place(mesh_axis, dimension)
     for dimension in sorted(range(len(shape)), key=lambda dimension: -shape[dimension]):
-        if axes[dimension] != "layer":
-            place("fsdp", dimension)
+        for mesh_axis in GATHERED if axes[dimension] != "layer" else ():
+            place(mesh_axis, dimension)
     return tuple(placed)
 
 
@@ -67,8 +71,15 @@ def row_shards(mesh: Mesh) -> int:
 
 
 def by_rows(x: jax.Array, mesh: Mesh) -> jax.Array:
-    """Keep an activation [rows, ...] split by row alone."""
-    return jax.lax.with_sharding_constraint(x, NamedSharding(mesh, PartitionSpec(ROWS)))
+    """Keep an activation [rows, seq, ...] split by row and position alone. Decode has one position."""
+    positions = "context" if 1 < mesh.shape["context"] <= x.shape[1] else None
+    return jax.lax.with_sharding_constraint(x, NamedSharding(mesh, PartitionSpec(ROWS, positions)))
+
+
+def padded(x: jax.Array, axis: int, multiple: int) -> jax.Array:
+    """With zeros at the end of one axis, so that it splits into equal parts."""
+    widths = [(0, -size % multiple if number == axis else 0) for number, size in enumerate(x.shape)]
+    return jnp.pad(x, widths) if x.shape[axis] % multiple else x
 
 
 def constrained(x: jax.Array, axes: Axes, mesh: Mesh) -> jax.Array:
@@ -76,7 +87,8 @@ def constrained(x: jax.Array, axes: Axes, mesh: Mesh) -> jax.Array:
 
     def place(size: int, axis: str | None) -> Any:
         parts = mesh.shape.get(ACTIVATION_RULES.get(axis), 1)
-        return ROWS if axis == "rows" else ACTIVATION_RULES[axis] if parts > 1 and size % parts == 0 else None
+        splits = parts > 1 and (size >= parts if axis == "positions" else size % parts == 0)
+        return ROWS if axis == "rows" else ACTIVATION_RULES[axis] if splits else None
 
     places = list(map(place, x.shape, axes))
     if set(places) <= {ROWS, None}:
@@ -87,7 +99,7 @@ def constrained(x: jax.Array, axes: Axes, mesh: Mesh) -> jax.Array:
 def gathered(weight: jax.Array, axes: Sequence[str | None], mesh: Mesh) -> jax.Array:
     """FSDP: collect a weight for use, and scatter its gradient straight back to the shards."""
     stored = weight_sharding(weight.shape, axes, mesh)
-    split_by_tensor = partition(weight.shape, axes, {**mesh.shape, "fsdp": 1})
+    split_by_tensor = partition(weight.shape, axes, {**mesh.shape, **dict.fromkeys(GATHERED, 1)})
     in_use = NamedSharding(mesh, PartitionSpec(*(names or None for names in split_by_tensor)))
 
     @jax.custom_vjp

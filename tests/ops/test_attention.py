@@ -55,9 +55,13 @@ def test_the_xla_path_equals_dense_attention(length, window, cap):
     assert_same(found, with_gradients(lambda *qkv: dense_attention(*qkv, segments, window, cap), q, k, v))
 
 
-def test_one_key_head_serves_a_tensor_axis_of_two():
-    q, k, v, segments = random_case(0, 4, 70, kv_heads=1)
-    attend = Attention(build_mesh(MeshConfig(data=2, fsdp=2, tensor=2)), "xla")
+@pytest.mark.parametrize(
+    ("sizes", "heads", "kv_heads"),
+    [({"data": 2, "tensor": 2}, 4, 1), ({"context": 2, "tensor": 2}, 12, 3), ({"context": 4}, 9, 3)],
+)
+def test_heads_and_positions_need_not_divide_the_mesh(sizes, heads, kv_heads):
+    q, k, v, segments = random_case(0, 4, 71, heads, kv_heads)
+    attend = Attention(build_mesh(MeshConfig(**sizes)), "xla")
     found = with_gradients(lambda *qkv: attend(*qkv, segments, None), q, k, v)
     assert_same(found, with_gradients(lambda *qkv: dense_attention(*qkv, segments, None, None), q, k, v))
 

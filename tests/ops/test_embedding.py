@@ -8,12 +8,15 @@ from kithara_lite.parallel.mesh import build_mesh
 from kithara_lite.parallel.sharding import weight_sharding
 
 
-@pytest.mark.parametrize(("data", "tensor", "length"), [(1, 1, 2), (1, 1, 32), (2, 2, 32)])
-def test_vectors_and_gradients_are_numpys_on_either_path(data, tensor, length):
-    random, mesh = np.random.default_rng(0), build_mesh(MeshConfig(data=data, tensor=tensor))
+@pytest.mark.parametrize(
+    ("sizes", "length"),
+    [({}, 2), ({}, 32), ({"data": 2, "tensor": 2}, 32), ({"context": 2, "tensor": 2}, 33)],
+)
+def test_vectors_and_gradients_are_numpys_on_either_path(sizes, length):
+    random, mesh = np.random.default_rng(0), build_mesh(MeshConfig(**sizes))
     table, tokens = random.normal(size=(24, 16)).astype(np.float32), random.integers(24, size=(8, length))
     d_vectors = random.normal(size=(8, length, 16)).astype(np.float32)
-    assert goes_by_columns(tokens.size, table.shape, mesh.shape) == (length == 32)
+    assert goes_by_columns(tokens.size, table.shape, mesh.shape) == (length > 2)
 
     @jax.jit
     def run(table):

@@ -36,12 +36,14 @@ def whole_losses(hidden, table, targets, cap):
         ((1, 4, 1), 37, None, True),
         ((1, 4, 2), 38, 3.0, False),
         ((1, 4, 1), 40, 500.0, False),
+        ((1, 2, 1, 4), 40, None, True),
+        ((1, 2, 1, 4), 38, 3.0, False),
     ],
 )
 def test_chunks_give_the_whole_loss_and_its_gradients(sizes, vocab, cap, sparse, monkeypatch):
     monkeypatch.setattr(loss_module, "CHUNK_LOGITS", 2 * vocab)
     mesh = build_mesh(
-        MeshConfig(**dict(zip(("data", "fsdp", "tensor"), sizes, strict=True))),
+        MeshConfig(**dict(zip(("data", "fsdp", "tensor", "context"), sizes, strict=False))),
         jax.devices()[: np.prod(sizes)],
     )
     head = Head(mesh, jnp.dtype("float32"), cap, trained=True, sparse=sparse)

@@ -6,14 +6,14 @@ import pytest
 
 from kithara_lite.config.schema import MeshConfig
 from kithara_lite.errors import UserError
-from kithara_lite.parallel.mesh import build_mesh, mesh_shape
+from kithara_lite.parallel.mesh import AXES, build_mesh, mesh_shape
 from kithara_lite.parallel.sharding import RULES, by_rows, constrained, partition
 
 
 def test_any_weight_is_split_evenly_and_by_fsdp_wherever_it_can_be():
     random = np.random.default_rng(0)
     for _ in range(500):
-        mesh = {axis: int(random.choice([1, 2, 3, 4, 8])) for axis in ("data", "fsdp", "tensor")}
+        mesh = {axis: int(random.choice([1, 2, 3, 4, 8])) for axis in AXES}
         shape = random.integers(1, 50, random.integers(1, 4)).tolist()
         axes = [[*RULES, "layer", None][index] for index in random.integers(6, size=len(shape))]
         placed = partition(shape, axes, mesh)
@@ -28,12 +28,12 @@ def test_any_weight_is_split_evenly_and_by_fsdp_wherever_it_can_be():
 
 
 def test_the_data_axis_crosses_slices():
-    assert mesh_shape(MeshConfig(tensor=2), 32, slices=2) == {"data": 2, "fsdp": 8, "tensor": 2}
+    assert mesh_shape(MeshConfig(tensor=2), 32, slices=2) == {"data": 2, "fsdp": 8, "context": 1, "tensor": 2}
     with pytest.raises(UserError, match="multiple of 2"):
         mesh_shape(MeshConfig(data=3), 24, slices=2)
 
 
-@pytest.mark.parametrize("sizes", [{"tensor": 3}, {"fsdp": 4}, {"data": 16}])
+@pytest.mark.parametrize("sizes", [{"tensor": 3}, {"fsdp": 4}, {"context": 3}, {"data": 16}])
 def test_a_mesh_that_does_not_fit_is_refused(sizes):
     with pytest.raises(UserError, match="must multiply to 8"):
         mesh_shape(MeshConfig(**sizes), 8)
