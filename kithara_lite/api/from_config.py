@@ -9,7 +9,7 @@ from kithara_lite.api.model import Model
 from kithara_lite.checkpointing.run_folder import check_same_run
 from kithara_lite.config.schema import Config
 from kithara_lite.console import say
-from kithara_lite.data.as_trained import FORMAT_KEYS, datasets_as_trained
+from kithara_lite.data.as_trained import FORMAT_KEYS, datasets_as_trained, format_changes
 from kithara_lite.data.dataloader import Dataloader
 from kithara_lite.data.datasets import Dataset
 from kithara_lite.data.from_config import check_training_files
@@ -93,10 +93,12 @@ def evaluate_run(config: Config, exact_match: bool, overrides: Sequence[str] = (
         config.data if isinstance(config.data.eval, float) else config.data.model_copy(update={"train": None})
     )
     objective = objective_from_config(config.train).for_run(model, _latest_notes(config).get("identity", {}))
-    config, insisted = config.model_copy(update={"data": data}), insisted_keys(config, overrides)
+    insisted = insisted_keys(config, overrides)
+    trained = format_changes(config.data, model._trained_format(), insisted)  # the training sources count too
+    config = config.model_copy(update={"data": data})
     tokenizer = copy.copy(model.tokenizer)
     tokenizer.chat_template = model._chat_template or tokenizer.chat_template
-    _, _, held_out = datasets_as_trained(config, tokenizer, objective.data, model._trained_format(), insisted)
+    _, _, held_out = datasets_as_trained(config, tokenizer, objective.data, trained, insisted)
     assert held_out is not None
     for line in held_out.summary():
         say(line)

@@ -199,7 +199,10 @@ class Checkpointer:
     def _save(self, step: int, arrays: Arrays, notes: dict[str, Any], eval_loss: float | None) -> None:
         if not isinstance(step, Integral) or step < 0:
             raise UserError(f"A checkpoint's step is a whole number from 0 up, not {step!r}.")
-        self.wait()
+        try:
+            self.wait()
+        except TemporaryError as error:  # the earlier save's, which this one makes up for
+            warn(str(error))
         record = {
             "format": VERSION,
             "notes": notes,

@@ -9,7 +9,7 @@ from kithara_lite.console import say
 from kithara_lite.data.datasets import Dataset
 from kithara_lite.data.from_config import datasets_from_config
 from kithara_lite.data.shapes import Task
-from kithara_lite.errors import UserError
+from kithara_lite.errors import TemporaryError, UserError
 
 # The keys of `data` that say how a model is asked. They travel with it.
 FORMAT_KEYS = ("prompt", "completion", "chat", "chat_template", "chat_template_args")
@@ -38,10 +38,13 @@ def datasets_as_trained(
         changes.pop("completion", None)
     try:
         return read(changes)
-    except UserError:
-        if _TEMPLATES.isdisjoint(changes):
+    except UserError as error:
+        if _TEMPLATES.isdisjoint(changes) or isinstance(error, TemporaryError):
             raise
-    result = read({key: value for key, value in changes.items() if key not in _TEMPLATES})
+        try:
+            result = read({key: value for key, value in changes.items() if key not in _TEMPLATES})
+        except UserError as other:
+            raise type(other)(f"{other}\nWith the model's own prompt template: {error}") from None
     say("This data doesn't fit the prompt template that the model was trained with, so that isn't used.")
     return result
 

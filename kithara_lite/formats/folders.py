@@ -291,7 +291,7 @@ def _hub_failure(repo_id: str, error: Exception) -> UserError:
             f"{no_folder} The hub has no such model either. Check the spelling; if it is private, {log_in}."
         )
     elif status in (401, 403):
-        cause = f"The hub refused access to {repo_id} (HTTP {status}). If it is gated, {licence}."
+        cause = f"{no_folder} The hub refused access to {repo_id} (HTTP {status}). If it is gated, {licence}."
     else:
         cause = (
             f"Can't download {repo_id} from the hub: {str(error).strip().partition(chr(10))[0]}\n{no_folder} "

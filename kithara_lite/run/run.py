@@ -122,13 +122,15 @@ class Run:
         self._source, _ = self.spec.objective.batches(rows), self._evaluators
         warn_of_waste(self._step, self.spec, rows.plan)
         self._step, self._compiled = compile_to_fit(self._step)
-        self._divergence = DivergenceWatch(self.model.trained, self.settings.max_skipped_updates)
         restored = self.checkpointer and self.checkpointer.restore_state(self._step.abstract_state)
+        self._state, notes = restored or (
+            initial_state(self._step.optimizer, self.model.trained, self._step.abstract_state),
+            {},
+        )
+        self._divergence = DivergenceWatch(self._state.weights, self.settings.max_skipped_updates)
         if restored:
-            self._state, notes = restored
             self._resume(Tally(**tally_fields(notes)), notes["last_step"])
-        else:
-            self._state = initial_state(self._step.optimizer, self.model.trained, self._step.abstract_state)
+        assert self._state is not None
         self.model.trained = self._state.weights
 
     def _forget_failure(self) -> None:
@@ -246,7 +248,7 @@ class Run:
         self._is_over = result.stop_reason in ("finished", "early_stopping")
         if is_over and self.checkpointer and self.checkpointer.keep_best:
             step = result.best_step = self._load_result(best=True)
-            say(f"Keeping the weights of step {step}, which had the lowest held-out loss.")
+            say(f"Keeping the weights of step {step}, the checkpoint with the lowest held-out loss.")
             if result.eval_loss is None:  # an earlier process took it, and kept no log
                 result.history.insert(0, {"step": step, "eval_loss": self.evaluate()["loss"]})
             if step == 0:

@@ -44,10 +44,17 @@ class Loop:
                 self.profiler._stop()
         if self.history.skipped_in_a_row == self.last_step:
             self.divergence.give_up("every update was skipped, as its loss or gradient was not finite")
+        try:
+            self._save_and_wait()
+        except TemporaryError as error:  # no later save will make up for this one
+            warn(f"{error}\nTrying once more.")
+            self._save_and_wait()
+        return "diverged" if self.divergence.failure else reason
+
+    def _save_and_wait(self) -> None:
         self.save()
         if self.checkpointer:
             self.checkpointer.wait()
-        return "diverged" if self.divergence.failure else reason
 
     def _train(self, first_step: int) -> str:
         in_flight: _InFlight = deque()

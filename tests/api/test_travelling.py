@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ import pytest
 from kithara_lite import Model, Trainer, UserError
 from kithara_lite.cli.main import main
 from kithara_lite.config.loading import load_config
+from kithara_lite.errors import TemporaryError
 from tests.support.compiler import hasty_compiler  # noqa: F401
 from tests.support.data import write_jsonl
 from tests.support.tiny_models import tiny_model
@@ -127,3 +129,22 @@ def test_in_python_and_with_the_adapter_saved_apart(folder, tmp_path):
     np.testing.assert_array_equal(Model.from_preset(tmp_path).logits([[2, 9]]), base.logits([[2, 9]]))
     with pytest.raises(UserError, match="no prompt template"):
         base.generate({"animal": "cat"})
+
+
+def test_one_sources_template_is_not_put_on_the_held_out_file(folder, command, tmp_path):
+    rows = write_jsonl(tmp_path / "rows.jsonl", [{"prompt": "dog", "completion": "woof"}])
+    source = f'{{path: {rows}, prompt: "Say: {{prompt}}", completion: "{{completion}}"}}'
+    overrides = [
+        f"data.train=[{source}, {rows}]",
+        f"data.eval={rows}",
+        "train.steps=1",
+        f"output_dir={tmp_path}/run",
+    ]
+    [trained] = command("train", folder / "base", *overrides)
+    assert command("evaluate", folder / "base", *overrides)[0]["loss"] == pytest.approx(trained["eval_loss"])
+
+
+def test_an_error_that_may_pass_never_sets_the_template_aside(folder, monkeypatch):
+    failing = mock.Mock(side_effect=[TemporaryError("503"), (None, None)])
+    monkeypatch.setattr("kithara_lite.data.as_trained.datasets_from_config", failing)
+    assert main(["evaluate", "--config", str(folder / "run.yaml")]) == 75

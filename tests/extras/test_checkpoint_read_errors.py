@@ -33,7 +33,7 @@ def drive():
         if not (fault["times"] and fault["at"] in unquote(handler.path)):
             return answer(handler)
         fault["times"] -= 1
-        handler.send_error(fault["status"])
+        return handler.send_error(fault["status"])
 
     emulator.RequestHandler.do_GET, storage.RETRY_SECONDS = answer_or_refuse, 0
     server = emulator.create_server("127.0.0.1", PORT, in_memory=True, default_bucket="bucket")

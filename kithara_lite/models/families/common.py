@@ -81,7 +81,7 @@ def attention(settings: Settings, bias_key: str | None = "attention_bias", **swi
 
 def mlp(settings: Settings, activation_key: str = "hidden_act", **switches: Any) -> GatedMlp:
     activation = _ACTIVATIONS[settings.choice(activation_key, _ACTIVATIONS)]
-    return GatedMlp(settings.count("intermediate_size"), activation, **switches)
+    return GatedMlp(switches.pop("size", None) or settings.count("intermediate_size"), activation, **switches)
 
 
 def layer(attention: SelfAttention, mlp: GatedMlp, norm: RMSNorm, **switches: Any) -> Layer:
