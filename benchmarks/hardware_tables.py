@@ -32,7 +32,7 @@ def _hardware_row(title: str, method: str) -> list[object]:
     config = load_config({"model": {"name": MODELS[title]}}, METHODS[method])
     _, spec = spec_for_planning(config)
     job = Job.from_config(config, spec, lora_from_config(config, spec))
-    slices = [advice.smallest_slice(job, config.mesh, chip) for chip in CHIPS.values()]
+    slices = [advice.smallest_slice(job, config.first_mesh, chip) for chip in CHIPS.values()]
     parameters = advice.parameter_count(job.spec)
     theirs = [advice.kithara_slice(parameters, bool(job.lora), CHIPS[name]) for name in ("v5e", "v6e")]
     return [
@@ -40,7 +40,7 @@ def _hardware_row(title: str, method: str) -> list[object]:
         method,
         *(f"{tpu.chips} ({tpu.topology})" if tpu else "none" for tpu in slices),
         "" if job.quantize else ", ".join(str(tpu.chips) if tpu else "none" for tpu in theirs),
-        *(advice.fewest_gpus(job, config.mesh, size) or "none" for size in (24, 80)),
+        *(advice.fewest_gpus(job, config.first_mesh, size) or "none" for size in (24, 80)),
     ]
 
 

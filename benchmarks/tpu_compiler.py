@@ -43,11 +43,13 @@ class Case:
         settings = {
             "model": {"name": self.model, "remat": "full"},
             "data": {"seq_len": self.length},
-            "train": {"steps_per_dispatch": 1},
+            "train": {"steps_per_dispatch": 1, "per_device_batch_size": 1},
+            "mesh": {"fsdp": -1},
         }
         config = load_config(settings, [*self.overrides.split(), *overrides])
+        flags = {"tpu": self.tpu, "compile": compiles, "dump_hlo": hlo, "price": [], "read_data": False}
         with console.capture():
-            return plan.run(argparse.Namespace(config=config, tpu=self.tpu, compile=compiles, dump_hlo=hlo))
+            return plan.run(argparse.Namespace(config=config, **flags))
 
 
 CASES = {

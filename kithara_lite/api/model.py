@@ -9,8 +9,9 @@ from typing import Any, Literal, Self
 
 import jax
 import numpy as np
+from jax.sharding import Mesh
 
-from kithara_lite.api.strategies import mesh_config
+from kithara_lite.api.strategies import AUTO, mesh_config
 from kithara_lite.config.loading import load_config
 from kithara_lite.config.schema import Config
 from kithara_lite.console import say, warn
@@ -64,7 +65,8 @@ class Model(Trainable):
         config, model = self._config, self._config.model
         spec = self._source.spec
         lora = lora_from_config(config, spec)
-        self._network = Decoder.from_config(model, spec, lora, build_mesh(config.mesh)).checked()
+        self._network = Decoder.from_config(model, spec, lora, build_mesh(config.first_mesh)).checked()
+        self._chooses_mesh = config.mesh == "auto"
         self._first_network = self._network  # before data or a checkpoint adds token rows
         self._chat_template: Template | None = None
         self._trained_stop_ids: tuple[int, ...] = ()
@@ -96,7 +98,7 @@ class Model(Trainable):
             "model": {"name": os.fspath(handle), "precision": precision, **settings},
             "lora": lora if lora_rank is None else kithara_lora | dict(lora or {}),
             "train": {"seed": seed},
-            "mesh": mesh_config(sharding_strategy).model_dump(),
+            "mesh": "auto" if sharding_strategy in AUTO else mesh_config(sharding_strategy).model_dump(),
         }
         try:
             model = cls(load_config(config))
@@ -280,6 +282,18 @@ class Model(Trainable):
             longest_example=rounded,
             few_trained_positions=trained_share < FEW_TRAINED_POSITIONS,
         )
+
+    def _move_to(self, mesh: Mesh) -> None:
+        if not self._chooses_mesh or mesh == self._network.mesh:
+            return
+        self._network, self._first_network = (
+            replace(network, mesh=mesh, attention=replace(network.attention, mesh=mesh))
+            for network in (self._network, self._first_network)
+        )
+        for kind, like in zip(("trained", "frozen"), self._network.abstract_weights(), strict=True):
+            loaded = vars(self).get(kind, {})
+            for name in loaded:  # one at a time and in place, as both layouts may not fit at once
+                loaded[name] = jax.block_until_ready(jax.device_put(loaded[name], shardings_of(like[name])))
 
     def _accept(self, dataset: Dataset, for_training: bool) -> None:
         self._check_ids(0, dataset.largest_token_id)

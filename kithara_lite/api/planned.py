@@ -1,6 +1,7 @@
 """The step that `train` would run, on devices that are only described. No weight is read."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,38 +11,37 @@ from kithara_lite.api.model import Model
 from kithara_lite.api.trainer import Trainer
 from kithara_lite.config.schema import Config
 from kithara_lite.console import say
-from kithara_lite.data.as_trained import datasets_as_trained
 from kithara_lite.data.datasets import Dataset
 from kithara_lite.data.shapes import Task
-from kithara_lite.errors import UserError
-from kithara_lite.formats.adapter_choice import open_model
 from kithara_lite.models.decoder import Decoder
 from kithara_lite.objectives import objective_from_config
 from kithara_lite.parallel.mesh import build_mesh
-from kithara_lite.planning.job import Job
+from kithara_lite.planning.compiler import Verdict, compile_for
+from kithara_lite.planning.hardware import Slice
+from kithara_lite.planning.workload import Workload, read_data
 from kithara_lite.training.step import TrainStep
 
 
-def planned_step(config: Config, job: Job, devices: Sequence[Any]) -> TrainStep:
-    mesh, shape = build_mesh(config.mesh, devices), objective_from_config(config.train).data
+def compile_planned_step(config: Config, workload: Workload, tpu: Slice) -> Verdict:
+    return compile_for(partial(planned_step, config, workload), tpu)
+
+
+def planned_step(config: Config, workload: Workload, devices: Sequence[Any]) -> TrainStep:
+    job, mesh = workload.job, build_mesh(config.first_mesh, devices)
     model = _Unloaded(config, Decoder.from_config(config.model, job.spec, job.lora, mesh))
-    try:
-        if not config.data.train:
-            raise UserError("data.train is not set.")
-        _, source = open_model(config)
-        config, train, held_out = datasets_as_trained(config, source.tokenizer(), shape, source.prompt_format)
-    except UserError as error:
-        say(f"Without the data, each row is taken as one example with every token trained. {error}")
-        train, held_out = _WholeRows(shape, config.data.seq_len), None
+    if job.longest_example:  # the data could be read
+        config, train, held_out = read_data(config)
+    else:
+        train, held_out = _WholeRows(objective_from_config(config.train).data, config.data.seq_len), None
         config = config.model_copy(update={"train": config.train.model_copy(update={"batch_size": job.rows})})
-    assert train is not None
     trainer = Trainer(**spec_arguments(config, model, train, held_out))
     return trainer._run.request.resolved({}).build_step()
 
 
 class _Unloaded(Model):
     def __init__(self, config: Config, network: Decoder) -> None:
-        self._config, self._network = config, network
+        self._config, self._chooses_mesh = config, config.mesh == "auto"
+        self._network = self._first_network = network
 
     def _is_as_pretrained(self) -> bool:
         return not self._config.model.adapter

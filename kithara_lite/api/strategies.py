@@ -6,7 +6,9 @@ from kithara_lite.config.loading import load_section
 from kithara_lite.config.schema import MeshConfig
 from kithara_lite.errors import UserError, suggest
 
+AUTO = (None, "auto")  # a Model starts from FSDP, and a run may move it
 _STRATEGIES = {
+    "auto": MeshConfig(),
     "fsdp": MeshConfig(),
     "data": MeshConfig(data=-1, fsdp=1),
     "tensor": MeshConfig(fsdp=1, tensor=-1),

@@ -41,7 +41,7 @@ def run(args: argparse.Namespace) -> Iterator[dict[str, Any]] | None:
     if not args.json:
         inspection.show_examples(shown, _EXAMPLES_SHOWN if args.limit is None else args.limit)
 
-    rows = config.train.batch_size or config.train.per_device_batch_size
+    rows = config.train.batch_size or config.train.rows_at_once
     if rows == "auto":
         rows, seq_len = choose_batch(shown, held_out, config.train.epochs or 1)
         train, held_out = (one and shortened(one, seq_len) for one in (train, held_out))

@@ -158,7 +158,9 @@ def _job(args: argparse.Namespace) -> Job:
             "A launched job finds its own processes. Take the distributed settings out of the config."
         )
     if "tpu" in given:
-        given["tpu"] = parse_slice(given["tpu"])
+        given["tpu"] = tpu = parse_slice(given["tpu"])
+        if tpu.runtime_version is None and args.on != "gke":
+            raise UserError(f"Google doesn't offer {tpu.generation} through --on {args.on}. Use --on gke.")
     if args.on == "slurm":
         given.setdefault("max_restarts", _SLURM_RESTARTS)
     return Job(config, name, **given)

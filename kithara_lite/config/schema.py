@@ -81,11 +81,12 @@ class TrainConfig(ObjectiveKeys):
     """Passes over the data. Default: 1, unless `steps` is set."""
     steps: PositiveInt | None = None
     """Updates to make, instead of `epochs`."""
-    per_device_batch_size: PositiveInt = 1
-    """Rows on a device at once."""
+    per_device_batch_size: Literal["auto"] | PositiveInt = "auto"
+    """Rows on a device at once. `auto` is 1, but on a TPU as many of the batch's rows as are fastest."""
     batch_size: Literal["auto"] | PositiveInt | None = None
     """Rows an update, over all devices. Accumulation follows from it. `auto` chooses it from the data, and
-    shortens the rows of small data, so that there are enough updates. Default: one micro-batch."""
+    shortens the rows of small data, so that there are enough updates. Default: a row for each device,
+    or `per_device_batch_size` rows."""
     steps_per_dispatch: Literal["auto"] | PositiveInt = "auto"
     """Updates that the device makes for each call from the host. It never changes the result."""
     eval_every: PositiveInt | None = None
@@ -108,6 +109,11 @@ class TrainConfig(ObjectiveKeys):
         if self.epochs and self.steps:
             raise ValueError("epochs and steps are both set. Keep one, and set the other to null.")
         return self
+
+    @property
+    def rows_at_once(self) -> int:
+        """On a device, before any layout is chosen."""
+        return 1 if self.per_device_batch_size == "auto" else self.per_device_batch_size
 
 
 class OptimizerConfig(Section):
@@ -199,7 +205,9 @@ class Config(Section):
     data: DataConfig = DataConfig()
     train: TrainConfig = TrainConfig()
     optimizer: OptimizerConfig = OptimizerConfig()
-    mesh: MeshConfig = MeshConfig()
+    mesh: Literal["auto"] | MeshConfig = "auto"
+    """The default, `mesh: auto`, takes the sizes with the least modelled time that fit on a TPU, and FSDP
+    elsewhere. Any key below turns it off."""
     checkpoint: CheckpointConfig = CheckpointConfig()
     distributed: DistributedConfig = DistributedConfig()
     report: ReportConfig = ReportConfig()
@@ -210,3 +218,13 @@ class Config(Section):
     cache_dir: str | None = None
     """Where tokenised data and compiled programs go. Default: `$KITHARA_LITE_CACHE`, else
     `~/.cache/kithara_lite`."""
+
+    @field_validator("mesh", mode="before")
+    @classmethod
+    def _no_sizes_is_auto(cls, mesh: object) -> object:
+        return "auto" if mesh == {} else mesh
+
+    @property
+    def first_mesh(self) -> MeshConfig:
+        """As it was given. `auto` starts from FSDP, which takes the least memory, until there is data."""
+        return MeshConfig() if self.mesh == "auto" else self.mesh

@@ -17,7 +17,7 @@ class Dataloader:
     def __init__(
         self,
         dataset: Dataset,
-        per_device_batch_size: int = 1,
+        per_device_batch_size: int | Literal["auto"] = 1,
         dataset_is_sharded_per_host: bool = False,
         *,
         batch_size: int | Literal["auto"] | None = None,
@@ -35,6 +35,8 @@ class Dataloader:
                 "different steps, and can't resume on another number of hosts. Give every host the whole "
                 "data set (streaming=True if it is large), and each takes its own rows."
             )
+        self.chooses_micro_batch = per_device_batch_size == "auto"
+        per_device_batch_size = 1 if per_device_batch_size == "auto" else per_device_batch_size
         sizes = {"per_device_batch_size": per_device_batch_size}
         sizes |= {} if batch_size is None or batch_size == "auto" else {"batch_size": batch_size}
         for name, size in sizes.items():

@@ -2,12 +2,12 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from kithara_lite import storage
-from kithara_lite.config.schema import Config, MeshConfig
-from kithara_lite.console import format_bytes
+from kithara_lite.config.schema import Config
+from kithara_lite.console import format_bytes, say
 from kithara_lite.data.as_trained import datasets_as_trained
 from kithara_lite.data.sources import locate
 from kithara_lite.errors import TemporaryError, UserError
@@ -23,10 +23,10 @@ from kithara_lite.objectives import objective_from_config
 from kithara_lite.parallel.mesh import mesh_shape
 from kithara_lite.planning.advice import change_lines, changes_that_fit, smallest_slices
 from kithara_lite.planning.job import Job as PlannedJob
-from kithara_lite.planning.memory import estimate
+from kithara_lite.planning.layout import choose_layout, describe_layout
+from kithara_lite.planning.memory import estimate, with_remat_chosen
 from kithara_lite.planning.published import spec_for_planning
-
-_MOST_BYTES_READ = 32 * 2**20  # tokenising this takes seconds
+from kithara_lite.planning.workload import MOST_BYTES_READ, with_accumulation, workload_from_data
 
 
 def check_job(job: Job, submits: bool) -> dict[str, str]:
@@ -64,8 +64,8 @@ def check_job(job: Job, submits: bool) -> dict[str, str]:
                 raise lacks_safetensors(source.folder, "weights")
     with checking("that the job fits"):
         with _fetching("access to the adapter" in unchecked or storage.in_bucket(model.adapter or "")):
-            lora = lora_from_config(config, spec)
-        _check_fit(job, spec, lora)
+            lora = spec and lora_from_config(config, spec)
+        _check_fit(job, config, spec, lora, has_tokenizer=tokenizer is not None)
     with checking("the data"):
         _check_data(config, tokenizer, trained)
     return unchecked
@@ -82,18 +82,24 @@ def _fetching(is_doubtful: bool) -> Iterator[None]:
         raise
 
 
-def _check_fit(job: Job, spec: ModelSpec | None, lora: LoraSpec | None) -> None:
+def _check_fit(
+    job: Job, config: Config, spec: ModelSpec | None, lora: LoraSpec | None, has_tokenizer: bool
+) -> None:
     """By the estimate with which `train` would refuse the job, on the slice."""
-    config, tpu = job.config, job.tpu
-    if tpu is None:
+    if (tpu := job.tpu) is None:
         raise Unchecked("The nodes' devices aren't known here. `kithara-lite plan` lists GPUs that fit.")
-    mesh = MeshConfig(**mesh_shape(config.mesh, tpu.chips * job.slices, job.slices))
+    mesh_shape(config.first_mesh, tpu.devices * job.slices, job.slices)
     if spec is None:
         raise Unchecked("The model's sizes aren't known here.")
     anywhere = PlannedJob.from_config(config, spec, lora)
-    placed, capacity = anywhere.on(mesh, tpu.chips * job.slices), tpu.chip.hbm_bytes
+    with suppress(UserError, TemporaryError):  # the data has a check of its own
+        anywhere = workload_from_data(config, anywhere).job if has_tokenizer else anywhere
+    placed = anywhere.on(config.first_mesh, tpu.devices * job.slices, slices=job.slices)
+    is_unknown = config.train.batch_size == "auto" and not placed.has_auto_batch
+    placed = choose_layout(with_accumulation(placed) if is_unknown else placed, tpu)
+    capacity = tpu.chip.hbm_bytes
     if config.train.check_memory and (peak := estimate(placed).peak) > capacity:
-        larger = ", ".join(map(str, smallest_slices(anywhere, config.mesh)))
+        larger = ", ".join(map(str, smallest_slices(anywhere, config.first_mesh)))
         lines = [
             f"This job needs about {format_bytes(peak)} on each chip of {tpu}, and they have "
             f"{format_bytes(capacity)}.",
@@ -102,6 +108,8 @@ def _check_fit(job: Job, spec: ModelSpec | None, lora: LoraSpec | None) -> None:
             "To try anyway, set train.check_memory=false.",
         ]
         raise UserError("\n".join(lines))
+    layout = describe_layout(with_remat_chosen(placed, capacity))
+    say(f"Layout on {tpu}{'' if placed.longest_example else ', without the data'}: {layout}.")
 
 
 def _check_data(config: Config, tokenizer: Any, trained: dict[str, Any]) -> None:
@@ -116,16 +124,16 @@ def _check_data(config: Config, tokenizer: Any, trained: dict[str, Any]) -> None
         changes["weights"] = None
     if tokenizer is None:
         tokenizer = ModelSource("builtin:tiny").tokenizer()
-        changes |= {"chat_template": "chatml", "chat_template_args": {}, "seq_len": _MOST_BYTES_READ}
+        changes |= {"chat_template": "chatml", "chat_template_args": {}, "seq_len": MOST_BYTES_READ}
     config = config.model_copy(update={"data": data.model_copy(update=changes)})
     datasets_as_trained(config, tokenizer, objective_from_config(config.train).data, trained)
     if unread:
         raise Unchecked(
-            f"Only local files of up to {format_bytes(_MOST_BYTES_READ)} are read, and not "
+            f"Only local files of up to {format_bytes(MOST_BYTES_READ)} are read, and not "
             f"{', '.join(unread)}. `kithara-lite data` reads everything."
         )
 
 
 def _is_cheap(name: str) -> bool:
     files = [] if storage.is_remote(name) else locate(name)
-    return bool(files) and sum(map(os.path.getsize, files)) <= _MOST_BYTES_READ
+    return bool(files) and sum(map(os.path.getsize, files)) <= MOST_BYTES_READ

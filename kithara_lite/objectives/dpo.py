@@ -36,6 +36,10 @@ class DPO(PairObjective):
     def batch_fields(self) -> tuple[str, ...]:
         return ("reference",) if self.reference == "start" else ()
 
+    @property
+    def reference_passes(self) -> int:
+        return 0 if self.batch_fields else 1
+
     def batches(self, rows: Rows) -> BatchSource:
         def score() -> np.ndarray:
             say("Computing the reference log-probabilities.")

@@ -13,12 +13,14 @@ from kithara_lite.models.blocks.mlp import GatedMlp
 from kithara_lite.models.spec import LoraSpec, ModelSpec
 from kithara_lite.planning.hardware import CHIPS, LANES, SUBLANES, Chip, Slice, slices_of
 from kithara_lite.planning.job import Job
+from kithara_lite.planning.layout import choose_layout
 from kithara_lite.planning.memory import AUTO_LEVELS, estimate, fits
 
 GPU_GIGABYTES = (11, 16, 24, 40, 80)
 _GPU_COUNTS = tuple(2**power for power in range(11))
 _GPU_SHARE = 0.75  # of a card's memory, which JAX takes by default
 _SHORTEST_ADVISED = 256
+_LONG_ROW = 8192
 _MOST_CHANGES = 4
 
 
@@ -29,10 +31,16 @@ class Change:
     peak_bytes: int
 
 
+def slices_that_fit(job: Job, mesh: MeshConfig, chip: Chip) -> Iterator[tuple[Slice, Job]]:
+    """From the smallest, each with the job as it would be laid out there."""
+    for tpu in slices_of(chip):
+        placed = _placed(job, mesh, tpu.devices, "tpu")
+        if placed and fits(placed := choose_layout(placed, tpu), chip.hbm_bytes):
+            yield tpu, placed
+
+
 def smallest_slice(job: Job, mesh: MeshConfig, chip: Chip) -> Slice | None:
-    return next(
-        (tpu for tpu in slices_of(chip) if _fits_on(job, mesh, tpu.chips, "tpu", chip.hbm_bytes)), None
-    )
+    return next((tpu for tpu, _ in slices_that_fit(job, mesh, chip)), None)
 
 
 def smallest_slices(job: Job, mesh: MeshConfig) -> list[Slice]:
@@ -41,15 +49,15 @@ def smallest_slices(job: Job, mesh: MeshConfig) -> list[Slice]:
 
 
 def fewest_gpus(job: Job, mesh: MeshConfig, gigabytes: int) -> int | None:
-    capacity = int(gigabytes * 2**30 * _GPU_SHARE)
-    return next((count for count in _GPU_COUNTS if _fits_on(job, mesh, count, "gpu", capacity)), None)
+    placed = filter(None, (_placed(job, mesh, count, "gpu") for count in _GPU_COUNTS))
+    return next((one.devices for one in placed if fits(one, int(gigabytes * 2**30 * _GPU_SHARE))), None)
 
 
-def _fits_on(job: Job, mesh: MeshConfig, devices: int, platform: str, capacity: int) -> bool:
+def _placed(job: Job, mesh: MeshConfig, devices: int, platform: str) -> Job | None:
     try:
-        return fits(job.on(mesh, devices, platform), capacity)
+        return job.on(mesh, devices, platform)
     except UserError:  # the config's mesh can't be laid over this many
-        return False
+        return None
 
 
 def kithara_gigabytes(parameters: float, lora: bool) -> float:
@@ -78,7 +86,7 @@ def changes_that_fit(job: Job, capacity: int, known_peak: int = 0) -> list[Chang
     for subset in sorted(subsets, key=lambda subset: (subset[-1], len(subset))):  # by their dearest part
         overrides, prices, fields = zip(*(savings[index] for index in subset), strict=True)
         merged = {key: value for one in fields for key, value in one.items()}
-        clashes = len(merged) < sum(map(len, fields))
+        clashes = any(merged[key] != value for one in fields for key, value in one.items())
         if clashes or any(set(smaller) <= set(subset) or smaller[-1] == subset[-1] for smaller in found):
             continue
         if (peak := estimate(replace(job, **merged)).peak + unexplained) <= capacity:
@@ -90,15 +98,19 @@ def changes_that_fit(job: Job, capacity: int, known_peak: int = 0) -> list[Chang
 
 def _savings(job: Job) -> Iterator[tuple[str, str, dict[str, Any]]]:
     """An override, its price, and its effect. Those that cost only time come first."""
+    rows = job.rows or job.rows_per_micro_batch
     if job.remat not in ("auto", AUTO_LEVELS[0]):
         yield "model.remat=full", "recomputes more", {"remat": "full"}
     if job.rows_per_device > 1:
-        rows = job.rows or job.rows_per_micro_batch
         override = f"train.per_device_batch_size=1 train.batch_size={rows}"
         yield override, "the same updates, in more micro-batches", {"rows_per_device": 1, "rows": rows}
     if job.mesh["data"] > 1:
         mesh = {**job.mesh, "data": 1, "fsdp": job.mesh["data"] * job.mesh["fsdp"]}
         yield "mesh.data=1 mesh.fsdp=-1", "more traffic between devices", {"mesh": mesh}
+    if job.mesh["fsdp"] > 1 and job.row_length >= _LONG_ROW:
+        mesh = {**job.mesh, "fsdp": 1, "context": job.mesh["fsdp"] * job.mesh["context"]}
+        override = f"mesh.fsdp=1 mesh.context={mesh['context']} train.batch_size={rows}"
+        yield override, "splits each row over the devices", {"mesh": mesh, "rows": rows}
     if job.platform != "cpu":
         if not job.offload_activations:
             yield "model.offload_activations=true", "copies to the host", {"offload_activations": True}
@@ -140,6 +152,10 @@ def padding_lines(job: Job) -> list[str]:
         ("data.seq_len", job.row_length, LANES, job.row_length // job.seq_len),
         ("lora.rank", job.lora.rank if job.lora else SUBLANES, SUBLANES, 1),
         *(("The head size", block.head_size, LANES, 0) for block in spec.blocks(SelfAttention)),
+        *(
+            ("The heads over mesh.context", block.heads // tensor, job.mesh["context"], 0)
+            for block in spec.blocks(SelfAttention)
+        ),
         ("The hidden size", spec.hidden_size, LANES, 0),
         *(
             ("A device's share of the MLP size", mlp.size // tensor, LANES, 0)

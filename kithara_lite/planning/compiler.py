@@ -11,26 +11,29 @@ from kithara_lite.models.decoder import Decoder
 from kithara_lite.parallel.machine import has_libtpu
 from kithara_lite.planning.fitting import DoesNotFit, compile_to_fit
 from kithara_lite.planning.hardware import Slice
+from kithara_lite.training.batch_shape import BatchShape
 from kithara_lite.training.step import TrainStep
 
 
 @dataclass(frozen=True)
 class Verdict:
+    shape: BatchShape
     remat: str
-    peak: int  # bytes a chip
+    peak: int  # bytes a device
     hlo: str | None  # None if the compiler refused
 
 
 def compile_for(step_on: Callable[[list[Any]], TrainStep], tpu: Slice) -> Verdict:
+    step = step_on(_described_devices(tpu))
     try:
-        step, compiled = compile_to_fit(step_on(_described_devices(tpu)))
+        step, compiled = compile_to_fit(step)
     except DoesNotFit as refusal:
-        return Verdict(refusal.remat, refusal.needed, None)
+        return Verdict(step.shape, refusal.remat, refusal.needed, None)
     assert isinstance(step.network, Decoder)
     sizes: Any = compiled.memory_analysis()
     # The compiler's peak includes arguments that stay on the host, such as offloaded optimizer state.
     peak = sizes.peak_memory_in_bytes - sizes.host_argument_size_in_bytes
-    return Verdict(step.network.remat, peak, compiled.as_text())
+    return Verdict(step.shape, step.network.remat, peak, compiled.as_text())
 
 
 def _described_devices(tpu: Slice) -> list:
@@ -40,6 +43,6 @@ def _described_devices(tpu: Slice) -> list:
             "pip install 'kithara-lite[tpu]'. Without --compile, plan gives an estimate."
         )
     options: dict = {"chips_per_host_bounds": (1, 1, 1)} if tpu.chips == 1 else {}
-    if tpu.chip.counted_per_chip == 2:  # a real slice joins a chip's two cores into one device
+    if tpu.chip.counted_per_chip > tpu.chip.devices:  # a real slice joins a chip's two cores into one device
         options["chip_config_name"] = "megacore"
     return list(topologies.get_topology_desc(str(tpu), platform="tpu", **options).devices)

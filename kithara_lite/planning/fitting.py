@@ -10,16 +10,18 @@ import jax
 import psutil
 from jax.sharding import Mesh
 
-from kithara_lite.config.schema import Config
+from kithara_lite.config.schema import Config, MeshConfig
 from kithara_lite.console import format_bytes, say
+from kithara_lite.data.dataloader import BatchPlan
 from kithara_lite.errors import UserError
 from kithara_lite.models.decoder import Decoder
 from kithara_lite.parallel.hosts import gather_from_hosts
-from kithara_lite.parallel.mesh import first_device
+from kithara_lite.parallel.mesh import build_mesh, first_device
 from kithara_lite.parallel.sharding import bytes_per_device
 from kithara_lite.planning.advice import change_lines, changes_that_fit
-from kithara_lite.planning.hardware import chip_for_device_kind
+from kithara_lite.planning.hardware import chip_for_device_kind, slice_count, slice_of
 from kithara_lite.planning.job import Job
+from kithara_lite.planning.layout import choose_layout
 from kithara_lite.planning.memory import AUTO_LEVELS, estimate, with_remat_chosen
 from kithara_lite.training.objective import abstract_frozen_weights
 from kithara_lite.training.step import TrainStep
@@ -41,12 +43,10 @@ class DoesNotFit(UserError):
 
 
 def refuse_if_too_large(config: Config, decoder: Decoder) -> None:
-    job = replace(
-        Job.from_config(config, decoder.spec, decoder.lora),
-        mesh=dict(decoder.mesh.shape),
-        platform=first_device(decoder.mesh).platform,
-        precision=decoder.precision,
-    )
+    devices = list(decoder.mesh.devices.flat)
+    job = replace(Job.from_config(config, decoder.spec, decoder.lora), precision=decoder.precision)
+    job = job.on(config.first_mesh, len(devices), devices[0].platform, slice_count(devices))
+    job = choose_layout(job, tpu) if (tpu := slice_of(devices)) else job
     peak, capacity = estimate(job).peak, _capacity_everywhere(decoder.mesh)
     if peak > capacity:
         raise UserError(
@@ -54,6 +54,22 @@ def refuse_if_too_large(config: Config, decoder: Decoder) -> None:
             f"{format_bytes(capacity)}.\n{_advice(job, capacity, peak)}\n"
             "`kithara-lite plan` lists hardware that fits. To try anyway, set train.check_memory=false."
         )
+
+
+def fastest_layout(
+    step: TrainStep, plan: BatchPlan, chooses_mesh: bool, chooses_micro_batch: bool
+) -> tuple[Mesh, int]:
+    """The mesh, and the rows on a device at once. Only the decoder on a TPU has a model of its time."""
+    decoder, devices = step.network, sorted(step.network.mesh.devices.flat, key=lambda device: device.id)
+    if not isinstance(decoder, Decoder) or (tpu := slice_of(devices)) is None:
+        return decoder.mesh, step.shape.rows_per_device
+    job = _job_of(step, decoder).with_data(plan)
+    if chooses_mesh:  # an earlier run may have moved the model
+        job = replace(job.on(MeshConfig(), job.devices, job.platform, job.slices), chooses_mesh=True)
+    if chooses_micro_batch:
+        job = replace(job, rows_per_device=1, chooses_micro_batch=True)
+    job = choose_layout(job, tpu)
+    return build_mesh(MeshConfig(**job.mesh), devices) if chooses_mesh else decoder.mesh, job.rows_per_device
 
 
 def compile_to_fit(step: TrainStep) -> tuple[TrainStep, jax.stages.Compiled]:
@@ -166,6 +182,8 @@ def _job_of(step: TrainStep, decoder: Decoder) -> Job:
         seq_len=shape.row_length // (2 if pairs else 1),
         pairs=pairs,
         second_model_bytes=bytes_per_device(abstract_frozen_weights(step.objective, decoder)["others"]),
+        reference_passes=step.objective.reference_passes,
+        slices=slice_count(list(decoder.mesh.devices.flat)),
     )
 
 

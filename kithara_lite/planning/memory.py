@@ -7,18 +7,18 @@ from dataclasses import dataclass, replace
 
 from kithara_lite.models.blocks.base import WeightInfo
 from kithara_lite.models.blocks.layer import Layer
-from kithara_lite.models.remat import KEPT, unrolls
+from kithara_lite.models.remat import KEPT
 from kithara_lite.ops.embedding import goes_by_columns
 from kithara_lite.ops.loss import chunk_size
 from kithara_lite.ops.quantization import BLOCK_ROWS
-from kithara_lite.parallel.sharding import ROWS, partition
+from kithara_lite.parallel.sharding import TOKENS, partition
 from kithara_lite.planning.hardware import LANES
 from kithara_lite.planning.job import Job
 
 # What `auto` chooses from. `none` is left out: it also keeps gathered weights and float32 copies.
 AUTO_LEVELS = ("full", "attention", "qkv", "residual", "gate", "matmuls")
 # How full `auto` lets a device get. A GPU's allocator fragments, and a host has other things to hold.
-_AUTO_SHARE = {"tpu": 0.95, "gpu": 0.8, "cpu": 0.5}
+AUTO_SHARE = {"tpu": 0.95, "gpu": 0.8, "cpu": 0.5}
 
 
 @dataclass(frozen=True)
@@ -36,8 +36,8 @@ class Memory:
 def estimate(job: Job) -> Memory:
     """`auto` counts as `full`: see `with_remat_chosen`."""
     base, trained = job.spec.weights(), job.spec.weights(job.lora)
-    gradients = 4 * _numbers(job, trained.values())
-    frozen = sum(_numbers(job, [info]) * _frozen_bytes(job, info) for info in base.values() if job.lora)
+    gradients = 4 * numbers_held(job, trained.values())
+    frozen = sum(numbers_held(job, [info]) * frozen_bytes(job, info) for info in base.values() if job.lora)
     weights = frozen + job.second_model_bytes + gradients  # a trained weight is as large as its gradient
     optimizer = job.optimizer_bytes * gradients / 4
     running_sum = gradients if job.accumulates else 0
@@ -45,19 +45,23 @@ def estimate(job: Job) -> Memory:
     stacks, loss = job.spec.stacks(job.lora).values(), _loss(job)
     kept = sum(len(numbers) * _kept(job, layer) for layer, numbers in stacks)
     copies = 1 if job.lora else 2  # gathered matrices, and their gradients until they are scattered
-    working = max(_activations(job, layer)["working"] + copies * _gathered(job, layer) for layer, _ in stacks)
+    working = max(
+        _activations(job, layer)["working"] + copies * gathered_bytes(job, layer) for layer, _ in stacks
+    )
     if job.platform == "gpu" and job.number_bytes == 2:  # cuDNN's mask, which has a number for each pair
         working += 2 * job.rows_per_device * job.row_length**2
+    if job.mesh["context"] > 1:  # splash has whole rows' segment ids and positions, as wide as the lanes
+        working += 2 * 4 * LANES * job.rows_per_device * job.row_length
     in_layers = kept + gradients + working
-    if _is_unrolled(job):
+    if job.is_unrolled:
         # Each layer's weights are cut from their stacks. Its gradients take the place of what it kept, and
         # are stacked at the end.
         matrices = [info for info in base.values() if info.is_layer_matrix]
-        kept += sum(_numbers(job, [info]) * _frozen_bytes(job, info) for info in matrices)
+        kept += sum(numbers_held(job, [info]) * frozen_bytes(job, info) for info in matrices)
         in_layers = max(kept + working, 2 * gradients)
     in_micro_batch = max(kept + loss, in_layers, gradients + _embedding(job))
     # Offloaded state visits a weight at a time, and its old and new values are there together.
-    visiting = 2 * job.optimizer_bytes * max(_numbers(job, [info]) for info in trained.values())
+    visiting = 2 * job.optimizer_bytes * max(numbers_held(job, [info]) for info in trained.values())
     resident, in_update = (0, visiting) if job.offload_optimizer else (optimizer, 0)
     peak = weights + resident + max(running_sum + in_micro_batch, gradients + in_update)
     return Memory(*map(round, (weights, gradients + running_sum, resident, kept + working, loss, peak)))
@@ -68,7 +72,7 @@ def with_remat_chosen(job: Job, capacity: int) -> Job:
     if job.remat != "auto":
         return job
     choices = [replace(job, remat=level) for level in AUTO_LEVELS]
-    room = capacity * _AUTO_SHARE[job.platform]
+    room = capacity * AUTO_SHARE[job.platform]
     return next((choice for choice in reversed(choices) if estimate(choice).peak <= room), choices[0])
 
 
@@ -76,7 +80,7 @@ def fits(job: Job, capacity: int) -> bool:
     return estimate(job).peak <= capacity
 
 
-def _numbers(job: Job, weights: Iterable[WeightInfo]) -> int:
+def numbers_held(job: Job, weights: Iterable[WeightInfo]) -> int:
     """How many of these weights' numbers one device holds."""
     return sum(
         info.size
@@ -85,7 +89,7 @@ def _numbers(job: Job, weights: Iterable[WeightInfo]) -> int:
     )
 
 
-def _frozen_bytes(job: Job, info: WeightInfo) -> float:
+def frozen_bytes(job: Job, info: WeightInfo) -> float:
     if not (job.quantize and info.is_layer_matrix):
         return job.number_bytes
     return (1 if job.quantize == "int8" else 0.5) + 2 / math.gcd(info.shape[1], BLOCK_ROWS)
@@ -94,7 +98,7 @@ def _frozen_bytes(job: Job, info: WeightInfo) -> float:
 def _activations(job: Job, layer: Layer) -> Counter[str]:
     """`layer.kept`, in bytes."""
     numbers = layer.kept(job.mesh["tensor"], LANES if job.platform == "tpu" else 1)
-    token_bytes = job.rows_per_device * job.row_length * job.number_bytes
+    token_bytes = job.positions_per_device * job.number_bytes
     return Counter({name: count * token_bytes for name, count in numbers.items()})
 
 
@@ -102,17 +106,15 @@ def _kept(job: Job, layer: Layer) -> float:
     """What a layer holds from the forward pass for the backward pass."""
     sizes = _activations(job, layer)
     if job.remat == "none":
-        return sum(sizes[name] for name in KEPT["matmuls"]) + 2 * sizes["working"] + _gathered(job, layer)
+        return (
+            sum(sizes[name] for name in KEPT["matmuls"]) + 2 * sizes["working"] + gathered_bytes(job, layer)
+        )
     kept = sum(sizes[name] for name in KEPT[job.remat]) + (0 if job.offload_activations else sizes["input"])
     # Outside a scan, splash's logsumexp stays as it was written: in float32, and as wide as the lanes.
-    return kept + (sizes["logsumexp"] * 4 / job.number_bytes if _is_unrolled(job) and KEPT[job.remat] else 0)
+    return kept + (sizes["logsumexp"] * 4 / job.number_bytes if job.is_unrolled and KEPT[job.remat] else 0)
 
 
-def _is_unrolled(job: Job) -> bool:
-    return unrolls(job.unroll, job.spec, job.remat, job.platform)
-
-
-def _gathered(job: Job, layer: Layer) -> float:
+def gathered_bytes(job: Job, layer: Layer) -> float:
     """A layer's own matrices, whole and in the type that they are used in."""
     matrices = [info for info in layer.site.weights.values() if len(info.shape) > 1 and not info.in_adapter]
     return sum(info.size for info in matrices) * job.number_bytes / job.mesh["tensor"]
@@ -122,14 +124,14 @@ def _table_shard(job: Job) -> tuple[int, int]:
     """How many of a token table's rows a device has, and how many devices bring their tokens to them."""
     spec = job.spec
     axes = partition((spec.vocab_size, spec.hidden_size), ("vocab", None), job.mesh)[0]
-    sharers = math.prod(job.mesh[axis] for axis in axes if axis in ROWS)
+    sharers = math.prod(job.mesh[axis] for axis in axes if axis in TOKENS)
     return spec.vocab_size // math.prod(job.mesh[axis] for axis in axes), sharers
 
 
 def _embedding(job: Job) -> float:
     """The looked-up vectors or their gradients, and a working copy of the table."""
     (rows, sharers), hidden = _table_shard(job), job.spec.hidden_size
-    positions = job.rows_per_device * job.row_length
+    positions = job.positions_per_device
     if goes_by_columns(job.rows_per_micro_batch * job.row_length, (job.spec.vocab_size, hidden), job.mesh):
         sharers = 1
     return hidden * (4 * (rows + 2 * sharers * positions) if job.trains_tables else 4 * sharers * positions)
@@ -138,7 +140,7 @@ def _embedding(job: Job) -> float:
 def _loss(job: Job) -> float:
     """A chunk's logits, the last hidden states, and for a trained head its 16-bit copy and its gradient."""
     (rows, sharers), hidden = _table_shard(job), job.spec.hidden_size
-    positions = job.rows_per_device * job.row_length
+    positions = job.positions_per_device
     chunk = chunk_size(positions, rows, sharers, sparse=False, trained=job.trains_tables) * sharers
     head = rows * hidden * (job.number_bytes + 4) if job.trains_tables else 0
     return head + 4 * chunk * (rows + hidden) + 3 * positions * hidden * job.number_bytes

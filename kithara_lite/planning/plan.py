@@ -1,108 +1,122 @@
-"""The plan as it is shown: memory on one slice, then what else would do."""
+"""The plan as it is shown: layout, memory, time and cost on one slice, then what else would do."""
 
 import gzip
+import itertools
 import math
 import shlex
-from collections.abc import Callable
-from dataclasses import asdict
-from functools import partial
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, replace
+from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from kithara_lite.config.schema import Config, MeshConfig
 from kithara_lite.console import console, format_bytes, say, warn
 from kithara_lite.errors import UserError
 from kithara_lite.formats.adapter_choice import lora_from_config
 from kithara_lite.planning import advice
-from kithara_lite.planning.compiler import compile_for
-from kithara_lite.planning.cycles import total_cycles
+from kithara_lite.planning.cycles import compiled_time
 from kithara_lite.planning.hardware import CHIPS, Slice, create_command, parse_slice, slices_of
 from kithara_lite.planning.job import Job
-from kithara_lite.planning.memory import estimate, with_remat_chosen
+from kithara_lite.planning.layout import choose_layout, describe_layout
+from kithara_lite.planning.memory import estimate
+from kithara_lite.planning.prices import given_prices
 from kithara_lite.planning.published import spec_for_planning
-from kithara_lite.training.step import TrainStep
+from kithara_lite.planning.quote import Quote, quotes, show_rankings
+from kithara_lite.planning.workload import Workload, read_workload, with_accumulation
 
-StepOn = Callable[[Config, Job, list[Any]], TrainStep]  # the run's step, on these devices
+if TYPE_CHECKING:  # the estimate alone needs no optimizer, which is slow to import
+    from kithara_lite.planning.compiler import Verdict
+
+Compile = Callable[[Config, Workload, Slice], "Verdict"]
 
 _BAR_WIDTH = 40
 _CLOSE = 0.1  # this near the limit, only the compiler can tell
 
 
 def plan(
-    config: Config, slice_name: str | None, step_on: StepOn | None, hlo_path: str | None
+    config: Config,
+    slice_name: str | None,
+    compile_step: Compile | None,
+    hlo_path: str | None,
+    price_flags: Sequence[str] = (),
+    reads_all: bool = False,
 ) -> dict[str, Any]:
-    """Print the plan, and return it as JSON values. With `step_on`, the compiler is asked too."""
+    """Print the plan, and return it as JSON values. With `compile_step`, the compiler is asked too."""
     asked = None if slice_name is None else parse_slice(slice_name)
+    prices = given_prices(price_flags, asked)
     if hlo_path is not None and (Path(hlo_path).is_dir() or not Path(hlo_path).parent.is_dir()):
         raise UserError(f"--dump-hlo: can't write {hlo_path!r}. Name a file in a folder that exists.")
     config, spec = spec_for_planning(config)
-    anywhere = Job.from_config(config, spec, lora_from_config(config, spec))
-    smallest = advice.smallest_slices(anywhere, config.mesh)
-    tpu = asked or _default_slice(smallest, config.mesh)
-    job, capacity = anywhere.on(config.mesh, tpu.chips), tpu.chip.hbm_bytes
+    mesh, described = config.first_mesh, Job.from_config(config, spec, lora_from_config(config, spec))
+    workload = read_workload(config, described, reads_all)
+    all_quotes = cache(lambda: quotes(workload, mesh, prices))
+    tpu = asked or _default_slice(all_quotes(), mesh)
+    job, capacity = choose_layout(workload.job.on(mesh, tpu.devices), tpu), tpu.chip.hbm_bytes
+    quote = Quote.of(job, tpu, workload, prices)
 
     parameters = advice.parameter_count(job.spec)
     method = f"LoRA of rank {job.lora.rank}" if job.lora else "full fine-tune"
     say(f"{config.model.name}: {parameters:,} parameters, {method}", style="bold")
-    say(f"On {tpu} ({tpu.name}), {job.rows_per_device} x {job.row_length} tokens a chip at once:")
-    hardware: dict[str, Any] = {
-        "tpu": str(tpu),
-        "chips": tpu.chips,
-        "hosts": tpu.hosts,
-        "hbm_bytes_per_chip": capacity,
-    }
-    result = hardware | _show_estimate(job, capacity)
-    if step_on:
-        result |= _show_compiled(partial(step_on, config, job), tpu, hlo_path)
+    say(f"On {tpu} ({tpu.name}), {job.rows} row(s) of {job.row_length:,} tokens an update.")
+    say(f"Layout{' (mesh: auto)' * job.chooses_mesh}: {describe_layout(quote.job)}. Memory a device:")
+    result: dict[str, Any] = {"chips": tpu.chips, "devices": tpu.devices, "hosts": tpu.hosts}
+    result |= {"hbm_bytes_per_chip": capacity} | _show_estimate(quote.job, capacity)
+    if compile_step:
+        say("Compiling. This takes a minute or more.")
+        compiled, quote = _show_compiled(compile_step(config, workload, tpu), quote, hlo_path)
+        result |= compiled
+    result |= quote.values()
     result |= _show_verdict(job, capacity, result)
+    if config.train.batch_size == "auto" and not job.has_auto_batch:
+        more = estimate(with_accumulation(job)).peak - estimate(job).peak
+        say(f"The data decides the batch. One that needs several micro-batches adds {format_bytes(more)}.")
+    for key in ("hbm_bytes_per_chip", "peak_bytes_per_chip", "excess_bytes"):
+        result[key] *= tpu.chip.devices
+    quote.show(is_list_price=tpu.generation not in prices)
     result["padding"] = advice.padding_lines(job)
     for line in result["padding"]:
         say(line)
     if asked is None or not result["fits"]:
-        result |= _show_hardware(anywhere, config.mesh, smallest)
+        result |= show_rankings(all_quotes()) | _show_hardware(workload.job, mesh, all_quotes())
     return result | _show_kithara(parameters, bool(job.lora), tpu)
 
 
-def _default_slice(smallest: list[Slice], mesh: MeshConfig) -> Slice:
-    """The least memory in all. If nothing fits, the largest slice that the mesh allows."""
-    if smallest:
-        return min(smallest, key=lambda tpu: tpu.chips * tpu.chip.hbm_bytes)
-    sizes = (mesh.data, mesh.fsdp, mesh.tensor)
-    largest_first = slices_of(CHIPS["v5p"])[::-1]
-    return next((tpu for tpu in largest_first if tpu.chips == math.prod(sizes)), largest_first[0])
+def _default_slice(found: list[Quote], mesh: MeshConfig) -> Slice:
+    """The cheapest. If nothing fits, the largest slice that the mesh allows."""
+    if found:
+        return min(found, key=lambda quote: (quote.dollars, quote.hours)).tpu
+    devices, largest_first = math.prod(size for _, size in mesh), slices_of(CHIPS["v5p"])[::-1]
+    return next((tpu for tpu in largest_first if tpu.devices == devices), largest_first[0])
 
 
 def _show_estimate(job: Job, capacity: int) -> dict[str, Any]:
-    job = with_remat_chosen(job, capacity)
     parts = asdict(estimate(job))
     filled, empty = "#." if console.options.ascii_only else "█░"
     for name, size in parts.items():
         bar = (filled * min(round(_BAR_WIDTH * size / capacity), _BAR_WIDTH)).ljust(_BAR_WIDTH, empty)
         say(f"  {name:<12}{bar} {format_bytes(size):>11} {size / capacity:>5.0%}")
     peak = parts.pop("peak")
-    return {"source": "estimate", "remat": job.remat, "peak_bytes_per_chip": peak, "estimated_bytes": parts}
+    return {"source": "estimate", "peak_bytes_per_chip": peak, "estimated_bytes": parts}
 
 
-def _show_compiled(
-    step_on: Callable[[list[Any]], TrainStep], tpu: Slice, hlo_path: str | None
-) -> dict[str, Any]:
-    say("Compiling. This takes a minute or more.")
-    verdict = compile_for(step_on, tpu)
-    result = {"source": "compiler", "remat": verdict.remat, "peak_bytes_per_chip": verdict.peak}
+def _show_compiled(verdict: "Verdict", quote: Quote, hlo_path: str | None) -> tuple[dict[str, Any], Quote]:
+    """The compiler's figures, and the quote for the program that it made."""
+    layout = {"mesh": dict(verdict.shape.mesh.shape), "rows_per_device": verdict.shape.rows_per_device}
+    quote = replace(quote, job=replace(quote.job, remat=verdict.remat, **layout))
+    result = {"source": "compiler", "peak_bytes_per_chip": verdict.peak}
     if verdict.hlo is None:
         if hlo_path:
             warn(f"{hlo_path} was not written: the compiler made no program.")
-        return result | {"fits": False}
+        return result | {"fits": False}, quote
     if hlo_path:
         text = verdict.hlo.encode()
         Path(hlo_path).write_bytes(gzip.compress(text, 6) if hlo_path.endswith(".gz") else text)
-    cycles = total_cycles(verdict.hlo)
-    seconds = cycles / tpu.chip.clock_hz
-    say(
-        f"The compiler counts {cycles / 1e6:,.0f}M cycles an update, which suggests {seconds:.3g} s. That is "
-        "an estimate and no timing: attention kernels and traffic between chips come on top."
-    )
-    return result | {"fits": True, "cycles": cycles, "estimated_step_seconds": seconds}
+    time = compiled_time(verdict.hlo, quote.tpu)
+    cycles = round(time.compute * quote.tpu.chip.clock_hz)
+    say(f"The compiler counts {cycles / 1e6:,.0f}M cycles an update. That is an estimate and no timing.")
+    result |= {"fits": True, "cycles": cycles, "estimated_step_seconds": time.compute}
+    return result, replace(quote, time=time)
 
 
 def _show_verdict(job: Job, capacity: int, result: dict[str, Any]) -> dict[str, Any]:
@@ -110,7 +124,7 @@ def _show_verdict(job: Job, capacity: int, result: dict[str, Any]) -> dict[str, 
     fits, excess = result.get("fits", peak <= capacity), max(peak - capacity, 0)
     say(
         f"{'It fits' if fits else f'It does not fit, by {format_bytes(excess)}'}. The {source} gives "
-        f"{format_bytes(peak)} of {format_bytes(capacity)} a chip, with remat {result['remat']}.",
+        f"{format_bytes(peak)} of {format_bytes(capacity)} a device, with remat {result['remat']}.",
         style="green" if fits else "red",
     )
     if source == "estimate" and abs(peak / capacity - 1) < _CLOSE:
@@ -123,12 +137,12 @@ def _show_verdict(job: Job, capacity: int, result: dict[str, Any]) -> dict[str, 
     return {"fits": False, "excess_bytes": excess, "changes": [asdict(change) for change in changes]}
 
 
-def _show_hardware(job: Job, mesh: MeshConfig, smallest: list[Slice]) -> dict[str, Any]:
-    say("The smallest slices that fit, by the estimate:" if smallest else "No TPU slice fits.", style="bold")
+def _show_hardware(job: Job, mesh: MeshConfig, found: list[Quote]) -> dict[str, Any]:
+    say("The smallest slices that fit, by the estimate:" if found else "No TPU slice fits.", style="bold")
     slices = []
-    for tpu in smallest:
-        chosen = with_remat_chosen(job.on(mesh, tpu.chips), tpu.chip.hbm_bytes)
-        peak, command = estimate(chosen).peak, shlex.join(create_command(tpu))
+    for _, (smallest, *_) in itertools.groupby(found, lambda quote: quote.tpu.chip):
+        tpu, chosen = smallest.tpu, smallest.job
+        peak, command = estimate(chosen).peak * tpu.chip.devices, shlex.join(create_command(tpu))
         say(f"  {tpu}: {tpu.chips} chip(s), {tpu.hosts} host(s), {format_bytes(peak)}, remat {chosen.remat}")
         say(f"    {command}", style="dim")
         slices.append(

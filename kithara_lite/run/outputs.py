@@ -2,6 +2,7 @@
 
 import json
 import os
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -10,7 +11,7 @@ from kithara_lite import storage
 from kithara_lite.checkpointing.checkpointer import Checkpointer
 from kithara_lite.checkpointing.run_folder import RunFolder
 from kithara_lite.config.loading import dump_config
-from kithara_lite.config.schema import Config
+from kithara_lite.config.schema import Config, MeshConfig
 from kithara_lite.errors import UserError
 from kithara_lite.formats.destination import Destination
 from kithara_lite.parallel.hosts import from_first_host
@@ -56,15 +57,19 @@ class RunOutputs:
 
     def begin(self, spec: RunSpec) -> list[Callback]:
         """Write the config, and return the callbacks that fill the folder. Host 0 alone has any."""
-        config, rows = self.config, {"per_device_batch_size": spec.train.per_device_batch_size}
-        settled = {
-            "model": config.model.model_copy(update={"precision": spec.model._network.precision}),
-            "data": config.data.model_copy(update={"seq_len": spec.train.dataset.max_seq_len}),
-            "train": config.train.model_copy(update=rows | {"batch_size": spec.rows}),
-            "optimizer": spec.optimizer,
-        }
+        config, network, train = self.config, spec.model._network, spec.train
+        model = config.model.model_copy(update={"precision": network.precision})
+        settled = {"model": model, "optimizer": spec.optimizer}
+        settled["mesh"] = _as_config(network.mesh.shape) if config.mesh == "auto" else config.mesh
+        if config.train.batch_size == "auto":  # data read at a shortened seq_len could be cut, so it stays
+            chosen = (
+                f"# train.batch_size: auto chose {spec.rows} rows, and seq_len {train.dataset.max_seq_len}.\n"
+            )
+        else:
+            chosen, rows = "", {"batch_size": spec.rows, "per_device_batch_size": train.per_device_batch_size}
+            settled["train"] = config.train.model_copy(update=rows)
         resolved = config.model_copy(update=settled)
-        text = dump_config(resolved)
+        text = chosen + dump_config(resolved)
         from_first_host(lambda: self._write_config(text))
         if jax.process_index() > 0:
             return []
@@ -125,6 +130,11 @@ class RunOutputs:
         with storage.explained(self._finished):
             storage.retried(self._finished.unlink, missing_ok=True)
         storage.write_whole(target, _HEADER + text)
+
+
+def _as_config(sizes: Mapping[str, int]) -> MeshConfig:
+    """One axis takes the devices that are left, so that the config also runs on another number of them."""
+    return MeshConfig(**{**sizes, "data" if sizes["data"] > sizes["fsdp"] == 1 else "fsdp": -1})
 
 
 _HEADER = "# The resolved config of this run. `kithara-lite train --config` with it repeats the run.\n"

@@ -67,6 +67,8 @@ class Run:
                 if finished := self.outputs.finished_result(self.spec.steps):
                     return self._recall(finished)
             stack.enter_context(explaining_out_of_memory(lambda: self._step))
+            with never_losing_ctrl_c():
+                self.model._move_to(self._step.network.mesh)  # another run may have moved it since
             if self._state is None:
                 with never_losing_ctrl_c():
                     self._set_up()
@@ -87,6 +89,7 @@ class Run:
     def evaluate(self) -> dict[str, float]:
         if not self._evaluators:
             raise UserError("There is no held-out data. Pass eval_dataloader, or set data.eval.")
+        self.model._move_to(self._step.network.mesh)
         return evaluate(self._evaluators)
 
     @cached_property

@@ -14,6 +14,7 @@ from kithara_lite.data.dataloader import Dataloader
 from kithara_lite.errors import UserError
 from kithara_lite.parallel.sharding import row_shards
 from kithara_lite.planning.dispatch import steps_per_dispatch
+from kithara_lite.planning.fitting import fastest_layout
 from kithara_lite.training.keras_optimizer import as_optax
 from kithara_lite.training.objective import Objective
 from kithara_lite.training.optimizers import build_optimizer, resolve_optimizer
@@ -62,14 +63,26 @@ class RunSpec:
         return self.train.batch_size
 
     def build_step(self) -> TrainStep:
-        """What `train` runs and `plan --compile` compiles."""
-        self.model._accept(self.train.dataset, for_training=True)
-        for name, other in self.objective.frozen_models.items():
-            is_another = isinstance(other, Trainable) and other is not self.model
-            if not is_another or other._network.mesh != self.model._network.mesh:
+        """What `train` runs and `plan --compile` compiles. It settles what was left to `auto` of the model's
+        mesh and this spec's micro-batches, which must wait for any token rows that the data adds."""
+        model, others = self.model, self.objective.frozen_models
+        model._accept(self.train.dataset, for_training=True)
+        for name, other in others.items():
+            if is_another := isinstance(other, Trainable) and other is not model:
+                other._move_to(model._network.mesh)
+            if not is_another or other._network.mesh != model._network.mesh:
                 raise UserError(f"The frozen model {name} must be another Model, on the same mesh.")
             other._accept(self.train.dataset, for_training=False)
-        rows, settings = Rows(self.model, self.train), self.settings
+        rows = Rows(model, self.train)
+        choices = (model._chooses_mesh and not others, self.train.chooses_micro_batch)
+        mesh, self.train.per_device_batch_size = fastest_layout(self._step_for(rows), rows.plan, *choices)
+        if (mesh, self.train.per_device_batch_size) != (rows.shape.mesh, rows.shape.rows_per_device):
+            model._move_to(mesh)
+            rows = Rows(model, self.train)
+        return self._step_for(rows)
+
+    def _step_for(self, rows: Rows) -> TrainStep:
+        settings = self.settings
         at_once = steps_per_dispatch(settings.steps_per_dispatch, rows.network, rows.shape)
         is_ours = isinstance(self.optimizer, OptimizerConfig)
         return TrainStep(
@@ -109,7 +122,10 @@ class RunSpec:
 
     def _with_batch_size(self, stored: Mapping[str, Any]) -> Self:
         train, held_out = copy.copy(self.train), copy.copy(self.held_out)
-        shards, kept = row_shards(self.model._network.mesh), stored.get("train.batch_size")
+        mesh, kept = self.model._network.mesh, stored.get("train.batch_size")
+        shards = (
+            mesh.size if self.model._chooses_mesh else row_shards(mesh)
+        )  # the choice never moves the batch
         if train.batch_size == "auto":
             dataset, epochs = train.dataset, self.settings.epochs or 1
             rows, seq_len = choose_batch(dataset, held_out.dataset if held_out else None, epochs)

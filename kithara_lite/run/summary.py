@@ -22,9 +22,9 @@ def run_info(spec: RunSpec, step: TrainStep, first_step: int, last_step: int) ->
     chip = chip_for_device_kind(first_device(mesh).device_kind)
     data = _titled("Training data", spec.train) + _titled("Held-out data", spec.held_out)
     peak_flops = chip.flops * mesh.size if chip else None
-    return RunInfo(
-        first_step, last_step, _summary(step, last_step), data, step.network.flops_per_token(), peak_flops
-    )
+    summary = _summary(step, last_step)
+    summary["Mesh"] += " (auto)" if spec.model._chooses_mesh else ""
+    return RunInfo(first_step, last_step, summary, data, step.network.flops_per_token(), peak_flops)
 
 
 def _titled(title: str, loader: Dataloader | None) -> list[str]:
@@ -58,7 +58,9 @@ def warn_of_waste(step: TrainStep, spec: RunSpec, plan: BatchPlan) -> None:
         for name, weight in (trained | frozen).items()
         if all(part.sharding.is_fully_replicated for part in jax.tree.leaves(weight))
     }
-    if mesh.size > 1 and (large := [name for name, size in whole.items() if size >= LARGE_ARRAY_BYTES]):
+    if mesh.shape["fsdp"] > 1 and (
+        large := [name for name, size in whole.items() if size >= LARGE_ARRAY_BYTES]
+    ):
         largest = max(large, key=whole.__getitem__)
         warn(
             f"{len(large)} large array(s) are left unsharded on every device; the largest is {largest} "

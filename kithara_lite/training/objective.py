@@ -72,6 +72,11 @@ class Objective(ABC):
         """The float32 arrays [rows, seq] that `batches` adds."""
         return ()
 
+    @property
+    def reference_passes(self) -> int:
+        """How many forward passes `sums` makes beside the trained one, for the planner and the MFU."""
+        return len(self.frozen_models)
+
     def batches(self, rows: Rows) -> BatchSource:
         """Where batch n comes from. It is called while the model still has its first weights."""
         return rows

@@ -4,6 +4,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from jax.sharding import Mesh
+
 from kithara_lite.data.datasets import Dataset
 from kithara_lite.errors import UserError
 from kithara_lite.models.network import Network, Weights
@@ -14,6 +16,7 @@ class Trainable(ABC):
     frozen: Weights
     tokenizer: Any
     _network: Network
+    _chooses_mesh = False  # whether a run may move it to a faster one
 
     @abstractmethod
     def _identity(self) -> dict[str, Any]:
@@ -30,6 +33,10 @@ class Trainable(ABC):
     def _network_for(self, longest_example: int, trained_share: float) -> Network:
         """The network, set up for rows like these."""
         return self._network
+
+    def _move_to(self, mesh: Mesh) -> None:
+        """Lay the weights out anew, over the same devices. A model whose mesh was given stays there."""
+        assert not self._chooses_mesh
 
     def _is_as_pretrained(self) -> bool:
         """Whether it has an adapter that changes nothing yet."""

@@ -29,7 +29,8 @@ def test_it_is_the_same_run_on_any_mesh_and_through_its_resolved_config(model, t
     alone = make_trainer(tmp_path / "one", model, ROWS, AUTO).train()
     make_trainer(tmp_path / "eight", model, ROWS, AUTO, devices=8, callbacks=[StopAtOnce()]).train()
     resolved = load_config(tmp_path / "eight/run/config.yaml")
-    assert (resolved.train.batch_size, resolved.data.seq_len) == (8, 48)
+    assert (resolved.train.batch_size, resolved.data.seq_len) == ("auto", 384)
+    assert "auto chose 8 rows, and seq_len 48" in (tmp_path / "eight/run/config.yaml").read_text()
     with on_devices(8):
         spread = Trainer.from_config(tmp_path / "eight/run/config.yaml").train()
     said = capsys.readouterr()

@@ -95,7 +95,7 @@ def test_a_value_gets_the_type_of_its_key_in_a_file_and_in_an_override(key, writ
         ("data:\n  completion: {category}", "not a mapping. Put text that starts with { or [ in quotes."),
         ("data: {seq_len: }", "not an empty value"),
         ("mesh: {data: -1}", "only one axis can be -1"),
-        ("mesh: none", "mesh takes a mapping, not none"),
+        ("mesh: none", "mesh takes auto or a mapping, not none"),
         ("data.train:\n- a\n- path: b\n  promt: x", "line 5: there is no key data.train[1].promt. Did you"),
         (
             "data.train:\n- pth: b",

@@ -141,3 +141,26 @@ def test_the_checks_leave_the_environment_that_sbatch_hands_on(monkeypatch):
     before = dict(os.environ)
     assert launch("slurm") == 0
     assert dict(os.environ) == before
+
+
+def test_a_lora_job_on_a_model_that_is_unknown_here_is_written(monkeypatch, capsys):
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert (
+        "sizes aren't known"
+        in unchecked(capsys, "gke", "model.name=acme/x", "lora.rank=4")["that the job fits"]
+    )
+
+
+def test_a_batch_that_the_data_will_decide_is_taken_to_accumulate(capsys):
+    job = ["model.name=google/gemma-2-2b", *SECRET, "--tpu", "v5e-4", "data.seq_len=16384", "mesh.fsdp=-1"]
+    assert "that the job fits" not in unchecked(capsys, "gke", *job)
+    assert_refused(capsys, "train.check_memory=false", "gke", *job, "train.batch_size=auto")
+
+
+def test_ironwood_is_launched_on_gke_alone(capsys):
+    assert_refused(capsys, "Use --on gke", "queued", "--tpu", "tpu7x-16")
+    assert launch("gke", "--tpu", "tpu7x-16", "--to", "job", "mesh.fsdp=16") == 0
+    jobset = Path("job/jobset.yaml").read_text()
+    assert all(
+        line in jobset for line in ("accelerator: tpu7x", "2x2x2", "google.com/tpu: 4", "completions: 2")
+    )

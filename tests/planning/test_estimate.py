@@ -24,7 +24,7 @@ def job_and_config(model, *overrides, devices=4):
     config = load_config({"model": {"name": model}}, overrides)
     _, spec = spec_for_planning(config)
     job = Job.from_config(config, spec, lora_from_config(config, spec))
-    return job.on(config.mesh, devices), config
+    return job.on(config.first_mesh, devices), config
 
 
 @pytest.mark.parametrize(
@@ -57,7 +57,7 @@ def test_the_table_of_sizes_gives_the_published_parameter_counts(name, count):
 )
 def test_stored_bytes_are_those_of_the_trainers_own_arrays(overrides):
     job, config = job_and_config(LLAMA, "model.precision=mixed_bfloat16", *overrides.split(), devices=8)
-    mesh = build_mesh(config.mesh, jax.devices())
+    mesh = build_mesh(config.first_mesh, jax.devices())
     trained, frozen = Decoder.from_config(config.model, job.spec, job.lora, mesh).abstract_weights()
     optimizer = build_optimizer(resolve_optimizer(config.optimizer, 10, 2e-5), 10)
     state = abstract_state(optimizer, trained, mesh)
@@ -123,10 +123,10 @@ def test_changes_that_keep_the_result_come_before_those_that_alter_it():
 
 def test_the_smallest_slice_fits_and_the_one_before_it_does_not():
     job, config = job_and_config("meta-llama/Llama-3.1-70B")
-    for tpu in advice.smallest_slices(job, config.mesh):
+    for tpu in advice.smallest_slices(job, config.first_mesh):
         smaller = slices_of(tpu.chip)[slices_of(tpu.chip).index(tpu) - 1]
-        assert memory.fits(job.on(config.mesh, tpu.chips), tpu.chip.hbm_bytes)
-        assert not memory.fits(job.on(config.mesh, smaller.chips), tpu.chip.hbm_bytes)
+        assert memory.fits(job.on(config.first_mesh, tpu.devices), tpu.chip.hbm_bytes)
+        assert not memory.fits(job.on(config.first_mesh, smaller.devices), tpu.chip.hbm_bytes)
 
 
 def test_padding_is_named_with_its_waste():

@@ -60,8 +60,8 @@ def test_a_job_too_large_is_refused_before_its_weights_or_data_are_read(tmp_path
 def test_plan_and_train_see_the_same_job(tmp_path, model, overrides):
     run = make_trainer(tmp_path, model, uneven_rows(), overrides, devices=2)._run
     config, decoder = load_config(run.outputs.config), run._step.network
-    planned = Job.from_config(config, decoder.spec, decoder.lora).on(config.mesh, 2, "cpu")
-    assert fitting._job_of(run._step, decoder) == planned
+    planned = Job.from_config(config, decoder.spec, decoder.lora).on(config.first_mesh, 2, "cpu")
+    assert fitting._job_of(run._step, decoder) == replace(planned, chooses_mesh=False)
 
 
 def test_auto_steps_down_until_the_compiler_takes_it_and_says_so(trainer, monkeypatch, capsys):

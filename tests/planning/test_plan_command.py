@@ -50,8 +50,9 @@ def test_a_gated_recipe_is_planned_with_no_hub_and_no_device():
     assert (result["fits"], result["source"]) == (True, "estimate")
     assert result["chips"] == parse_slice(result["tpu"]).chips
     assert result["remat"] != "auto" and result["peak_bytes_per_chip"] < result["hbm_bytes_per_chip"]
-    assert [tpu["tpu"].partition(":")[0] for tpu in result["slices"]] == ["v4", "v5e", "v5p", "v6e"]
-    for tpu in result["slices"]:
+    assert [tpu["tpu"].partition(":")[0] for tpu in result["slices"]] == ["v4", "v5e", "v5p", "v6e", "tpu7x"]
+    assert "--machine-type=tpu7x-standard-4t" in result["slices"][-1]["create"]
+    for tpu in result["slices"][:-1]:
         assert f"--accelerator-type={tpu['name']}" in tpu["create"] and tpu["create"] in child.stderr
     assert "of 11 GB" in child.stderr and "Kithara's rule" in child.stderr
 
@@ -93,14 +94,14 @@ def test_a_missing_compiler_is_explained(monkeypatch, capsys):
 
 
 @needs_compiler
-@pytest.mark.parametrize("name", ["v5e:1x1", "v6e-8", "v4-8", "v5p-16"])
-def test_a_described_slice_has_one_device_a_chip(name):
+@pytest.mark.parametrize("name", ["v5e:1x1", "v6e-8", "v4-8", "v5p-16", "tpu7x-16"])
+def test_a_described_slice_has_the_devices_of_a_real_one(name):
     from kithara_lite.planning.compiler import _described_devices
     from kithara_lite.planning.hardware import chip_for_device_kind
 
     tpu = parse_slice(name)
     devices = _described_devices(tpu)
-    assert len(devices) == tpu.chips
+    assert len(devices) == tpu.chips * (2 if "7x" in name else 1) == tpu.devices
     assert chip_for_device_kind(devices[0].device_kind) is tpu.chip
 
 

@@ -1,0 +1,77 @@
+"""`mesh: auto`: the one choice of mesh, micro-batches and recomputation, for `plan`, `launch` and `train`.
+
+It follows from sizes alone, so every host makes the same one, and so does a resumed run.
+"""
+
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+
+from kithara_lite.models.blocks.attention import SelfAttention
+from kithara_lite.planning.hardware import Slice
+from kithara_lite.planning.job import Job
+from kithara_lite.planning.memory import AUTO_SHARE, estimate, with_remat_chosen
+from kithara_lite.planning.timing import step_time
+
+# If the compiler needs more than was estimated, a run can only recompute more. So a layout that trades
+# memory for time must be within this share of the memory when it recomputes all that it may.
+_SAFE_SHARE = 0.85
+_MOST_POSITIONS = 32768  # on a device at once; more save no time
+_LEAST_SPLIT = 2048  # positions a device, below which a row that fits is not worth splitting
+_LEAST_GAIN = 0.02  # the model can't tell closer layouts apart, so the plainer one is kept
+
+
+def choose_layout(job: Job, tpu: Slice) -> Job:
+    """The job in the least modelled time that fits on slices like this one. `remat: auto` stays, for
+    `with_remat_chosen`. If nothing fits, it is the plain layout: FSDP, with one row a device."""
+    plain, capacity = replace(job, rows=job.rows or job.rows_per_micro_batch), tpu.chip.hbm_bytes
+    is_tight = estimate(plain).peak > capacity * AUTO_SHARE["tpu"]
+    best, least = plain, math.inf if is_tight else _seconds(plain, tpu)
+    for placed in _meshes(plain, is_tight):
+        for layout in _micro_batches(placed):
+            if estimate(layout).peak > capacity * _SAFE_SHARE:
+                break
+            if (seconds := _seconds(layout, tpu)) < least * (1 - _LEAST_GAIN):
+                best, least = layout, seconds
+    if least < math.inf:
+        return best
+    return next((one for one in _meshes(plain, True) if estimate(one).peak <= capacity), plain)
+
+
+def describe_layout(job: Job) -> str:
+    mesh = ", ".join(f"{axis} {size}" for axis, size in job.mesh.items() if size > 1) or "one device"
+    return (
+        f"{mesh}; {job.micro_batches} micro-batch(es) of {job.rows_per_device} row(s) a device; "
+        f"remat {job.remat}"
+    )
+
+
+def _seconds(job: Job, tpu: Slice) -> float:
+    return step_time(with_remat_chosen(job, tpu.chip.hbm_bytes), tpu).seconds
+
+
+def _meshes(job: Job, is_tight: bool) -> Iterator[Job]:
+    """The job's own first. Only the data axis crosses slices."""
+    if not job.chooses_mesh:
+        yield job
+        return
+    devices = job.devices // job.slices
+    divisors = [size for size in range(1, devices + 1) if devices % size == 0]
+    heads = min((block.heads for block in job.spec.blocks(SelfAttention)), default=1)
+    # A row is split where it doesn't fit whole, or where devices would otherwise stand idle.
+    has_idle = (job.rows or job.devices) < job.devices
+    most = heads if is_tight else min(heads, job.row_length // _LEAST_SPLIT) if has_idle else 1
+    for context, copies in itertools.product(divisors, divisors):
+        if context <= max(most, 1) and devices % (context * copies) == 0:
+            sizes = {"data": copies * job.slices, "fsdp": devices // context // copies, "context": context}
+            yield replace(job, mesh={**job.mesh, **sizes})
+
+
+def _micro_batches(job: Job) -> Iterator[Job]:
+    """From the smallest up, and only those sizes that make fewer of them."""
+    yield job
+    if job.chooses_micro_batch:
+        for size in sorted({math.ceil(job.micro_batches / n) for n in range(1, job.micro_batches + 1)})[1:]:
+            if size * job.positions_per_device <= _MOST_POSITIONS:
+                yield replace(job, rows_per_device=size)

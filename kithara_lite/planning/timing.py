@@ -1,0 +1,137 @@
+"""A model of an update's time on a TPU, from the blocks' own costs and the chip's figures.
+
+It follows what the compiler's cycle estimates and the links' published speed give, and was never timed.
+"""
+
+import math
+from collections import Counter
+from dataclasses import dataclass
+
+from kithara_lite.models.blocks.basic import Linear
+from kithara_lite.models.blocks.layer import Layer
+from kithara_lite.models.remat import KEPT
+from kithara_lite.parallel.sharding import GATHERED
+from kithara_lite.planning import memory
+from kithara_lite.planning.hardware import Slice
+from kithara_lite.planning.job import Job
+
+# What each sort of work costs in the compiler's count, as a multiple of its least possible time.
+COSTS = {
+    "products": 1.0,  # at the chip's peak. The rest are passes over arrays, at its memory's speed:
+    "activations": 8.0,  # a layer's working arrays
+    "stacked": 2.0,  # what a scan keeps for the backward pass
+    "adapter": 2.0,  # the inputs and outputs of adapted products
+    "weights": 3.0,  # a micro-batch's matrices and their gradients
+    "unpacking": 5.0,  # the same again, where they are quantized
+    "update": 14.0,  # the trained weights
+}
+_KERNEL_PRODUCTS = 9 / 6  # the backward kernels each make the scores again, and one of their gradients
+_FLOAT32_PASSES = 6  # of the matrix unit, for one product at full precision
+_BETWEEN_SLICES = 3e9  # bytes a second for each device, over the data centre's network
+
+
+@dataclass(frozen=True)
+class StepTime:
+    """Seconds of one update."""
+
+    compute: float
+    attention: float
+    blocking: float  # traffic that the chip waits for
+    overlapped: float  # traffic that runs beside the work
+
+    @property
+    def waiting(self) -> float:
+        return self.blocking + max(self.overlapped - self.compute - self.attention, 0)
+
+    @property
+    def seconds(self) -> float:
+        return self.compute + self.attention + self.waiting
+
+
+def step_time(job: Job, tpu: Slice) -> StepTime:
+    least = least_seconds(job, tpu)
+    gathers, others = (size / tpu.bandwidth for size in _bytes_received(job))
+    across = _ring(job.slices) * 2 * 4 * _trained(job) * job.slices / job.devices / _BETWEEN_SLICES
+    hidden = gathers * tpu.chip.overlapped_share
+    compute = sum(COSTS[name] * least[name] for name in COSTS)
+    return StepTime(compute, least["attention"], gathers - hidden + others + across, hidden)
+
+
+def least_seconds(job: Job, tpu: Slice) -> dict[str, float]:
+    """Of each sort of work on one device, at the chip's published speeds. Padding costs as data does."""
+    spec, tensor, kept = job.spec, job.mesh["tensor"], KEPT.get(job.remat, KEPT["matmuls"])
+    tokens = job.positions_per_device * job.micro_batches
+    flops: Counter[str] = Counter()  # of a token
+    numbers: Counter[str] = Counter()  # likewise
+    weights = 0.0
+    for layer, members in spec.stacks(job.lora).values():
+        sizes, linears = layer.kept(tensor, 1), [one for one in layer.walk() if isinstance(one, Linear)]
+        forward = sum(2 * math.prod(one.weight.shape) for one in linears)
+        again = _recomputed_flops(layer, kept)
+        flops["products"] += len(members) * (layer.flops(0) + again + job.reference_passes * forward)
+        passes = 1 + (again / forward + job.reference_passes) / 3  # a forward pass is a third of the whole
+        numbers["activations"] += len(members) * passes * sizes["working"]
+        numbers["adapter"] += (
+            len(members) * passes * sum(sum(one.weight.shape) for one in linears if one.lora)
+        )
+        numbers["stacked"] += 0 if job.is_unrolled else len(members) * sum(sizes[name] for name in kept)
+        weights += len(members) * memory.gathered_bytes(job, layer) * job.micro_batches
+        kernels = _KERNEL_PRODUCTS + (("attention" not in kept) + job.reference_passes) / 3
+        for number in members:
+            keys = min(spec.layers[number].window or math.inf, (job.longest_example or job.seq_len) / 2)
+            flops["attention"] += kernels * (layer.flops(keys) - layer.flops(0))
+    logits = spec.vocab_size * job.head_share
+    flops["products"] += (
+        2 * (2 + job.trains_tables + job.pairs + job.reference_passes) * logits * spec.hidden_size
+    )
+
+    rate = tpu.chip.flops * tensor / (_FLOAT32_PASSES if job.number_bytes == 4 else 1)
+    moved = {name: count * tokens * job.number_bytes for name, count in numbers.items()} | {
+        "weights": weights * (1 if job.lora else 2),
+        "unpacking": weights if job.quantize else 0,
+        "update": 4 * memory.numbers_held(job, spec.weights(job.lora).values()),
+    }
+    return {name: count * tokens / rate for name, count in flops.items()} | {
+        name: size / tpu.chip.hbm_bandwidth for name, size in moved.items()
+    }
+
+
+def _recomputed_flops(layer: Layer, kept: tuple[str, ...]) -> float:
+    """Of a token: the products whose results the backward pass needs, and which were not kept."""
+    sizes = layer.kept(1, 1)
+    widening = layer.width * sum(sizes[name] for name in ("qkv", "gate", "up") if name not in kept)
+    needed = [] if "residual" in kept else layer.blocks[: sizes["residual"] // layer.width]
+    linears = [one for block in needed for one in block.walk() if isinstance(one, Linear)]
+    return 2 * (widening + sum(math.prod(one.weight.shape) for one in linears if one.axes[0] == "hidden"))
+
+
+def _bytes_received(job: Job) -> tuple[float, float]:
+    """By one device in an update, within its slice: for the layers' weights, and for all else."""
+    spec, mesh, tensor = job.spec, job.mesh, job.mesh["tensor"]
+    sharers, tokens = math.prod(mesh[axis] for axis in GATHERED), job.positions_per_device
+    matrices = [info for info in spec.weights().values() if info.is_layer_matrix]
+    stored = sum(info.size * memory.frozen_bytes(job, info) for info in matrices) / tensor
+    trained = _trained(job) * job.number_bytes / tensor if job.lora else stored
+    # Weights come for the forward pass and again for the backward pass, and their gradients go back.
+    gathers = ((2 + job.reference_passes) * stored + (3 if job.lora else 1) * trained) * _ring(sharers)
+
+    # Every sharer's hidden states visit the embedding and the head, and their gradients return in float32.
+    visits = 2 * (1 + job.trains_tables) + job.head_share * (6 + 2 * (job.pairs + job.reference_passes))
+    others = tokens * spec.hidden_size * (sharers - 1) * visits
+    passes = 2 + (job.remat in ("auto", "full")) + job.reference_passes
+    for layer, members in spec.stacks(job.lora).values():
+        sizes = layer.kept(tensor, 1)
+        summed = 2 * _ring(tensor) * len(layer.branches) * layer.width
+        traded = _ring(mesh["context"]) * (sizes["qkv"] + sizes["attention"])
+        others += len(members) * passes * tokens * job.number_bytes * (summed + traded)
+    copies = 2 * _ring(mesh["data"] // job.slices) * job.number_bytes * _trained(job) / sharers / tensor
+    return job.micro_batches * gathers, job.micro_batches * (others + copies)
+
+
+def _trained(job: Job) -> int:
+    return sum(info.size for info in job.spec.weights(job.lora).values())
+
+
+def _ring(devices: int) -> float:
+    """The share of an array that each of these devices must be sent."""
+    return (devices - 1) / devices

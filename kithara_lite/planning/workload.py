@@ -1,0 +1,122 @@
+"""What `plan` learns from the data: the batch, what its rows are like, and how many there are."""
+
+import math
+import os
+import tempfile
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from kithara_lite import storage
+from kithara_lite.config.schema import Config
+from kithara_lite.console import format_bytes, say
+from kithara_lite.data.as_trained import datasets_as_trained
+from kithara_lite.data.batch_size import choose_batch, shortened
+from kithara_lite.data.dataloader import Dataloader
+from kithara_lite.data.datasets import Dataset
+from kithara_lite.data.sources import locate
+from kithara_lite.errors import TemporaryError, UserError
+from kithara_lite.formats.adapter_choice import open_model
+from kithara_lite.objectives import objective_from_config
+from kithara_lite.planning.job import Job
+
+MOST_BYTES_READ = 32 * 2**20  # tokenising this takes seconds
+_SAMPLE_BYTES, _SAMPLE_PLACES = 8 * 2**20, 64
+_IN_LINES = (".jsonl", ".ndjson", ".csv", ".tsv", ".txt", ".md")
+
+
+@dataclass(frozen=True)
+class Workload:
+    job: Job
+    steps: int | None  # the run's length, where the config gives it
+    epochs: int = 1
+    rows_an_epoch: int | None = None
+
+    def updates(self, rows: int) -> int | None:
+        return self.steps or (self.rows_an_epoch and self.epochs * math.ceil(self.rows_an_epoch / rows))
+
+
+def read_workload(config: Config, job: Job, reads_all: bool) -> Workload:
+    """Data that can't be read, or not quickly, leaves the job as the config describes it."""
+    try:
+        return workload_from_data(config, job, reads_all)
+    except (UserError, TemporaryError) as error:
+        say(f"Without the data, each row is taken as one example with every token trained. {error}")
+        return Workload(job, config.train.steps)
+
+
+def workload_from_data(config: Config, job: Job, reads_all: bool = False) -> Workload:
+    with tempfile.TemporaryDirectory() as folder:
+        read, scale = (config, 1.0) if reads_all else _sampled(config, Path(folder))
+        return _workload(config, job, *read_data(read)[1:], scale)
+
+
+def with_accumulation(job: Job) -> Job:
+    """The costlier case for a batch that isn't known yet."""
+    return replace(job, rows=2 * job.rows_per_micro_batch)
+
+
+def read_data(config: Config) -> tuple[Config, Dataset, Dataset | None]:
+    """As `train` would."""
+    if not config.data.train:
+        raise UserError("data.train is not set.")
+    _, source = open_model(config)
+    source.config  # noqa: B018 - without access to the model, this fails sooner than its tokenizer does
+    shape = objective_from_config(config.train).data
+    config, train, held_out = datasets_as_trained(config, source.tokenizer(), shape, source.prompt_format)
+    assert train is not None
+    return config, train, held_out
+
+
+def _workload(config: Config, job: Job, train: Dataset, held_out: Dataset | None, scale: float) -> Workload:
+    """`scale` is how many times larger the whole data is than `train`."""
+    epochs = config.train.epochs or 1
+    if config.train.batch_size == "auto":
+        rows, seq_len = choose_batch(train, held_out, round(epochs * scale))
+        at_once = 1 if job.chooses_micro_batch else job.rows_per_device * job.seq_len // seq_len
+        job = replace(job, rows=rows, seq_len=seq_len, rows_per_device=at_once, has_auto_batch=True)
+        train = shortened(train, seq_len)
+    plan = Dataloader(train).plan(1)
+    rows_an_epoch = None if config.data.streaming else round(plan.row_count * scale)
+    return Workload(job.with_data(plan), config.train.steps, epochs, rows_an_epoch)
+
+
+def _sampled(config: Config, folder: Path) -> tuple[Config, float]:
+    """A config whose data is quick to read, and how many times larger the real training data is."""
+    data = config.data
+    sources = data.sources("train") + data.sources("eval")
+    files = {one.path: [] if storage.is_remote(one.path) else locate(one.path) for one in sources}
+    if unread := [name for name, paths in files.items() if not paths]:
+        raise UserError(f"{unread[0]} would have to be downloaded. Add --read-data for that.")
+    size = sum(os.path.getsize(path) for paths in files.values() for path in paths)
+    if size <= MOST_BYTES_READ:
+        return config, 1.0
+
+    entries, whole, taken = [], 0, 0
+    for number, source in enumerate(data.sources("train")):
+        paths, suffix = files[source.path], Path(files[source.path][0]).suffix.lower()
+        if suffix not in _IN_LINES:
+            raise UserError(f"{source.path} is large, and can't be sampled by lines. Add --read-data.")
+        total, chosen = sum(map(os.path.getsize, paths)), paths[:: math.ceil(len(paths) / _SAMPLE_PLACES)]
+        for index, path in enumerate(chosen):
+            lines = _some_lines(path, _SAMPLE_BYTES * total // size // len(chosen))
+            taken += (folder / f"{number}-{index}{suffix}").write_bytes(lines)
+        entries.append(source.model_copy(update={"path": str(folder / f"{number}-*")}))
+        whole += total
+    scale = whole / max(taken, 1)
+    say(f"The data's figures are scaled up from {format_bytes(taken)} of it. --read-data reads it all.")
+    changes = {"train": entries, "eval": data.eval if isinstance(data.eval, float) else None}
+    changes["max_examples"] = data.max_examples and math.ceil(data.max_examples / scale)
+    sampled = {"data": data.model_copy(update=changes), "cache_dir": str(folder / "cache")}
+    return config.model_copy(update=sampled), scale
+
+
+def _some_lines(path: str, most_bytes: int) -> bytes:
+    """Whole lines from places all through a file, which may be sorted. The first holds any header."""
+    size, lines = os.path.getsize(path), list[bytes]()
+    with open(path, "rb") as file:
+        for place in range(0, size, size // _SAMPLE_PLACES + 1):
+            if place > file.tell():
+                file.seek(place - 1)
+                file.readline()
+            lines += file.readlines(most_bytes // _SAMPLE_PLACES + 1)
+    return b"".join(lines)
