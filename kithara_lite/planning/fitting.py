@@ -23,6 +23,7 @@ from kithara_lite.planning.hardware import chip_for_device_kind, slice_count, sl
 from kithara_lite.planning.job import Job
 from kithara_lite.planning.layout import choose_layout
 from kithara_lite.planning.memory import AUTO_LEVELS, estimate, with_remat_chosen
+from kithara_lite.planning.timing import step_time
 from kithara_lite.training.objective import abstract_frozen_weights
 from kithara_lite.training.step import TrainStep
 
@@ -70,6 +71,14 @@ def fastest_layout(
         job = replace(job, rows_per_device=1, chooses_micro_batch=True)
     job = choose_layout(job, tpu)
     return build_mesh(MeshConfig(**job.mesh), devices) if chooses_mesh else decoder.mesh, job.rows_per_device
+
+
+def planned_seconds(step: TrainStep, plan: BatchPlan) -> float | None:
+    """Of an update, as `plan` models it."""
+    decoder, tpu = step.network, slice_of(list(step.network.mesh.devices.flat))
+    if not isinstance(decoder, Decoder) or tpu is None:
+        return None
+    return step_time(_job_of(step, decoder).with_data(plan), tpu).seconds
 
 
 def compile_to_fit(step: TrainStep) -> tuple[TrainStep, jax.stages.Compiled]:

@@ -12,8 +12,9 @@ class RunInfo:
     last_step: int
     summary: dict[str, str]  # the start-up summary: devices, mesh, precision, parameters, ...
     data_summary: list[str]
-    flops_per_token: float | None = None  # the model's useful work, without recomputation
+    flops_per_token: float | None = None  # the work that a real token needs, without recomputation
     peak_flops: float | None = None  # of all devices together, where the chip is a known one
+    planned_step_seconds: float | None = None  # as `plan` models it, likewise
 
 
 class Callback:

@@ -38,6 +38,10 @@ class TrainResult:
     output_dir: str | None = None
     export_dir: str | None = None
     best_step: int | None = None  # where `keep_best` chose the result
+    # On a known TPU: the median update of this call, the same as `plan` models it, and the share of the peak.
+    step_seconds: float | None = None
+    planned_step_seconds: float | None = None
+    mfu: float | None = None
 
     @property
     def saved_step(self) -> int:
@@ -86,6 +90,9 @@ def outcome(result: TrainResult) -> dict[str, str]:
         lines["Training loss"] = _change(updates, "loss")
         lines["Trained on"] = f"{updates[-1]['tokens']:,} tokens in {format_duration(updates[-1]['seconds'])}"
         lines["Waiting for data"] = f"{result.data_wait_fraction:.1%} of the time"
+    if result.step_seconds:
+        planned = f", {result.planned_step_seconds:.3g} s planned" if result.planned_step_seconds else ""
+        lines["An update"] = f"{result.step_seconds:.3g} s measured{planned}; MFU {result.mfu:.1%}"
     if skipped := sum(bool(record.get("skipped")) for record in updates):
         lines["Skipped updates"] = f"{skipped:,} (not finite)"
     if result.export_dir:

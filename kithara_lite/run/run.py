@@ -26,7 +26,7 @@ from kithara_lite.reporting.progress import Progress
 from kithara_lite.reporting.sinks import TensorBoard
 from kithara_lite.run.outputs import RunOutputs
 from kithara_lite.run.spec import RunSpec
-from kithara_lite.run.summary import run_info, warn_of_waste
+from kithara_lite.run.summary import run_info, warn_of_waste, with_speed
 from kithara_lite.training.divergence import DivergenceWatch
 from kithara_lite.training.feed import Feed
 from kithara_lite.training.history import History, Tally
@@ -84,7 +84,7 @@ class Run:
             # Signals are held through the export too: a scheduler's warning must not end a run so near done.
             stop = stack.enter_context(StopRequests(self.settings.time_limit_minutes, self.started))
             self.started = None
-            return self._finish(self._loop(stop))
+            return self._finish(with_speed(self._loop(stop), info))
 
     def evaluate(self) -> dict[str, float]:
         if not self._evaluators:

@@ -1,6 +1,9 @@
-"""The start-up summary."""
+"""The start-up summary, and the speed that a run ends with."""
+
+from dataclasses import replace
 
 import jax
+import numpy as np
 
 from kithara_lite.console import format_bytes, warn
 from kithara_lite.data.dataloader import BatchPlan, Dataloader
@@ -8,8 +11,10 @@ from kithara_lite.models.network import Weights
 from kithara_lite.ops.quantization import Quantized
 from kithara_lite.parallel.mesh import first_device
 from kithara_lite.parallel.sharding import bytes_per_device
+from kithara_lite.planning.fitting import planned_seconds
 from kithara_lite.planning.hardware import chip_for_device_kind
-from kithara_lite.reporting.events import RunInfo
+from kithara_lite.planning.needed import needed_flops_per_token
+from kithara_lite.reporting.events import RunInfo, TrainResult
 from kithara_lite.run.spec import RunSpec
 from kithara_lite.training.step import TrainStep
 
@@ -24,7 +29,20 @@ def run_info(spec: RunSpec, step: TrainStep, first_step: int, last_step: int) ->
     peak_flops = chip.flops * mesh.size if chip else None
     summary = _summary(step, last_step)
     summary["Mesh"] += " (auto)" if spec.model._chooses_mesh else ""
-    return RunInfo(first_step, last_step, summary, data, step.network.flops_per_token(), peak_flops)
+    flops = needed_flops_per_token(step.network, spec.train.dataset, spec.objective.reference_passes)
+    planned = planned_seconds(step, spec.train.plan(spec.rows)) if chip else None
+    return RunInfo(first_step, last_step, summary, data, flops, peak_flops, planned)
+
+
+def with_speed(result: TrainResult, run: RunInfo) -> TrainResult:
+    """The median leaves out the first update's warming up, and those that waited for an evaluation."""
+    updates = [record for record in result.history if "loss" in record and record["step"] > run.first_step]
+    if len(updates) < 2 or not (run.peak_flops and run.flops_per_token):
+        return result
+    seconds, tokens = (np.diff([record[key] for record in updates]) for key in ("seconds", "tokens"))
+    median = float(np.median(seconds))
+    mfu = float(tokens.mean() * run.flops_per_token / (median * run.peak_flops))
+    return replace(result, step_seconds=median, planned_step_seconds=run.planned_step_seconds, mfu=mfu)
 
 
 def _titled(title: str, loader: Dataloader | None) -> list[str]:

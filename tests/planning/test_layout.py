@@ -18,6 +18,7 @@ from kithara_lite.planning.memory import estimate, with_remat_chosen
 from kithara_lite.planning.published import spec_for_planning
 from kithara_lite.planning.timing import step_time
 from kithara_lite.planning.workload import read_workload
+from kithara_lite.run import summary
 from tests.support.tiny_models import tiny_model
 from tests.support.training import make_trainer, uneven_rows
 
@@ -91,7 +92,7 @@ def test_auto_is_the_default_and_any_key_turns_it_off(tmp_path):
     assert load_config({"model": {"name": GEMMA}, "mesh": {"tensor": 2}}, ["mesh=auto"]).mesh == "auto"
 
 
-def test_a_run_moves_to_the_planned_layout_and_resumes_on_the_same_losses(tmp_path, monkeypatch):
+def test_a_run_moves_to_the_planned_layout_and_resumes_on_the_same_losses(tmp_path, monkeypatch, capsys):
     model, rows, tpu = tiny_model(tmp_path / "model"), uneven_rows(), parse_slice("v6e-4")
     settings = {"lora.rank": 4, "train.per_device_batch_size": "auto", "train.batch_size": 8}
 
@@ -108,6 +109,7 @@ def test_a_run_moves_to_the_planned_layout_and_resumes_on_the_same_losses(tmp_pa
     losses(trainer("moved", 2))
 
     monkeypatch.setattr(fitting, "slice_of", lambda devices: tpu)
+    monkeypatch.setattr(summary, "chip_for_device_kind", lambda kind: tpu.chip)
     moved = trainer("moved", 4)
     assert all(len(weight.devices()) == 4 for weight in moved.model.frozen.values())  # loaded before the move
     np.testing.assert_allclose(losses(moved), expected, rtol=1e-5)
@@ -121,3 +123,5 @@ def test_a_run_moves_to_the_planned_layout_and_resumes_on_the_same_losses(tmp_pa
     job = read_workload(config, Job.from_config(config, network.spec, network.lora), False).job
     planned = layout.choose_layout(job.on(config.first_mesh, 4, "cpu"), tpu)
     assert (planned.mesh, planned.rows_per_device) == (dict(shape.mesh.shape), shape.rows_per_device)
+    seconds = step_time(replace(planned, remat=moved._run._step.network.remat), tpu).seconds
+    assert f"s measured, {seconds:.3g} s planned; MFU" in capsys.readouterr().out
