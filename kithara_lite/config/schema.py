@@ -97,6 +97,8 @@ class TrainConfig(ObjectiveKeys):
     """Save and stop before this much time has passed. The same command goes on from there."""
     max_skipped_updates: PositiveInt = 20
     """Stop, with the last good state saved, after this many non-finite updates in a row."""
+    resume_on_changed_data: bool = False
+    """Go on from the checkpoint though the data's tokens changed. The step count and batch size stay."""
     check_memory: bool = True
     """Refuse a job that the estimate says can't fit, before any weights are downloaded."""
     compiler_options: dict[str, bool | int | str] = {}

@@ -8,7 +8,7 @@ from typing import Any, Self
 
 from kithara_lite.checkpointing.run_folder import check_same_run
 from kithara_lite.config.schema import OptimizerConfig, TrainConfig
-from kithara_lite.console import say
+from kithara_lite.console import say, warn
 from kithara_lite.data.batch_size import choose_batch, row_lengths, shortened
 from kithara_lite.data.dataloader import Dataloader
 from kithara_lite.errors import UserError
@@ -21,6 +21,12 @@ from kithara_lite.training.optimizers import build_optimizer, resolve_optimizer
 from kithara_lite.training.rows import Rows
 from kithara_lite.training.step import TrainStep
 from kithara_lite.training.trainable import Trainable
+
+_DATA = ("data", "data.eval")
+_IF_SAME_FILES = (
+    "If the files are the same, this version reads them more exactly than the one that began the run. To go "
+    "on all the same, set train.resume_on_changed_data=true."
+)
 
 
 @dataclass(frozen=True)
@@ -117,7 +123,14 @@ class RunSpec:
             # Early stopping and keeping the best may be turned on or off, but not moved to other data.
             free = [] if "data.eval" in stored and "data.eval" in identity else ["data.eval"]
             free += ["optimizer.learning_rate"] if notes.get("diverged") else []  # the usual cure
-            check_same_run(stored | {key: identity.get(key) for key in free}, identity)
+            changed = [key for key in _DATA if key not in free and stored.get(key) != identity.get(key)]
+            if changed and self.settings.resume_on_changed_data:
+                warn(f"The checkpoint was made with other tokens in {' and '.join(changed)}. Going on.")
+                free += changed
+            try:
+                check_same_run(stored | {key: identity.get(key) for key in free}, identity)
+            except UserError as error:
+                raise UserError(f"{error}\n{_IF_SAME_FILES}") if set(changed) - set(free) else error from None
         return identity
 
     def _with_batch_size(self, stored: Mapping[str, Any]) -> Self:
@@ -129,6 +142,8 @@ class RunSpec:
         if train.batch_size == "auto":
             dataset, epochs = train.dataset, self.settings.epochs or 1
             rows, seq_len = choose_batch(dataset, held_out.dataset if held_out else None, epochs)
+            if kept and self.settings.resume_on_changed_data:
+                rows, seq_len = kept, dataset.max_seq_len
             for length in row_lengths(dataset) if stored else ():
                 if (one := shortened(dataset, length)).fingerprint == stored["data"]:
                     rows, seq_len = stored["train.batch_size"], one.max_seq_len

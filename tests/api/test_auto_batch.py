@@ -69,3 +69,15 @@ def test_so_they_are_in_python():
 def test_a_compiler_option_that_is_refused_is_named(option, model, tmp_path):
     with pytest.raises(UserError, match=rf"train.compiler_options \({next(iter(option))}\)"):
         make_trainer(tmp_path, model, ROWS[:2], {"train.compiler_options": option}).train()
+
+
+def test_a_run_goes_on_over_changed_data_only_when_told_to(model, tmp_path, capsys):
+    make_trainer(tmp_path, model, ROWS, AUTO, callbacks=[StopAtOnce()]).train()
+    with pytest.raises(UserError, match=r"(?s)data: was.*resume_on_changed_data=true"):
+        make_trainer(tmp_path, model, ROWS[:40], AUTO).train()
+    told = AUTO | {"train.resume_on_changed_data": True}
+    spec = make_trainer(tmp_path, model, ROWS[:40], told)._run.spec
+    assert (spec.rows, spec.train.dataset.max_seq_len) == (8, 384)
+    assert "other tokens in data" in capsys.readouterr().err
+    with pytest.raises(UserError, match=r"(?s)train.seed: was.*afresh.$"):
+        make_trainer(tmp_path, model, ROWS[:40], told | {"train.seed": 1}).train()
