@@ -212,7 +212,11 @@ class Run:
 
     def _diverged(self) -> UserError:
         step = self.checkpointer.amend_notes({"diverged": True}) if self.checkpointer else None
-        where = "Start again from a freshly loaded model" if step is None else f"It resumes from step {step}"
+        where = (
+            "It starts afresh; in Python, load the model again"
+            if step is None
+            else f"It resumes from step {step}"
+        )
         return UserError(
             f"Training diverged: {self._divergence.failure}. Nothing was exported. Lower "
             f"optimizer.learning_rate, or in float16 set model.precision to float32, and run again. {where}."

@@ -5,9 +5,10 @@ import shutil
 from unittest import mock
 
 import numpy as np
+import optax
 import pytest
 
-from kithara_lite import Model, Trainer, UserError
+from kithara_lite import Dataloader, Model, SFTDataset, Trainer, UserError
 from kithara_lite.cli.main import main
 from kithara_lite.config.loading import load_config
 from kithara_lite.errors import TemporaryError
@@ -148,3 +149,13 @@ def test_an_error_that_may_pass_never_sets_the_template_aside(folder, monkeypatc
     failing = mock.Mock(side_effect=[TemporaryError("503"), (None, None)])
     monkeypatch.setattr("kithara_lite.data.as_trained.datasets_from_config", failing)
     assert main(["evaluate", "--config", str(folder / "run.yaml")]) == 75
+
+
+def test_an_export_keeps_each_of_a_tokenizers_named_templates(tmp_path):
+    with_tools = TEMPLATE.replace("{% for", "{{ tools | tojson }}{% for")
+    model = Model.from_preset("builtin:tiny", lora_rank=2)
+    model.tokenizer.chat_template = named = {"default": TEMPLATE, "tool_use": with_tools}
+    rows = [{"messages": [*ASKED, {"role": "assistant", "content": "moo"}], "tools": [{"name": "f"}]}]
+    Trainer(model, optax.sgd(0.1), Dataloader(SFTDataset(rows, model.tokenizer, max_seq_len=96))).train()
+    model.save_in_hf_format(tmp_path, only_save_adapters=True)
+    assert Model.from_preset("builtin:tiny", adapter=str(tmp_path)).tokenizer.chat_template == named
