@@ -8,8 +8,9 @@ from benchmarks import tpu_compiler as compiled
 from kithara_lite.config.loading import load_config
 from kithara_lite.formats.adapter_choice import lora_from_config
 from kithara_lite.planning import advice
-from kithara_lite.planning.hardware import CHIPS
+from kithara_lite.planning.hardware import CHIPS, Chip
 from kithara_lite.planning.job import Job
+from kithara_lite.planning.prices import LIST_PRICES
 from kithara_lite.planning.published import spec_for_planning
 
 PAGE = Path(__file__).parents[1] / "docs" / "hardware.md"
@@ -26,6 +27,16 @@ METHODS = {"full": [], "LoRA": [compiled.LORA], "LoRA, nf4": [compiled.LORA, "mo
 
 def _markdown(header: list[str], rows: Iterable[list[object]]) -> str:
     return "".join(f"| {' | '.join(map(str, row))} |\n" for row in [header, ["---"] * len(header), *rows])
+
+
+def _chip_row(chip: Chip) -> list[object]:
+    speeds = (
+        chip.devices * chip.flops / 1e12,
+        chip.devices * chip.hbm_bandwidth / 1e9,
+        chip.link_bandwidth / 1e9,
+    )
+    memory, price = f"{chip.hbm_bytes / compiled.GIB:.2f}", f"{LIST_PRICES[chip.generation]:.2f}"
+    return [chip.generation, chip.devices, memory, *(f"{speed:,.0f}" for speed in speeds), price]
 
 
 def _hardware_row(title: str, method: str) -> list[object]:
@@ -63,6 +74,11 @@ def _compiler_row(name: str, result: dict) -> list[object]:
 def current_page() -> str:
     results = compiled.stored_results()
     tables = {
+        "chips": _markdown(
+            ["Chip", "Devices", "GiB a device", "TFLOP/s", "Memory, GB/s", "A link, GB/s", "Dollars an hour"],
+            map(_chip_row, CHIPS.values()),
+        ),
+        "time": "",
         "slices": _markdown(
             ["Model", "Method", *CHIPS, "Kithara's rule: v5e, v6e", "24 GB GPUs", "80 GB GPUs"],
             (_hardware_row(title, method) for title in MODELS for method in METHODS),

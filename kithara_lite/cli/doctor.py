@@ -15,6 +15,7 @@ from kithara_lite.console import format_bytes, say
 from kithara_lite.errors import UserError
 from kithara_lite.locations import cache_folder
 from kithara_lite.parallel import machine
+from kithara_lite.planning.hardware import chip_for_device_kind
 
 TAKES_CONFIG = False
 _PACKAGES = ("kithara-lite", "jax", "jaxlib", "libtpu", "keras", "orbax-checkpoint", "transformers", "gcsfs")
@@ -67,6 +68,10 @@ def _examine(versions: dict[str, str | None]) -> Iterator[dict[str, Any]]:
     devices, problem = _devices()
     if devices:
         say(f"Devices: {devices['count']} x {devices['kind']}, hosts: {devices['hosts']}")
+        if chip := chip_for_device_kind(devices["kind"]):
+            devices["chips"] = devices["count"] // chip.devices
+            memory = format_bytes(chip.hbm_bytes)
+            say(f"That is {devices['chips']} {chip.generation} chip(s), with {memory} a device.")
     folders = {"runs": Path.cwd(), "cache": cache_folder(), "models": Path(constants.HF_HUB_CACHE)}
     free = {purpose: storage.free_bytes(folder) for purpose, folder in folders.items()}
     for purpose, folder in folders.items():

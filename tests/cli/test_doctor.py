@@ -23,3 +23,10 @@ def test_doctor_says_why_a_tpu_is_not_used(monkeypatch, tmp_path, capsys):
         status = leaving.code
     assert status == 1
     assert "4 TPU chips, but JAX runs on the CPU. JAX_PLATFORMS is set to cpu" in capsys.readouterr().out
+
+
+def test_doctor_counts_two_ironwood_devices_as_one_chip(monkeypatch, capsys):
+    found = {"platform": "tpu", "count": 8, "kind": "TPU7x", "hosts": 1}
+    monkeypatch.setattr("kithara_lite.cli.doctor._devices", lambda: (found, None))
+    assert main(["doctor"]) == 0
+    assert "4 tpu7x chip(s)" in capsys.readouterr().out

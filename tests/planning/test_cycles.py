@@ -1,4 +1,7 @@
-from kithara_lite.planning.cycles import total_cycles
+import pytest
+
+from kithara_lite.planning.cycles import compiled_time, count, total_cycles
+from kithara_lite.planning.hardware import parse_slice
 
 
 def work(cycles):
@@ -51,3 +54,54 @@ ENTRY %main (p: f32[8]) -> f32[8] {{
 
 def test_loops_count_each_trip_and_a_conditional_its_dearest_branch():
     assert total_cycles(PROGRAM) == 1000 + 5 * (100 + 20) + 3
+
+
+def program(*lines):
+    return f"""%elsewhere (p: f32[8]) -> f32[8] {{
+  %copied = f32[8] copy(%p)
+}}, execution_thread="sparsecore"
+
+%async_collective_fusion.1 (p: f32[8]) -> f32[80] {{
+  %gathered = f32[80] all-gather(%p), replica_groups=[1,4]<=[4]
+}}
+
+%starts (p: f32[8]) -> f32[80] {{
+  %gathered = f32[80] all-gather(%p), replica_groups=[1,4]<=[4]
+  %start = f32[80] custom-call(%gathered), custom_call_target="AsyncCollectiveStart"
+}}
+
+%all-reduce-scatter.2 (p: f32[80]) -> f32[20] {{
+  %summed = f32[80] all-reduce(%p), replica_groups=[1,4]<=[4], to_apply=%elsewhere
+}}
+
+ENTRY %main (p: f32[8]) -> f32[8] {{
+{"".join(f"  %x = {line}{chr(10)}" for line in lines)}}}
+"""
+
+
+@pytest.mark.parametrize(
+    ("line", "kind", "size"),
+    [
+        ("bf16[4,10]{1,0} all-gather(%p), replica_groups={{0,1,2,3},{4,5,6,7}}", "blocking", 60),
+        ("(f32[10], pred[40]) all-reduce(%p, %q), replica_groups=[4,2]<=[8]", "blocking", 80),
+        ("f32[10] reduce-scatter(%p), replica_groups=mesh['a'=4,'b'=4] {'a':(1)2,'b'}", "blocking", 280),
+        ("(s8[10], s8[40]) all-gather-start(%p), replica_groups=[1,4]<=[4]", "overlapped", 30),
+        ("(f32[10], f32[10], u32[]) collective-permute-start(%p)", "overlapped", 40),
+        ("f32[20] fusion(%p), calls=%all-reduce-scatter.2", "blocking", 240),
+        ("f32[80] fusion(%p), calls=%starts", "overlapped", 240),
+    ],
+)
+def test_a_collective_counts_once_for_the_bytes_that_a_device_receives(line, kind, size):
+    carried_on = "f32[80] fusion(%p), calls=%async_collective_fusion.1"
+    assert count(program(line, carried_on)) == {kind: 1, f"{kind} bytes": size}
+
+
+def test_overlapped_traffic_costs_only_what_outlasts_the_work():
+    kernel = 'f32[8] custom-call(%p), custom_call_target="tpu_custom_call", '
+    kernel += 'backend_config={"cost_estimate":{"flops":"197000000000000"}}'
+    work = 'f32[8] copy(%p), backend_config={"estimated_cycles":"3000000000"}'
+    waited = "s8[2,90000000000] all-gather(%p), replica_groups=[2,2]<=[4]"
+    beside = "(s8[90000000000], s8[90000000000]) collective-permute-start(%p)"
+    for sent, seconds in ((2, 4), (5, 6)):  # a second each, on the two links of a corner chip
+        time = compiled_time(program(kernel, work, waited, *[beside] * sent), parse_slice("v5e:2x2"))
+        assert (time.compute, time.attention, time.seconds) == pytest.approx((2, 1, seconds), abs=1e-3)

@@ -14,6 +14,8 @@ from kithara_lite.planning.hardware import CHIPS, chip_for_device_kind, parse_sl
         ("v4-8", "2x2x1", 4, 1, "ct4p-hightpu-4t"),
         ("v4-16", "2x2x2", 8, 2, "ct4p-hightpu-4t"),
         ("v5p-128", "4x4x4", 64, 16, "ct5p-hightpu-4t"),
+        ("tpu7x-8", "2x2x1", 4, 1, "tpu7x-standard-4t"),
+        ("TPU7x:4x4x4", "4x4x4", 64, 16, "tpu7x-standard-4t"),
     ],
 )
 def test_slices_are_as_google_sells_them(text, topology, chips, hosts, machine_type):

@@ -1,18 +1,28 @@
 import gzip
 import importlib.util
 import json
+import math
 import os
 import subprocess
 import sys
 
 import pytest
 
+from kithara_lite import Trainer
 from kithara_lite.cli.main import main
+from kithara_lite.planning import workload
 from kithara_lite.planning.cycles import total_cycles
 from kithara_lite.planning.hardware import parse_slice
+from tests.support.data import write_jsonl
 from tests.support.tiny_models import TINY_CONFIGS
+from tests.support.training import uneven_rows
 
 needs_compiler = pytest.mark.skipif(not importlib.util.find_spec("libtpu"), reason="needs libtpu")
+
+
+@pytest.fixture(autouse=True)
+def no_hub(monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
 
 
 @pytest.fixture
@@ -54,6 +64,10 @@ def test_a_gated_recipe_is_planned_with_no_hub_and_no_device():
     assert "--machine-type=tpu7x-standard-4t" in result["slices"][-1]["create"]
     for tpu in result["slices"][:-1]:
         assert f"--accelerator-type={tpu['name']}" in tpu["create"] and tpu["create"] in child.stderr
+    costs, times = (result[f"by_{name}"] for name in ("cost", "time"))
+    rates = [one["tokens_per_update"] / one["step_seconds"] for one in times]
+    assert rates == sorted(rates, reverse=True) and costs[0]["tpu"] == result["tpu"] != times[0]["tpu"]
+    assert "dollars" not in result and "Modelled, not measured" in child.stderr
     assert "of 11 GB" in child.stderr and "Kithara's rule" in child.stderr
 
 
@@ -77,6 +91,8 @@ def test_a_job_that_fits_nowhere_is_an_answer_too(plan):
         (["--tpu", "v5e:3x3"], "Choose from: v5e:1x1"),
         (["--tpu", "v5e:2x2", "mesh.tensor=3"], "doesn't fit 4 device"),
         (["--tpu", "v5e:4x4", "mesh.tensor=16"], "8 attention heads"),
+        (["--price", "2"], "such as v6e=1.35"),
+        (["--tpu", "v6e-8", "--price", "nan"], "--price is 'nan'"),
         (["--dump-hlo", "no/such/folder/step.hlo"], "folder that exists"),
     ],
 )
@@ -116,6 +132,7 @@ def test_the_compiler_answers_with_memory_cycles_and_the_program(plan, tmp_path)
     hlo = gzip.decompress(dump.read_bytes()).decode()
     assert "splash_mha" in hlo
     assert result["estimated_step_seconds"] * 1.5e9 == pytest.approx(total_cycles(hlo))
+    assert result["step_seconds"] >= result["estimated_step_seconds"] and result["mesh"] == estimate["mesh"]
     assert result["cycles"] > 0 and "no timing" in text
 
 
@@ -136,3 +153,29 @@ def test_the_compilers_refusal_is_an_answer(plan, tmp_path):
 def test_a_target_that_the_model_lacks_is_refused(target, message, capsys):
     assert main(["plan", "--config", "llama8b_lora.yaml", f"lora.targets=[{target}]"]) == 2
     assert f"lora.targets: {message}" in capsys.readouterr().err
+
+
+def test_with_data_it_gives_the_runs_own_updates_and_their_time_and_cost(plan, tmp_path):
+    words = ["train.epochs=3", "train.batch_size=auto", f"output_dir={tmp_path}"]
+    result, text = plan("tiny.yaml", *words, "--tpu", "tpu7x-8", "--price", "5")
+    spec = Trainer.from_config("tiny.yaml", words)._run.spec
+    assert result["updates"] == spec.steps
+    assert result["tokens_per_update"] == spec.rows * spec.train.dataset.max_seq_len
+    assert result["hours"] == pytest.approx(spec.steps * result["step_seconds"] / 3600)
+    assert result["dollars"] == pytest.approx(result["hours"] * 4 * 5) and "from --price" in text
+    assert (result["chips"], math.prod(result["mesh"].values())) == (4, 8)
+
+
+def test_large_data_is_sampled_from_all_through(plan, tmp_path, monkeypatch):
+    rows = sorted(uneven_rows(4000), key=lambda row: len(row["completion"]))
+    words = ["train.epochs=1", f"data.train={write_jsonl(tmp_path / 'rows.jsonl', rows)}", "--tpu", "v5e-4"]
+    monkeypatch.setattr(workload, "MOST_BYTES_READ", 50_000)
+    monkeypatch.setattr(workload, "_SAMPLE_BYTES", 30_000)
+    (sampled, text), (whole, _) = plan("tiny.yaml", *words), plan("tiny.yaml", *words, "--read-data")
+    assert "scaled up from" in text
+    assert sampled["updates"] == pytest.approx(whole["updates"], rel=0.05)
+
+
+def test_an_unknown_batch_is_said_to_add_its_accumulated_gradient(plan):
+    result, text = plan("gemma2b_full.yaml", "data.train=null", "--tpu", "v5e-4")
+    assert f"adds {result['estimated_bytes']['gradients'] / 2**30:.2f} GiB" in text
