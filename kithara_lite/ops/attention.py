@@ -12,8 +12,10 @@ from jax import Array, lax
 from jax.sharding import Mesh, PartitionSpec
 
 from kithara_lite.console import warn
+from kithara_lite.ops.block_tables import block_size
 from kithara_lite.ops.blockwise_attention import blockwise_attention
-from kithara_lite.ops.fused_attention import cudnn_attention, splash_attention
+from kithara_lite.ops.cudnn import cudnn_attention
+from kithara_lite.ops.splash import splash_attention
 from kithara_lite.parallel.mesh import first_device
 from kithara_lite.parallel.sharding import ROWS, padded
 
@@ -27,6 +29,7 @@ class Attention:
     kernel: str  # splash | cudnn | xla
     cap: float | None = None
     block: int | None = None
+    long_examples: bool = False  # whether most tokens are in examples of block_tables.LONG_EXAMPLE or more
 
     def __call__(self, q: Array, k: Array, v: Array, segments: Array, window: int | None) -> Array:
         """q [rows, heads, seq, size], already scaled; k, v [rows, kv_heads, seq, size]; segments [rows, seq].
@@ -75,12 +78,8 @@ class Attention:
             return min(length, 64 if device.platform == "cpu" else 512)
         if self.kernel == "cudnn":
             return 2  # it takes a mask only at even lengths
-        if self.block:
-            return self.block
-        # Large blocks keep the matrix unit busy, but must fit in vector memory, and suit the window.
-        roomy = size * q.dtype.itemsize <= 256 and device.device_kind != "TPU v4"
-        largest = 1024 if roomy and (window or length) >= 2048 else 512
-        return math.gcd(largest, math.ceil(length / 128) * 128)
+        reach = (window or length) if self.long_examples else 0
+        return self.block or block_size(length, size * q.dtype.itemsize, reach, device.device_kind)
 
     def checked(self, head_size: int, dtype: np.dtype) -> "Attention":
         """This, if it agrees with the XLA path on a small input, gradients too. Else the XLA path."""

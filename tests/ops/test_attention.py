@@ -7,7 +7,7 @@ from jax._src.cudnn import fused_attention_stablehlo as cudnn
 from kithara_lite.config.schema import MeshConfig
 from kithara_lite.ops import attention as attention_module
 from kithara_lite.ops.attention import Attention
-from kithara_lite.ops.fused_attention import cudnn_attention
+from kithara_lite.ops.cudnn import cudnn_attention
 from kithara_lite.parallel.mesh import build_mesh
 
 

@@ -41,7 +41,7 @@ def test_the_step_compiles_for_v5e_with_splash_and_no_host_transfer(tmp_path, mo
     text = compiled.as_text()
 
     assert step.network.precision == "mixed_bfloat16"
-    kernels = set(re.findall(r"%splash_mha_(fwd|dq|dkv)\w*.* custom-call\(.*tpu_custom_call", text))
+    kernels = set(re.findall(r'%splash_mha_(fwd|dq|dkv)\w*.* custom-call\(.*"flops":"[1-9]', text))
     assert kernels == {"fwd", "dq", "dkv"}
     assert not re.search(r" (infeed|outfeed|send|recv)\(|is_host_transfer=true|callback|S\(5\)", text)
     memory = compiled.memory_analysis()

@@ -1,0 +1,71 @@
+"""Splash visits the blocks that a batch needs, and no others."""
+
+import re
+
+import jax
+import numpy as np
+import pytest
+from jax.experimental import pallas
+
+from kithara_lite.ops.attention import Attention
+from kithara_lite.ops.block_tables import block_tables, most_partners, most_visits
+from kithara_lite.ops.blockwise_attention import earliest_visible
+from tests.ops.test_attention import assert_same, dense_attention, one_device, random_case, with_gradients
+
+
+def packed(*lengths):
+    return np.repeat(np.arange(1, len(lengths) + 1, dtype=np.int32), lengths)
+
+
+def test_the_tables_hold_each_needed_block_once_and_no_other():
+    random, length, block = np.random.default_rng(0), 48, 4
+    distance, own = np.subtract.outer(np.arange(length), np.arange(length)), np.arange(length // block)
+    for window in (None, 1, 4, 5, 6, 19, 100):
+        steps = most_partners(length, block, window)
+        tables = jax.jit(lambda ids: block_tables(earliest_visible(ids, window)[0], block, steps))  # noqa: B023
+        for rate in (0, *random.random(40) ** 3):
+            segments = np.cumsum(random.random(length) < rate)
+            visible = np.equal.outer(segments, segments) & (distance >= 0) & (distance < (window or length))
+            needed = visible.reshape(len(own), block, len(own), block).any((1, 3))
+            for table, expected in zip(
+                jax.device_get(tables(segments[None])), (needed, needed.T), strict=True
+            ):
+                visits = np.zeros(needed.shape, int)
+                np.add.at(visits, (own[:, None], table.partner), table.visits)
+                np.testing.assert_array_equal(visits, expected)
+                assert expected[own[:, None], table.partner].all()  # nor is another block fetched
+            most = most_visits(length, block, window)
+            assert needed.sum() <= most if rate else needed.sum() == most
+
+
+def test_each_batch_gets_its_own_blocks_from_one_program(monkeypatch):
+    plain, visits = pallas.pallas_call, {}
+
+    def counting(*arguments, name, **options):
+        def call(partners, is_visited, *rest):
+            jax.debug.callback(lambda count: visits.update({name.split("_")[2]: count}), is_visited.sum())
+            return plain(*arguments, name=name, **options)(partners, is_visited, *rest)
+
+        return call
+
+    monkeypatch.setattr(pallas, "pallas_call", counting)
+    q, k, v, _ = random_case(0, 2, 512, heads=2, kv_heads=1)
+    attend = Attention(one_device(), "splash", block=128)
+    run = jax.jit(lambda ids: with_gradients(lambda *qkv: attend(*qkv, ids, None), q, k, v))
+    for rows, blocks in [([packed(512), packed(512)], 20), ([packed(128, 250, 134), packed(*[64] * 8)], 10)]:
+        segments = np.stack(rows)
+        expected = with_gradients(lambda *qkv: dense_attention(*qkv, segments, None, None), q, k, v)  # noqa: B023
+        assert_same(run(segments), expected)
+        jax.effects_barrier()
+        assert visits == dict.fromkeys(("fwd", "dq", "dkv"), blocks)
+    assert run._cache_size() == 1
+
+
+@pytest.mark.parametrize(("window", "visits"), [(None, 10), (100, 7)])
+def test_the_kernels_declare_the_flops_of_a_row_that_is_one_example(window, visits):
+    q, k, v, segments = random_case(0, 3, 512)
+    attend = Attention(one_device(), "splash", block=128)
+    program = jax.make_jaxpr(jax.grad(lambda *qkv: attend(*qkv, segments, window).sum(), (0, 1, 2)))(q, k, v)
+    product = 3 * 4 * visits * 2 * 128 * 128 * 16
+    declared = sorted(map(int, re.findall(r"flops=(\d+)", str(program))))
+    assert declared == [2 * product, 3 * product, 4 * product]
