@@ -32,6 +32,7 @@ from kithara_lite.models.decoder import Decoder
 from kithara_lite.models.families import UnknownFamily
 from kithara_lite.models.network import Weights
 from kithara_lite.models.stored import lora_identity
+from kithara_lite.ops.block_tables import LONG_EXAMPLE
 from kithara_lite.parallel.mesh import build_mesh
 from kithara_lite.parallel.sharding import shardings_of
 from kithara_lite.parallel.startup import start_runtime
@@ -275,10 +276,11 @@ class Model(Trainable):
             self._network = replace(self._network, lora=replace(lora, token_ids=tuple(notes["token_ids"])))
         return super()._adopt(notes)
 
-    def _network_for(self, longest_example: int, trained_share: float) -> Decoder:
+    def _network_for(self, longest_example: int, typical_example: float, trained_share: float) -> Decoder:
         rounded = math.ceil(longest_example / 128) * 128  # so that similar data shares a program
         return replace(
             self._network,
+            attention=replace(self._network.attention, long_examples=typical_example >= LONG_EXAMPLE),
             longest_example=rounded,
             few_trained_positions=trained_share < FEW_TRAINED_POSITIONS,
         )

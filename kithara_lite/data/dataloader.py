@@ -73,6 +73,8 @@ class BatchPlan:
         self.steps_per_epoch: int | None = self._steps
         self.sequence_count: int | None = self._lengths.size
         self.longest_example = int(self._lengths.max())
+        # The length of the example that a token is in, on average.
+        self.typical_example = float(np.square(self._lengths, dtype=np.float64).sum() / self._lengths.sum())
         self._stream = None
         if dataset.stream:
             self.steps_per_epoch = self.sequence_count = None

@@ -29,7 +29,7 @@ class Attention:
     kernel: str  # splash | cudnn | xla
     cap: float | None = None
     block: int | None = None
-    long_examples: bool = False  # whether most tokens are in examples of block_tables.LONG_EXAMPLE or more
+    long_examples: bool = False  # whether the data's typical example has LONG_EXAMPLE tokens or more
 
     def __call__(self, q: Array, k: Array, v: Array, segments: Array, window: int | None) -> Array:
         """q [rows, heads, seq, size], already scaled; k, v [rows, kv_heads, seq, size]; segments [rows, seq].

@@ -30,7 +30,7 @@ class Trainable(ABC):
     def _check_ids(self, smallest: int, largest: int) -> None:
         """Refuse ids that the model has no row for. On a device, they would silently take another's."""
 
-    def _network_for(self, longest_example: int, trained_share: float) -> Network:
+    def _network_for(self, longest_example: int, typical_example: float, trained_share: float) -> Network:
         """The network, set up for rows like these."""
         return self._network
 
