@@ -1,8 +1,8 @@
 """Causal attention over packed rows, on the mesh, with the best kernel that the hardware has."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 
 import jax
@@ -39,8 +39,9 @@ class Attention:
         length, parts = q.shape[2], self.mesh.shape["context"]
         k, v = (_with_whole_heads(x, self.mesh.shape["tensor"]) for x in (k, v))
         heads = PartitionSpec(ROWS, "tensor", "context")
+        attend: Callable[..., Array] = self.on_one_device if parts == 1 else self._on_whole_rows
         return jax.shard_map(
-            partial(self.on_one_device if parts == 1 else self._on_whole_rows, window=window),
+            lambda *arrays: attend(*arrays, window),
             mesh=self.mesh,
             in_specs=(heads, heads, heads, PartitionSpec(ROWS)),
             out_specs=heads,

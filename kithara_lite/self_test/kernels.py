@@ -1,6 +1,7 @@
 """Checks of ops/, in the 16-bit type that training uses here, against the float32 reference."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -20,12 +21,46 @@ from kithara_lite.self_test.trial import Comparison, Skipped, Trial
 
 # Rounding to bfloat16 gives about 0.005.
 TOLERANCE = 0.02
+_ATTENTION_PARTS = ("the output", "d_q", "d_k", "d_v")
 
 
 def attention(
     trial: Trial, kernel: str, size: int, length: int, window: int | None = None, cap: float | None = None
 ) -> Comparison:
     """On each host's first device: grouped heads, and a packed row whose examples cross the blocks' edges."""
+    _need(kernel, trial)
+    q, k, v, d_out = _normal(*((heads, length, size) for heads in (4, 2, 2, 4)))
+    q *= 2.0 ** round(math.log2((cap or 4) / 2 / math.sqrt(size)))  # scores that reach the cap
+    segments = np.searchsorted(length * np.array([0.55, 0.56, 0.97]), np.arange(length)).astype(np.int32)
+    segments = (segments + 1) % 4  # the last part is padding
+    fused = _with_gradients(Attention(_one_device(), kernel, cap, long_examples=True), window)
+    found = trial.run(fused, *(x[None].astype(_dtype()) for x in (q, k, v, d_out)), segments[None])
+    expected = reference.attention(q, k, v, d_out, segments, window, cap)
+    return Comparison(_ATTENTION_PARTS, [x[0] for x in found], expected, TOLERANCE)
+
+
+def skipped_blocks(trial: Trial, length: int, block: int | None = None) -> Comparison:
+    """Two rows at once, packed unlike each other. The first example's blocks of the second row hold NaN,
+    which would spread to the later examples if the kernel so much as visited them."""
+    _need("splash", trial)
+    q, k, v, d_out = _normal(*((2, heads, length, 128) for heads in (2, 1, 1, 2)))
+    q /= 8
+    ends = length * np.array([[0.03, 0.3, 0.31, 0.8], [0.5, 0.6, 0.7, 0.9]])
+    segments = 1 + np.array([np.searchsorted(row, np.arange(length), "right") for row in ends], np.int32)
+    expected = [reference.attention(*row, None, None) for row in zip(q, k, v, d_out, segments, strict=True)]
+    for x in (q, k, v):
+        x[1, :, : length // 2] = np.nan
+    fused = _with_gradients(Attention(_one_device(), "splash", block=block), None)
+    found = trial.run(fused, *(x.astype(_dtype()) for x in (q, k, v, d_out)), segments)
+
+    def sound(first: Any, second: Any) -> np.ndarray:
+        return np.concatenate([first, second[:, length // 2 :]], axis=1)
+
+    ours, right = [sound(*np.asarray(x)) for x in found], list(map(sound, *expected))
+    return Comparison(_ATTENTION_PARTS, ours, right, TOLERANCE)
+
+
+def _need(kernel: str, trial: Trial) -> None:
     platform = jax.default_backend()
     if kernel == "cudnn" and platform != "gpu":
         raise Skipped("needs a GPU")
@@ -35,19 +70,14 @@ def attention(
         raise Skipped("needs a TPU")
     if kernel == "splash" and platform != "tpu":
         trial.note = "interpret mode"
-    q, k, v, d_out = _normal(*((heads, length, size) for heads in (4, 2, 2, 4)))
-    q *= 2.0 ** round(math.log2((cap or 4) / 2 / math.sqrt(size)))  # scores that reach the cap
-    segments = np.searchsorted(length * np.array([0.55, 0.56, 0.97]), np.arange(length)).astype(np.int32)
-    segments = (segments + 1) % 4  # the last part is padding
-    attend = Attention(_one_device(), kernel, cap)
 
-    def fused(q: Array, k: Array, v: Array, d_out: Array, segments: Array) -> list[Array]:
-        out, backward = jax.vjp(lambda *qkv: attend(*qkv, segments, window), q, k, v)  # type: ignore[call-arg]
-        return [x[0] for x in (out, *backward(d_out))]
 
-    found = trial.run(fused, *(x[None].astype(_dtype()) for x in (q, k, v, d_out)), segments[None])
-    expected = reference.attention(q, k, v, d_out, segments, window, cap)
-    return Comparison(("the output", "d_q", "d_k", "d_v"), found, expected, TOLERANCE)
+def _with_gradients(attend: Attention, window: int | None) -> Callable[..., tuple[Array, ...]]:
+    def fused(q: Array, k: Array, v: Array, d_out: Array, segments: Array) -> tuple[Array, ...]:
+        out, backward = jax.vjp(lambda q, k, v: attend(q, k, v, segments, window), q, k, v)
+        return out, *backward(d_out)
+
+    return fused
 
 
 def chunked_loss(trial: Trial, positions: int, sparse: bool = False, cap: float | None = None) -> Comparison:

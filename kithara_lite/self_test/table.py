@@ -9,7 +9,7 @@ import jax
 from kithara_lite.config.schema import DistributedConfig
 from kithara_lite.console import say
 from kithara_lite.parallel.startup import start_runtime
-from kithara_lite.self_test.kernels import attention, chunked_loss, quantized_product
+from kithara_lite.self_test.kernels import attention, chunked_loss, quantized_product, skipped_blocks
 from kithara_lite.self_test.training import mesh_axis, one_device, save_and_restore
 from kithara_lite.self_test.trial import Check, Row, run_check
 
@@ -20,6 +20,7 @@ CHECKS: dict[str, Check] = {
     "splash, head 256: window, cap": partial(
         attention, kernel="splash", size=256, length=1024, window=200, cap=50.0
     ),
+    "splash: skipped blocks": partial(skipped_blocks, length=2048),
     "cuDNN, head 128: segments": partial(attention, kernel="cudnn", size=128, length=2048),
     "cuDNN, head 64: window": partial(attention, kernel="cudnn", size=64, length=1024, window=200),
     "XLA attention: window, cap": partial(
@@ -33,6 +34,7 @@ CHECKS: dict[str, Check] = {
     "mesh: data": partial(mesh_axis, axis="data"),
     "mesh: fsdp": partial(mesh_axis, axis="fsdp"),
     "mesh: tensor": partial(mesh_axis, axis="tensor"),
+    "mesh: context": partial(mesh_axis, axis="context"),
     "save and restore": save_and_restore,
 }
 _SETTINGS = ("JAX_PLATFORMS", "XLA_FLAGS", "LIBTPU_INIT_ARGS")

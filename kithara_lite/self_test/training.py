@@ -34,9 +34,9 @@ def mesh_axis(trial: Trial, axis: str) -> Comparison:
     """Updates on all the devices, against the same updates on one CPU device, with nothing sharded."""
     if jax.device_count() == 1:
         raise Skipped("needs two devices or more")
-    if axis == "tensor" and jax.device_count() % 2:
+    if axis in ("tensor", "context") and jax.device_count() % 2:
         raise Skipped("needs an even number of devices")
-    return updates(trial, {"data": {"data": -1, "fsdp": 1}, "fsdp": {}, "tensor": {"tensor": 2}}[axis])
+    return updates(trial, {"data": {"data": -1, "fsdp": 1}, "fsdp": {"fsdp": -1}}.get(axis, {axis: 2}))
 
 
 def updates(trial: Trial, mesh: Mapping[str, int], **settings: Any) -> Comparison:

@@ -14,7 +14,7 @@ import pytest
 from kithara_lite import Checkpointer
 from kithara_lite.cli.main import main
 from kithara_lite.ops import attention as attention_module
-from kithara_lite.ops import loss, quantization
+from kithara_lite.ops import loss, quantization, splash
 from kithara_lite.ops.blockwise_attention import blockwise_attention
 from kithara_lite.self_test import kernels, table, training
 from kithara_lite.self_test.trial import Comparison, Trial, run_check
@@ -54,6 +54,14 @@ def test_a_faulty_attention_kernel_fails(monkeypatch, fault):
     assert np.isnan(row.error) == (fault == "one NaN")
 
 
+def test_a_kernel_that_visits_blocks_between_examples_fails(monkeypatch):
+    check = partial(kernels.skipped_blocks, length=256, block=128)
+    assert run_check("blocks", check).status == "passed"
+    tables = splash.block_tables
+    monkeypatch.setattr(splash, "block_tables", lambda earliest, *rest: tables(earliest // 256 * 256, *rest))
+    assert "the output: off by nan" in run_check("blocks", check).note
+
+
 def test_the_loss_passes_and_fails_with_a_wrong_gradient(monkeypatch):
     assert run_check("loss", LOSS).status == "passed"
     scaled = loss._scaled
@@ -75,7 +83,7 @@ def test_a_quantized_product_passes_and_fails_with_its_scales_out_of_place(monke
 
 def test_updates_through_splash_on_a_mesh_give_the_losses_of_xla_on_one_device():
     trial = Trial()
-    _, found, expected, _ = training.updates(trial, {"tensor": 2}, attention="splash")
+    _, found, expected, _ = training.updates(trial, {"tensor": 2, "context": 2}, attention="splash")
     assert trial.note == "attention: splash"
     for ours, right in zip(found, expected, strict=True):
         np.testing.assert_allclose(ours, right, atol=1e-4)

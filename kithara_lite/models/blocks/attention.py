@@ -81,7 +81,9 @@ class SelfAttention(Block):
             state.write(self.keys, k, start := (0, 0, 0 if slot is None else slot, 0))
             state.write(self.values, v, start)
         if state is None or slot is None:
-            kernel = partial(replace(context.attention, cap=self.cap), segments=context.segments)
+            # Each position of padding is an example of its own, so that a row's empty part costs little.
+            segments = jnp.where(context.segments > 0, context.segments, -jnp.arange(q.shape[2]))
+            kernel = partial(replace(context.attention, cap=self.cap), segments=segments)
             choices = [partial(kernel, window=window) for window in context.windows]
             return jax.lax.switch(context.window_choice, choices, q, k, v)
         slots = np.arange(context.segments.shape[1])
