@@ -64,7 +64,7 @@ def check_job(job: Job, submits: bool) -> dict[str, str]:
                 raise lacks_safetensors(source.folder, "weights")
     with checking("that the job fits"):
         with _fetching("access to the adapter" in unchecked or storage.in_bucket(model.adapter or "")):
-            lora = spec and lora_from_config(config, spec)
+            lora = lora_from_config(config, spec) if spec else None
         _check_fit(job, config, spec, lora, has_tokenizer=tokenizer is not None)
     with checking("the data"):
         _check_data(config, tokenizer, trained)

@@ -64,8 +64,9 @@ def count(hlo: str) -> Counter[str]:
 
 
 def _traffic(line: str, bodies: dict[str, list[str]]) -> Counter[str]:
-    """Of a collective, or of those inside a fusion."""
-    fusion = "".join(_named(line, "calls")[:1]) if "calls=" in line else ""
+    """Of a collective, or of those inside a fusion or a call that is handed to the SparseCore."""
+    is_offloaded = "call-start(" in line
+    fusion = "".join(_named(line, "called_computations|to_apply" if is_offloaded else "calls")[:1])
     inside = bodies[fusion] if fusion else [line]
     is_start = "-start(" in line or any("AsyncCollectiveStart" in one for one in inside)
     # An overlapped collective is repeated in each fusion that it runs beside, and in the one that ends it.

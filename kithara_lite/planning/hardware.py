@@ -30,8 +30,6 @@ class Chip:
     clock_hz: float
     link_bandwidth: float
     """Bytes a second, one way over one link to another chip."""
-    overlapped_share: float
-    """How much of FSDP's traffic the compiler runs beside other work."""
     device_kinds: tuple[str, ...]
     """What JAX calls it."""
     topologies: tuple[str, ...]
@@ -57,7 +55,6 @@ CHIPS = {
             hbm_bandwidth=1230e9,
             clock_hz=1.05e9,
             link_bandwidth=45e9,
-            overlapped_share=0.9,
             device_kinds=("TPU v4",),
             topologies=_CUBIC_SHAPES,
             name_prefix="v4",
@@ -74,7 +71,6 @@ CHIPS = {
             hbm_bandwidth=820e9,
             clock_hz=1.5e9,
             link_bandwidth=45e9,
-            overlapped_share=0.9,
             device_kinds=("TPU v5 lite", "TPU v5e"),
             topologies=_FLAT_SHAPES,
             name_prefix="v5litepod",
@@ -91,7 +87,6 @@ CHIPS = {
             hbm_bandwidth=2460e9,
             clock_hz=1.75e9,
             link_bandwidth=90e9,
-            overlapped_share=0.9,
             device_kinds=("TPU v5", "TPU v5p"),
             topologies=(*_CUBIC_SHAPES, "16x16x16", "16x16x24"),
             name_prefix="v5p",
@@ -108,7 +103,6 @@ CHIPS = {
             hbm_bandwidth=1640e9,
             clock_hz=1.75e9,
             link_bandwidth=90e9,
-            overlapped_share=0.0,
             device_kinds=("TPU v6 lite", "TPU v6e"),
             topologies=_FLAT_SHAPES,
             name_prefix="v6e",
@@ -125,7 +119,6 @@ CHIPS = {
             hbm_bandwidth=7400e9 / 2,
             clock_hz=2.2e9,
             link_bandwidth=90e9,
-            overlapped_share=0.9,
             device_kinds=("TPU7x",),
             topologies=(*_CUBIC_SHAPES, "16x16x16"),
             name_prefix="tpu7x",

@@ -54,6 +54,7 @@ class Job:
     second_model_bytes: int = 0  # on one device, of the models that the objective holds
     reference_passes: int = 0  # forward passes that an update makes beside the trained one
     longest_example: int | None = None
+    typical_example: float | None = None
     head_share: float = 1.0  # of the positions, those that the head visits
     slices: int = 1
     has_auto_batch: bool = False  # then a device takes no more rows at once than the update has for it
@@ -99,7 +100,8 @@ class Job:
         return placed
 
     def with_data(self, plan: BatchPlan) -> "Job":
-        return replace(self, longest_example=plan.longest_example, head_share=plan.trained_share)
+        job = replace(self, longest_example=plan.longest_example, typical_example=plan.typical_example)
+        return replace(job, head_share=plan.trained_share)
 
     @property
     def devices(self) -> int:

@@ -102,8 +102,8 @@ def _show_estimate(job: Job, capacity: int) -> dict[str, Any]:
 
 def _show_compiled(verdict: "Verdict", quote: Quote, hlo_path: str | None) -> tuple[dict[str, Any], Quote]:
     """The compiler's figures, and the quote for the program that it made."""
-    layout = {"mesh": dict(verdict.shape.mesh.shape), "rows_per_device": verdict.shape.rows_per_device}
-    quote = replace(quote, job=replace(quote.job, remat=verdict.remat, **layout))
+    mesh, rows = dict(verdict.shape.mesh.shape), verdict.shape.rows_per_device
+    quote = replace(quote, job=replace(quote.job, remat=verdict.remat, mesh=mesh, rows_per_device=rows))
     result = {"source": "compiler", "peak_bytes_per_chip": verdict.peak}
     if verdict.hlo is None:
         if hlo_path:

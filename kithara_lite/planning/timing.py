@@ -4,12 +4,14 @@ It follows what the compiler's cycle estimates and the links' published speed gi
 """
 
 import math
-from collections import Counter
+from collections import defaultdict
 from dataclasses import dataclass
 
+from kithara_lite.models.blocks.attention import SelfAttention
 from kithara_lite.models.blocks.basic import Linear
 from kithara_lite.models.blocks.layer import Layer
 from kithara_lite.models.remat import KEPT
+from kithara_lite.ops.block_tables import LONG_EXAMPLE, block_size, most_visits
 from kithara_lite.parallel.sharding import GATHERED
 from kithara_lite.planning import memory
 from kithara_lite.planning.hardware import Slice
@@ -26,6 +28,7 @@ COSTS = {
     "update": 14.0,  # the trained weights
 }
 _KERNEL_PRODUCTS = 9 / 6  # the backward kernels each make the scores again, and one of their gradients
+_OVERLAPPED_SHARE = 0.95  # of the weights' traffic, which the compiler runs beside other work
 _FLOAT32_PASSES = 6  # of the matrix unit, for one product at full precision
 _BETWEEN_SLICES = 3e9  # bytes a second for each device, over the data centre's network
 
@@ -52,7 +55,7 @@ def step_time(job: Job, tpu: Slice) -> StepTime:
     least = least_seconds(job, tpu)
     gathers, others = (size / tpu.bandwidth for size in _bytes_received(job))
     across = _ring(job.slices) * 2 * 4 * _trained(job) * job.slices / job.devices / _BETWEEN_SLICES
-    hidden = gathers * tpu.chip.overlapped_share
+    hidden = gathers * _OVERLAPPED_SHARE
     compute = sum(COSTS[name] * least[name] for name in COSTS)
     return StepTime(compute, least["attention"], gathers - hidden + others + across, hidden)
 
@@ -61,8 +64,8 @@ def least_seconds(job: Job, tpu: Slice) -> dict[str, float]:
     """Of each sort of work on one device, at the chip's published speeds. Padding costs as data does."""
     spec, tensor, kept = job.spec, job.mesh["tensor"], KEPT.get(job.remat, KEPT["matmuls"])
     tokens = job.positions_per_device * job.micro_batches
-    flops: Counter[str] = Counter()  # of a token
-    numbers: Counter[str] = Counter()  # likewise
+    flops = defaultdict[str, float](float)  # of a token
+    numbers = defaultdict[str, float](float)  # likewise
     weights = 0.0
     for layer, members in spec.stacks(job.lora).values():
         sizes, linears = layer.kept(tensor, 1), [one for one in layer.walk() if isinstance(one, Linear)]
@@ -78,7 +81,7 @@ def least_seconds(job: Job, tpu: Slice) -> dict[str, float]:
         weights += len(members) * memory.gathered_bytes(job, layer) * job.micro_batches
         kernels = _KERNEL_PRODUCTS + (("attention" not in kept) + job.reference_passes) / 3
         for number in members:
-            keys = min(spec.layers[number].window or math.inf, (job.longest_example or job.seq_len) / 2)
+            keys = _keys_visited(job, layer, spec.layers[number].window, tpu)
             flops["attention"] += kernels * (layer.flops(keys) - layer.flops(0))
     logits = spec.vocab_size * job.head_share
     flops["products"] += (
@@ -94,6 +97,16 @@ def least_seconds(job: Job, tpu: Slice) -> dict[str, float]:
     return {name: count * tokens / rate for name, count in flops.items()} | {
         name: size / tpu.chip.hbm_bandwidth for name, size in moved.items()
     }
+
+
+def _keys_visited(job: Job, layer: Layer, window: int | None, tpu: Slice) -> float:
+    """For each position, by a kernel that takes whole blocks and skips those between examples."""
+    sizes = [block.head_size for block in layer.blocks if isinstance(block, SelfAttention)]
+    length, typical = job.row_length, job.typical_example or job.seq_len
+    window = min(window or length, job.longest_example or job.seq_len)
+    reach, head_bytes = window if typical >= LONG_EXAMPLE else 0, max(sizes, default=0) * job.number_bytes
+    block = block_size(length, head_bytes, reach, tpu.chip.device_kinds[0])
+    return min(most_visits(length, block, window) * block**2 / length, block + typical / 2)
 
 
 def _recomputed_flops(layer: Layer, kept: tuple[str, ...]) -> float:
@@ -124,8 +137,8 @@ def _bytes_received(job: Job) -> tuple[float, float]:
         summed = 2 * _ring(tensor) * len(layer.branches) * layer.width
         traded = _ring(mesh["context"]) * (sizes["qkv"] + sizes["attention"])
         others += len(members) * passes * tokens * job.number_bytes * (summed + traded)
-    copies = 2 * _ring(mesh["data"] // job.slices) * job.number_bytes * _trained(job) / sharers / tensor
-    return job.micro_batches * gathers, job.micro_batches * (others + copies)
+    replicas = 2 * _ring(mesh["data"] // job.slices) * 4 * _trained(job) / sharers / tensor  # once an update
+    return job.micro_batches * gathers, job.micro_batches * others + replicas
 
 
 def _trained(job: Job) -> int:

@@ -89,6 +89,7 @@ ENTRY %main (p: f32[8]) -> f32[8] {{
         ("(f32[10], f32[10], u32[]) collective-permute-start(%p)", "overlapped", 40),
         ("f32[20] fusion(%p), calls=%all-reduce-scatter.2", "blocking", 240),
         ("f32[80] fusion(%p), calls=%starts", "overlapped", 240),
+        ("((), ()) custom-call-start(), called_computations={%async_collective_fusion.1}", "overlapped", 240),
     ],
 )
 def test_a_collective_counts_once_for_the_bytes_that_a_device_receives(line, kind, size):
