@@ -19,7 +19,7 @@ from kithara_lite.planning.timing import step_time
 _SAFE_SHARE = 0.85
 _MOST_POSITIONS = 32768  # on a device at once; more save no time
 _LEAST_SPLIT = 2048  # positions a device, below which a row that fits is not worth splitting
-_LEAST_GAIN = 0.02  # the model can't tell closer layouts apart, so the plainer one is kept
+_LEAST_GAIN = 0.01  # for less, the plain layout is kept, which leaves the most memory
 
 
 def choose_layout(job: Job, tpu: Slice) -> Job:
@@ -27,15 +27,14 @@ def choose_layout(job: Job, tpu: Slice) -> Job:
     `with_remat_chosen`. If nothing fits, it is the plain layout: FSDP, with one row a device."""
     plain, capacity = replace(job, rows=job.rows or job.rows_per_micro_batch), tpu.chip.hbm_bytes
     is_tight = estimate(plain).peak > capacity * AUTO_SHARE["tpu"]
-    best, least = plain, math.inf if is_tight else _seconds(plain, tpu)
+    timed = [] if is_tight else [(_seconds(plain, tpu) * (1 - _LEAST_GAIN), plain)]
     for placed in _meshes(plain, is_tight):
         for layout in _micro_batches(placed):
             if estimate(layout).peak > capacity * _SAFE_SHARE:
                 break
-            if (seconds := _seconds(layout, tpu)) < least * (1 - _LEAST_GAIN):
-                best, least = layout, seconds
-    if least < math.inf:
-        return best
+            timed.append((_seconds(layout, tpu), layout))
+    if timed:
+        return min(timed, key=lambda pair: pair[0])[1]
     return next((one for one in _meshes(plain, True) if estimate(one).peak <= capacity), plain)
 
 
