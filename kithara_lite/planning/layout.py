@@ -19,7 +19,7 @@ from kithara_lite.planning.timing import step_time
 _SAFE_SHARE = 0.85
 _MOST_POSITIONS = 32768  # on a device at once; more save no time
 _LEAST_SPLIT = 2048  # positions a device, below which a row that fits is not worth splitting
-_LEAST_GAIN = 0.01  # for less, the plain layout is kept, which leaves the most memory
+_LEAST_GAIN = 0.02  # for less, the plain layout is kept, which leaves the most memory
 
 
 def choose_layout(job: Job, tpu: Slice) -> Job:
