@@ -12,6 +12,7 @@ from kithara_lite.planning.hardware import CHIPS, Chip
 from kithara_lite.planning.job import Job
 from kithara_lite.planning.prices import LIST_PRICES
 from kithara_lite.planning.published import spec_for_planning
+from kithara_lite.planning.timing import StepTime
 
 PAGE = Path(__file__).parents[1] / "docs" / "hardware.md"
 MODELS = {
@@ -71,6 +72,12 @@ def _compiler_row(name: str, result: dict) -> list[object]:
     ]
 
 
+def _time_row(name: str, result: dict) -> list[object]:
+    time, estimate = StepTime(**result["step_parts"]), compiled.estimate_beside(name, result)["step_seconds"]
+    figures = (f"{1e3 * part:,.1f}" for part in (time.seconds, time.attention, time.waiting))
+    return [name, compiled.CASES[name].tpu, result["remat"], *figures, f"{estimate / time.seconds - 1:+.0%}"]
+
+
 def current_page() -> str:
     results = compiled.stored_results()
     tables = {
@@ -78,7 +85,14 @@ def current_page() -> str:
             ["Chip", "Devices", "GiB a device", "TFLOP/s", "Memory, GB/s", "A link, GB/s", "Dollars an hour"],
             map(_chip_row, CHIPS.values()),
         ),
-        "time": "",
+        "time": _markdown(
+            ["Case", "Slice", "Remat", "Compiled, ms", "Of that, attention", "Waiting", "Estimate"],
+            (
+                _time_row(name, results[name])
+                for name in compiled.CASES
+                if "step_parts" in results.get(name, {})
+            ),
+        ),
         "slices": _markdown(
             ["Model", "Method", *CHIPS, "Kithara's rule: v5e, v6e", "24 GB GPUs", "80 GB GPUs"],
             (_hardware_row(title, method) for title in MODELS for method in METHODS),

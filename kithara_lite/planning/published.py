@@ -5,8 +5,9 @@ Only what bears on memory and work is here. Training always reads the model's ow
 
 import os
 
-from kithara_lite.config.schema import Config
+from kithara_lite.config.schema import Config, ModelConfig
 from kithara_lite.formats.adapter_choice import open_model
+from kithara_lite.formats.source import CONFIG
 from kithara_lite.models.families import spec_from_config
 from kithara_lite.models.spec import ModelSpec
 
@@ -32,8 +33,21 @@ def spec_for_planning(config: Config) -> tuple[Config, ModelSpec]:
     The config comes back with any adapter that the model's folder holds.
     """
     model = config.model
-    name = model.name.removeprefix("hf://").removesuffix("-it").removesuffix("-Instruct")
-    if name in SIZES and model.revision is None and not os.path.isdir(model.name):
+    if (name := _listed_name(model)) and model.revision is None:
         return config, spec_from_config(dict(zip(_KEYS, SIZES[name], strict=True)))
     config, source = open_model(config)
     return config, source.spec
+
+
+def is_out_of_reach(model: ModelConfig) -> bool:
+    """One of these gated models, with no login and no copy here. Asking the hub would only take time."""
+    import huggingface_hub as hub
+
+    if not _listed_name(model) or hub.get_token():
+        return False
+    return not hub.try_to_load_from_cache(model.name.removeprefix("hf://"), CONFIG, revision=model.revision)
+
+
+def _listed_name(model: ModelConfig) -> str | None:
+    name = model.name.removeprefix("hf://").removesuffix("-it").removesuffix("-Instruct")
+    return name if name in SIZES and not os.path.isdir(model.name) else None

@@ -74,7 +74,7 @@ class Quote:
         length = f"{self.updates:,} updates" if self.updates else "A billion tokens"
         source = f"the list price in {DATE}; --price changes it" if is_list_price else "from --price"
         say(f"{length}: {self._totals()}, at ${self.price:.2f} a chip and hour ({source}).")
-        say("That is a lower bound. Start-up, compiling, evaluation and saving come on top.")
+        say("Expect more: start-up, compiling, evaluation and saving come on top.")
 
     def _totals(self) -> str:
         return f"{format_duration(math.ceil(self.hours * 3600))} and ${self.dollars:,.2f}"

@@ -18,6 +18,7 @@ from kithara_lite.errors import TemporaryError, UserError
 from kithara_lite.formats.adapter_choice import open_model
 from kithara_lite.objectives import objective_from_config
 from kithara_lite.planning.job import Job
+from kithara_lite.planning.published import is_out_of_reach
 
 MOST_BYTES_READ = 32 * 2**20  # tokenising this takes seconds
 _SAMPLE_BYTES, _SAMPLE_PLACES = 8 * 2**20, 64
@@ -38,6 +39,8 @@ class Workload:
 def read_workload(config: Config, job: Job, reads_all: bool) -> Workload:
     """Data that can't be read, or not quickly, leaves the job as the config describes it."""
     try:
+        if config.data.train and not reads_all and is_out_of_reach(config.model):
+            raise UserError(f"The tokenizer of {config.model.name} is gated. Log in with `hf auth login`.")
         return workload_from_data(config, job, reads_all)
     except (UserError, TemporaryError) as error:
         say(f"Without the data, each row is taken as one example with every token trained. {error}")

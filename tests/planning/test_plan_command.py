@@ -67,6 +67,7 @@ def test_a_gated_recipe_is_planned_with_no_hub_and_no_device():
     costs, times = (result[f"by_{name}"] for name in ("cost", "time"))
     rates = [one["tokens_per_update"] / one["step_seconds"] for one in times]
     assert rates == sorted(rates, reverse=True) and costs[0]["tpu"] == result["tpu"] != times[0]["tpu"]
+    assert "hf auth login" in child.stderr
     assert "dollars" not in result and "Modelled, not measured" in child.stderr
     assert "of 11 GB" in child.stderr and "Kithara's rule" in child.stderr
 
