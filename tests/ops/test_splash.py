@@ -52,13 +52,13 @@ def test_each_batch_gets_its_own_blocks_from_one_program(monkeypatch):
     q, k, v, _ = random_case(0, 2, 512, heads=2, kv_heads=1)
     attend = Attention(one_device(), "splash", block=128)
     run = jax.jit(lambda ids: with_gradients(lambda *qkv: attend(*qkv, ids, None), q, k, v))
+    program = run.lower(jax.ShapeDtypeStruct((2, 512), np.int32)).compile()
     for rows, blocks in [([packed(512), packed(512)], 20), ([packed(128, 250, 134), packed(*[64] * 8)], 10)]:
         segments = np.stack(rows)
         expected = with_gradients(lambda *qkv: dense_attention(*qkv, segments, None, None), q, k, v)  # noqa: B023
-        assert_same(run(segments), expected)
+        assert_same(program(segments), expected)
         jax.effects_barrier()
         assert visits == dict.fromkeys(("fwd", "dq", "dkv"), blocks)
-    assert run._cache_size() == 1
 
 
 @pytest.mark.parametrize(("window", "visits"), [(None, 10), (100, 7)])
