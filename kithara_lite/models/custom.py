@@ -182,6 +182,9 @@ class CustomNetwork:
     def without_adapter(self) -> None:
         return None
 
+    def replica(self) -> None:
+        """A user's function may name the mesh itself."""
+
     def flops_per_token(self) -> float:
         """As if each weight were used in one product."""
         trained, frozen = (sum(one.size for one in group.values()) for group in self.abstract_weights())

@@ -26,6 +26,7 @@ from kithara_lite.ops.embedding import look_up
 from kithara_lite.ops.loss import Head
 from kithara_lite.ops.quantization import quantize
 from kithara_lite.parallel.mesh import first_device
+from kithara_lite.parallel.replicas import replica_mesh
 from kithara_lite.parallel.sharding import abstract_array, gathered
 
 # For v5e and v6e, which have 128 MiB of vector memory. The compiler keeps whole arrays in the rest.
@@ -135,6 +136,12 @@ class Decoder:
 
     def without_adapter(self) -> "Decoder | None":
         return replace(self, lora=None) if self.lora else None
+
+    def replica(self) -> "Decoder | None":
+        if self.mesh.shape["data"] == 1:
+            return None
+        mesh = replica_mesh(self.mesh)
+        return replace(self, mesh=mesh, attention=replace(self.attention, mesh=mesh))
 
     def flops_per_token(self) -> float:
         spec, length = self.spec, self.longest_example or self.spec.max_positions

@@ -39,6 +39,9 @@ class Network(Protocol):
     def without_adapter(self) -> "Network | None":
         """The network that the frozen weights make alone, if they make one."""
 
+    def replica(self) -> "Network | None":
+        """The network on `replica_mesh(self.mesh)`, if there are several replicas and it can run on one."""
+
     def flops_per_token(self) -> float:
         """Of an update, without recomputation."""
 

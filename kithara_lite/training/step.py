@@ -9,9 +9,11 @@ import jax
 import jax.numpy as jnp
 import optax
 from jax import Array
+from jax.sharding import NamedSharding
 
 from kithara_lite.models.network import Batch, Network, Weights
 from kithara_lite.models.precision import matmul_precision
+from kithara_lite.parallel.replicas import on_each_replica
 from kithara_lite.parallel.sharding import replicated, shardings_of
 from kithara_lite.training.batch_shape import BatchShape
 from kithara_lite.training.objective import (
@@ -113,25 +115,32 @@ class TrainStep:
         step_key = jax.random.fold_in(jax.random.key(self.seed), state.step)
         keys = jax.vmap(jax.random.fold_in, (None, 0))(step_key, jnp.arange(micro_batches * rows))
         keys = keys.reshape(micro_batches, rows)
+        # Replicas add up their own gradients, and exchange them after the last micro-batch.
+        replica = self.network.replica() if micro_batches > 1 and not self.objective.frozen_models else None
+        network, places = replica or self.network, shardings_of(self.abstract_state.weights)
 
         def loss(weights: Weights, micro_batch: Batch, keys: Array) -> tuple[Array, Sums]:
-            model = Forward(self.network, weights, frozen, self.objective.frozen_models, keys)
+            model = Forward(network, weights, frozen, self.objective.frozen_models, keys)
             sums = checked_sums(self.objective, model, micro_batch)
             return scale * means(self.objective, sums, counts)["loss"], sums
 
+        def of_rows(micro_batch: Batch, keys: Array) -> tuple[Weights, Sums]:
+            gradients, sums = jax.grad(loss, has_aux=True)(state.weights, micro_batch, keys)
+            own = {name: NamedSharding(network.mesh, place.spec) for name, place in places.items()}
+            return jax.lax.with_sharding_constraint(gradients, own), sums
+
         @jax.jit  # traced once, for its shapes and for the loop
         def of_one(index: Array | int) -> tuple[Weights, Sums]:
-            gradients, sums = jax.grad(loss, has_aux=True)(state.weights, _take(batch, index), keys[index])
-            return jax.lax.with_sharding_constraint(
-                gradients, shardings_of(self.abstract_state.weights)
-            ), sums
+            run = on_each_replica(of_rows, network.mesh) if replica else of_rows
+            return run(_take(batch, index), keys[index])
 
         if micro_batches == 1:
             return of_one(0)
         zeros = optax.tree.zeros_like(of_one.eval_shape(jnp.int32(0)))
-        return jax.lax.fori_loop(
+        totals = jax.lax.fori_loop(
             0, micro_batches, lambda i, total: optax.tree.add(total, of_one(jnp.int32(i))), zeros
         )
+        return jax.tree.map(partial(jnp.sum, axis=0), totals) if replica else totals
 
     def dispatch(
         self, state: TrainState, frozen: Weights, batches: Batch, steps: Array

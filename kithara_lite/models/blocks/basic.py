@@ -45,7 +45,7 @@ class Linear(Block):
                 x = self._dropout(x, self.lora.dropout, context.dropout_keys)
             narrow = product(x, self.lora_a.value) * self.lora.scale
             y += product(checkpoint_name(narrow, "lora"), self.lora_b.value)
-        return context.shard(y, "rows", None, self.axes[0])
+        return context.shard(y, "rows", "positions", self.axes[0])
 
     def flops(self, keys: float) -> float:
         products = 2 if self.site.lora else 3  # a frozen matrix needs no gradient of its own
