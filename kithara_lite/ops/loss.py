@@ -15,6 +15,7 @@ from jax import Array, lax
 from jax.sharding import Mesh, PartitionSpec
 
 from kithara_lite.parallel.mesh import first_device
+from kithara_lite.parallel.replicas import replica_count
 from kithara_lite.parallel.sharding import ROWS, TOKENS, padded, partition
 
 CHUNK_LOGITS = 2**26  # on one device: 256 MiB in float32
@@ -33,11 +34,16 @@ class _Sweep(NamedTuple):
     d_table: Array | None
 
 
-def chunk_size(positions: int, vocab_shard: int, sharers: int, sparse: bool, trained: bool = False) -> int:
+def has_large_chunks(trained: bool, sharers: int, replicas: int) -> bool:
+    """A trained head's whole gradient is read and written once a chunk, and its larger chunks take the room
+    that the layers' gradients don't need yet. A head that every device holds is read whole for each chunk,
+    and is only held so where memory is spare."""
+    return trained or sharers == 1 < replicas
+
+
+def chunk_size(positions: int, vocab_shard: int, sharers: int, sparse: bool, roomy: bool = False) -> int:
     """How many of a device's positions go in a chunk, when `sharers` devices pool theirs."""
-    # A trained head's whole gradient is read and written once a chunk. Its larger chunks take the room that
-    # the layers' gradients don't need yet.
-    logits = CHUNK_LOGITS * (4 if trained else 1)
+    logits = CHUNK_LOGITS * (4 if roomy else 1)
     pooled = min(logits // vocab_shard, SPARSE_CHUNK_POSITIONS if sparse else CHUNK_POSITIONS)
     return min(positions, 2 ** int(math.log2(max(pooled // sharers, 8))))
 
@@ -77,7 +83,8 @@ class Head:
             out_specs=_Sweep(rows, rows if gradients else None, vocab if table_gradient else None),  # type: ignore[arg-type]
             check_vma=False,
         )(hidden, table.astype(self.dtype), targets, weights)
-        return _Sweep(*jax.tree.map(lambda x: x[:, :length], sweep[:2]), sweep.d_table)
+        losses, d_hidden = jax.tree.map(lambda x: x[:, :length], sweep[:2])
+        return _Sweep(losses, d_hidden, sweep.d_table)
 
     def _sweep_on_device(
         self,
@@ -91,7 +98,8 @@ class Head:
         shape, positions = targets.shape, targets.size
         pool = tuple(axis for axis in vocab_axes if axis in TOKENS)
         sharers = math.prod(self.mesh.shape[axis] for axis in pool)
-        size = chunk_size(positions, len(table), sharers, self.sparse, self.trained and gradients)
+        roomy = gradients and has_large_chunks(self.trained, sharers, replica_count(self.mesh))
+        size = chunk_size(positions, len(table), sharers, self.sparse, roomy)
         size = min(size, CPU_CHUNK_POSITIONS) if first_device(self.mesh).platform == "cpu" else size
         inputs = [x.reshape(positions, *x.shape[2:]) for x in (hidden, targets, weights)]
         chunks: int | Array = math.ceil(positions / size)

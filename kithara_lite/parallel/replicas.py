@@ -11,6 +11,10 @@ from kithara_lite.parallel.sharding import ROWS
 REPLICA = "replica"
 
 
+def replica_count(mesh: Mesh) -> int:
+    return mesh.shape["data"] * mesh.shape.get(REPLICA, 1)
+
+
 def replica_mesh(mesh: Mesh) -> Mesh:
     """The same devices, as one replica sees them: the data axis has size 1, and a new one takes its place."""
     names = (REPLICA, *mesh.axis_names)

@@ -9,7 +9,7 @@ from kithara_lite.models.blocks.base import WeightInfo
 from kithara_lite.models.blocks.layer import Layer
 from kithara_lite.models.remat import KEPT
 from kithara_lite.ops.embedding import goes_by_columns
-from kithara_lite.ops.loss import chunk_size
+from kithara_lite.ops.loss import chunk_size, has_large_chunks
 from kithara_lite.ops.quantization import BLOCK_ROWS
 from kithara_lite.parallel.sharding import TOKENS, partition
 from kithara_lite.planning.hardware import LANES
@@ -141,6 +141,7 @@ def _loss(job: Job) -> float:
     """A chunk's logits, the last hidden states, and for a trained head its 16-bit copy and its gradient."""
     (rows, sharers), hidden = _table_shard(job), job.spec.hidden_size
     positions = job.positions_per_device
-    chunk = chunk_size(positions, rows, sharers, sparse=False, trained=job.trains_tables) * sharers
+    roomy = has_large_chunks(job.trains_tables, sharers, job.mesh["data"])
+    chunk = chunk_size(positions, rows, sharers, sparse=False, roomy=roomy) * sharers
     head = rows * hidden * (job.number_bytes + 4) if job.trains_tables else 0
     return head + 4 * chunk * (rows + hidden) + 3 * positions * hidden * job.number_bytes
