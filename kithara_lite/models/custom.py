@@ -190,7 +190,7 @@ class CustomNetwork:
         trained, frozen = (sum(one.size for one in group.values()) for group in self.abstract_weights())
         return 6 * trained + 4 * frozen
 
-    def compiler_options(self) -> dict[str, Any]:
+    def compiler_options(self, positions: int) -> dict[str, Any]:
         return {}
 
     def describe(self) -> dict[str, str]:

@@ -21,6 +21,7 @@ from kithara_lite.models.precision import compute_dtype, resolve_precision
 from kithara_lite.models.remat import NARROW, unrolls
 from kithara_lite.models.spec import LoraSpec, ModelSpec
 from kithara_lite.models.stack import Stack, State
+from kithara_lite.models.tuning import tuning_for
 from kithara_lite.ops.attention import Attention
 from kithara_lite.ops.embedding import look_up
 from kithara_lite.ops.loss import Head
@@ -28,9 +29,6 @@ from kithara_lite.ops.quantization import quantize
 from kithara_lite.parallel.mesh import first_device
 from kithara_lite.parallel.replicas import replica_mesh
 from kithara_lite.parallel.sharding import abstract_array, gathered
-
-# For v5e and v6e, which have 128 MiB of vector memory. The compiler keeps whole arrays in the rest.
-SCRATCH_KIB = {"TPU v5 lite": 32768, "TPU v6 lite": 65536}
 
 
 @dataclass(frozen=True)
@@ -122,6 +120,7 @@ class Decoder:
         memory = (self.remat, unrolled, self.offload_activations, late, self.longest_example)
         stack = Stack(self.spec, self.lora, self.dtype, *memory)
         context = Context(self.attention, batch["positions"], batch["segments"], dropout_keys)
+        context = replace(context, row_major=tuning_for(self.mesh).row_major)
         x, _ = stack.bound(weights, context)(self._embed(weights, batch["tokens"]), {})
         return self._finish(weights, x, batch)
 
@@ -152,11 +151,8 @@ class Decoder:
             for number in numbers
         )
 
-    def compiler_options(self) -> dict[str, Any]:
-        """A wide model's products are cut into tiles that fit the scratch memory, and each tile computes the
-        activation again. More scratch means fewer tiles, and twice the compile time."""
-        kib = SCRATCH_KIB.get(first_device(self.mesh).device_kind)
-        return {"xla_tpu_scoped_vmem_limit_kib": kib} if kib and self.spec.hidden_size > NARROW else {}
+    def compiler_options(self, positions: int) -> dict[str, Any]:
+        return tuning_for(self.mesh).compiler_options(self.mesh, self.spec.hidden_size > NARROW, positions)
 
     def describe(self) -> dict[str, str]:
         frozen = f", frozen matrices in {self.quantize}" if self.quantize else ""

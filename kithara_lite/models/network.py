@@ -45,8 +45,8 @@ class Network(Protocol):
     def flops_per_token(self) -> float:
         """Of an update, without recomputation."""
 
-    def compiler_options(self) -> dict[str, Any]:
-        """XLA options for its training step. The user's own go over them."""
+    def compiler_options(self, positions: int) -> dict[str, Any]:
+        """XLA options for a training step with this many positions a device. The user's own go over them."""
 
     def describe(self) -> dict[str, str]:
         """Lines for the start-up summary."""

@@ -172,11 +172,12 @@ class TrainStep:
     def lower(self) -> jax.stages.Lowered:
         mesh = self.network.mesh
         steps = jax.ShapeDtypeStruct((), jnp.int32, sharding=replicated(mesh))
+        positions = self.shape.rows_per_device * self.shape.row_length // mesh.shape["context"]
         program = jax.jit(
             self.dispatch,
             out_shardings=(shardings_of(self.abstract_state), replicated(mesh)),
             donate_argnums=0,
-            compiler_options=self.network.compiler_options() | dict(self.compiler_options),
+            compiler_options=self.network.compiler_options(positions) | dict(self.compiler_options),
         )
         with matmul_precision(self.network.precision, mesh):
             frozen = abstract_frozen_weights(self.objective, self.network)

@@ -1,7 +1,9 @@
+import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 
-from kithara_lite.ops.rope import rope_table, rotate
+from kithara_lite.ops.rope import rope_table, rotate, rotate_by_product
 
 
 def test_neighbouring_far_positions_stay_apart_in_bfloat16():
@@ -13,3 +15,21 @@ def test_neighbouring_far_positions_stay_apart_in_bfloat16():
     np.testing.assert_allclose(
         turned[0, 0].astype(np.float32), np.hstack([exact.real, exact.imag]), atol=2**-7
     )
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(jnp.float32, 1e-5), (jnp.bfloat16, 2**-8)])
+def test_turning_by_a_product_is_a_complex_product_rounded_once(dtype, tolerance):
+    random = np.random.default_rng(0)
+    x, gradient = (jnp.asarray(random.normal(size=(2, 3, 5, 4)), dtype) for _ in range(2))
+    positions, frequencies = random.integers(0, 99, (2, 5)), [1.0, 0.25]
+    table = rope_table(jnp.asarray(positions), frequencies, 1.5)
+    turned, backward = jax.vjp(lambda x: rotate_by_product(x, table, 0.5), x)
+
+    factor = 0.75 * np.exp(1j * positions[:, None, :, None] * frequencies)
+    for found, given, by in ((turned, x, factor), (backward(gradient)[0], gradient, factor.conj())):
+        first, second = np.split(np.asarray(given, np.float64), 2, axis=-1)
+        exact = (first + 1j * second) * by
+        assert found.dtype == dtype
+        np.testing.assert_allclose(
+            np.asarray(found, np.float64), np.concatenate([exact.real, exact.imag], -1), tolerance, 1e-6
+        )

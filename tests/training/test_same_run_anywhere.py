@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from kithara_lite.models.tuning import Tuning
 from tests.support.tiny_models import tiny_model
 from tests.support.training import curve, make_trainer, uneven_rows
 
@@ -68,6 +69,20 @@ def test_the_curves_are_the_same(devices, overrides, plain, model, tmp_path):
         found, expected = ([r[key] for r in run.history if "loss" in r] for run in (result, plain))
         np.testing.assert_allclose(found, expected, atol=1e-4, err_msg=key)
     np.testing.assert_allclose(curve(result, "eval_loss")[[0, -1]], curve(plain, "eval_loss"), atol=1e-4)
+
+
+def test_the_layout_for_v6e_changes_nothing(tmp_path, monkeypatch):
+    model = tiny_model(tmp_path / "model", "gemma2", head_dim=128, num_hidden_layers=1)
+    overrides = {"data.seq_len": 64, "data.packing": True, "train.steps": 3, "model.remat": "qkv"}
+    overrides |= {"train.batch_size": 4, "train.per_device_batch_size": 1}
+    expected = make_trainer(tmp_path / "plain", model, ROWS, overrides).train()
+    monkeypatch.setattr("kithara_lite.models.decoder.tuning_for", lambda _: Tuning(row_major=True))
+    overrides["mesh"] = {"data": 2, "fsdp": 1, "context": 2, "tensor": 2}
+    trainer = make_trainer(tmp_path / "tuned", model, ROWS, overrides, devices=8)
+    assert "x8x8x4x128xf32" in trainer._run._step.lower().as_text()  # the queries, in tiles
+    found = trainer.train()
+    for key in ("loss", "grad_norm"):
+        np.testing.assert_allclose(curve(found, key), curve(expected, key), rtol=1e-4, err_msg=key)
 
 
 def test_gathering_matrices_again_for_the_gradient_changes_nothing(model, tmp_path, monkeypatch):

@@ -14,7 +14,8 @@ from jax.ad_checkpoint import checkpoint_name
 from kithara_lite.models.blocks.base import Block, Context
 from kithara_lite.models.blocks.basic import Linear, RMSNorm, scaled
 from kithara_lite.ops.blockwise_attention import MASKED
-from kithara_lite.ops.rope import rotate
+from kithara_lite.ops.heads import fills_tiles, join_heads, split_heads
+from kithara_lite.ops.rope import rotate, rotate_by_product
 
 
 class SelfAttention(Block):
@@ -45,17 +46,18 @@ class SelfAttention(Block):
         self.keys, self.values = self.declare_state("keys", *cache), self.declare_state("values", *cache)
 
     def call(self, x: Array, context: Context) -> Array:
-        rows, length, _ = x.shape
+        positions = x.shape[1] / context.attention.mesh.shape["context"]
+        by_tiles = context.row_major and fills_tiles(positions, self.head_size)
         flat = (projection(x, context=context) for projection in self.projections)
         parts = jnp.split(next(flat), self.borders, axis=-1) if self.fused else flat
-        q, k, v = (one.reshape(rows, length, -1, self.head_size).swapaxes(1, 2) for one in parts)
+        q, k, v = (split_heads(one, self.head_size, by_tiles) for one in parts)
         if self.qk_norm:  # the norm's gradient needs its input, so that is the thing to keep
             q, k, v = checkpoint_name((q, k, v), "qkv")
-        q = _rotated(self._normed(self.q_norm, q) if self.qk_norm else q, context.rope, self.query_scale)
-        k = _rotated(self._normed(self.k_norm, k) if self.qk_norm else k, context.rope)
+        q = _rotated(self._normed(self.q_norm, q) if self.qk_norm else q, context, self.query_scale)
+        k = _rotated(self._normed(self.k_norm, k) if self.qk_norm else k, context)
         if not self.qk_norm:
             q, k, v = checkpoint_name((q, k, v), "qkv")
-        mixed = self._attend(q, k, v, context).swapaxes(1, 2).reshape(rows, length, -1)
+        mixed = join_heads(self._attend(q, k, v, context), by_tiles)
         return self.o(mixed, context=context)
 
     def flops(self, keys: float) -> float:
@@ -96,8 +98,9 @@ class SelfAttention(Block):
         return jnp.einsum("rhgs,rhsd->rhgd", weights.astype(v.dtype), state[self.values]).reshape(q.shape)
 
 
-def _rotated(x: Array, table: Array, scale: float = 1.0) -> Array:
+def _rotated(x: Array, context: Context, scale: float = 1.0) -> Array:
     """The channels that the table has no frequencies for are only scaled."""
+    table, turn = context.rope, rotate_by_product if context.row_major else rotate
     if (size := 2 * table.shape[-1]) == x.shape[-1]:
-        return rotate(x, table, scale)
-    return jnp.concatenate([rotate(x[..., :size], table, scale), scaled(x[..., size:], scale)], axis=-1)
+        return turn(x, table, scale)
+    return jnp.concatenate([turn(x[..., :size], table, scale), scaled(x[..., size:], scale)], axis=-1)

@@ -12,6 +12,7 @@ from jax import Array
 
 from kithara_lite.models.keras_backend import keras
 from kithara_lite.ops.attention import Attention
+from kithara_lite.ops.heads import row_major
 from kithara_lite.parallel.sharding import Axes, constrained
 
 if TYPE_CHECKING:
@@ -64,6 +65,7 @@ class Context:
     segments: Array  # [rows, seq], 0 for padding. In decode [rows, slots], 1 for the row's tokens so far
     dropout_keys: Array | None = None  # one a row, so that a row's noise doesn't depend on the mesh
     slot: Array | None = None  # in decode, where the one new token goes
+    row_major: bool = False  # see models/tuning.py
     # The stack sets the rest for each layer.
     state: LayerState | None = None  # in prefill and decode
     rope: Any = None  # from ops.rope.rope_table
@@ -74,6 +76,10 @@ class Context:
     def shard(self, x: Array, *axes: str | None) -> Array:
         """Give an activation its logical axes."""
         return constrained(x, axes, self.attention.mesh)
+
+    def lay_out(self, x: Array) -> Array:
+        """Keep an activation and its gradient row-major in memory, on chips that gain by it."""
+        return row_major(x) if self.row_major else x
 
 
 @dataclass(frozen=True)

@@ -34,6 +34,7 @@ class Linear(Block):
 
     def call(self, x: Array, context: Context) -> Array:
         product = _flat_product if first_device(context.attention.mesh).platform == "cpu" else _product
+        x = context.lay_out(x)
         if self.gathers_late and (gather := context.gather):  # for the product, and again for its gradient
             y = jax.checkpoint(lambda x, shard: product(x, gather(shard, self.axes)))(x, self.weight.value)
         else:
@@ -45,7 +46,7 @@ class Linear(Block):
                 x = self._dropout(x, self.lora.dropout, context.dropout_keys)
             narrow = product(x, self.lora_a.value) * self.lora.scale
             y += product(checkpoint_name(narrow, "lora"), self.lora_b.value)
-        return context.shard(y, "rows", "positions", self.axes[0])
+        return context.shard(context.lay_out(y), "rows", "positions", self.axes[0])
 
     def flops(self, keys: float) -> float:
         products = 2 if self.site.lora else 3  # a frozen matrix needs no gradient of its own
