@@ -37,6 +37,7 @@ lint: .venv-test/ready
 	.venv-test/bin/lint-imports
 
 benchmark: .venv/ready
+	-.venv/bin/python benchmarks/tpu_compiler.py --stored --headline
 	.venv/bin/python benchmarks/throughput.py $(ARGS)
 
 benchmark-trl: .venv-reference/ready
