@@ -20,11 +20,11 @@ from kithara_lite.planning.job import Job
 # What each sort of work costs in the compiler's count, as a multiple of its least possible time.
 COSTS = {
     "products": 1.0,  # at the chip's peak. The rest are passes over arrays, at its memory's speed:
-    "activations": 8.0,  # a layer's working arrays
+    "activations": 7.0,  # a layer's working arrays
     "stacked": 2.0,  # what a scan keeps for the backward pass
     "adapter": 2.0,  # the inputs and outputs of adapted products
-    "weights": 3.0,  # a micro-batch's matrices and their gradients
-    "unpacking": 5.0,  # the same again, where they are quantized
+    "weights": 2.5,  # a micro-batch's matrices and their gradients
+    "unpacking": 7.0,  # the same again, where they are quantized
     "update": 14.0,  # the trained weights
 }
 _KERNEL_PRODUCTS = 9 / 6  # the backward kernels each make the scores again, and one of their gradients
