@@ -12,8 +12,10 @@ PYTEST = -m pytest --numprocesses 2 --dist loadfile --quiet
 run: .venv/ready
 	.venv/bin/python -m kithara_lite.train --config quickstart.yaml
 
+# libtpu is apart, since some machines can't install it. Its tests are then skipped, and listed.
 test: .venv-test/ready
-	.venv-test/bin/python $(PYTEST) --ignore tests/reference --ignore tests/extras
+	-$(UV) pip install --python .venv-test/bin/python --constraint constraints.txt --editable '.[tpu-compiler]'
+	.venv-test/bin/python $(PYTEST) -rsfE --ignore tests/reference --ignore tests/extras
 
 test-reference: .venv-reference/ready
 	.venv-reference/bin/python $(PYTEST) tests/reference
@@ -55,7 +57,7 @@ constraints: .venv-uv/ready
 # They are kept apart so that neither torch nor libtpu is ever in a plain run. uv shares their files on disk.
 ENVIRONMENTS = .venv/ready .venv-test/ready .venv-reference/ready .venv-extras/ready
 .venv/ready: PACKAGES = --editable '.$(if $(ACCELERATOR),[$(ACCELERATOR)])'
-.venv-test/ready: PACKAGES = --editable '.[test,tpu-compiler]'
+.venv-test/ready: PACKAGES = --editable '.[test]'
 .venv-extras/ready: PACKAGES = --editable '.[test,datasets,gcs,keras-hub,ray,wandb]' gcp-storage-emulator
 .venv-reference/ready: PACKAGES = --editable '.[test]' --requirement tests/reference/requirements.txt
 # torch comes through pip, which honours a machine's own choice of build.
