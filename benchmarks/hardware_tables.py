@@ -27,7 +27,8 @@ METHODS = {"full": [], "LoRA": [compiled.LORA], "LoRA, nf4": [compiled.LORA, "mo
 
 
 def _markdown(header: list[str], rows: Iterable[list[object]]) -> str:
-    return "".join(f"| {' | '.join(map(str, row))} |\n" for row in [header, ["---"] * len(header), *rows])
+    lines = [header, ["---"] * len(header), *rows] if (rows := list(rows)) else []
+    return "".join(f"| {' | '.join(map(str, line))} |\n" for line in lines)
 
 
 def _chip_row(chip: Chip) -> list[object]:

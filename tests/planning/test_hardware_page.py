@@ -13,8 +13,7 @@ def test_the_hardware_page_is_current():
 @pytest.mark.parametrize(("name", "result"), tpu_compiler.stored_results().items(), ids=lambda x: str(x)[:20])
 def test_the_estimate_is_near_the_stored_compiler_results(name, result):
     estimate = tpu_compiler.estimate_beside(name, result)
-    error = estimate["peak_bytes_per_chip"] / result["peak_bytes"] - 1
-    assert 0 < error < 0.25 if name == "gemma-lora-v6e" else abs(error) <= 0.15  # the page explains it
+    assert estimate["peak_bytes_per_chip"] == pytest.approx(result["peak_bytes"], rel=0.15)
     assert estimate["fits"] == result["fits"]
     if parts := result.get("step_parts"):
         assert estimate["step_seconds"] == pytest.approx(StepTime(**parts).seconds, rel=0.25)
