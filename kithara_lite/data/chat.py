@@ -180,20 +180,27 @@ class ChatTemplate:
         remarks: list[str] = []
         try:
             turns = link_results_to_calls(read_messages(messages, "the conversation", remarks.append))
-            turns = [{**turn, "weight": 0} if _is_empty(turn) else turn for turn in turns]
-            turns, tools = self._as_text([turns, read_tools([] if tools is None else tools)])
-            trained, spans = "", list[Span]()
-            try:  # with an answer, it takes the form and the token edges that it has in training
-                answered = Conversation([*turns, {"role": "assistant", "content": "Hi"}], tools)
-                (*turns, _), trained, spans = self._locate(answered, remarks.append)
-            except (BrokenRecord, UserError) as error:
-                remarks.append(f"It is rendered as it stands. Training would refuse it: {error}")
-            text = self.render(turns, ask=True, tools=tools)
+            ids = self.asking(Conversation(turns, read_tools([] if tools is None else tools)), remarks.append)
         except BrokenRecord as error:
             raise UserError(f"Can't answer this conversation: {error}.") from None
         for remark in dict.fromkeys(remarks):
+            warn(f"{remark} (a prompt for generation)")
+        return ids
+
+    def asking(self, conversation: Conversation, note: Note) -> list[int]:
+        """The same, for messages that have been read."""
+        turns, tools, variables = self._as_text(conversation)
+        turns = [{**turn, "weight": 0} if _is_empty(turn) else turn for turn in turns]
+        trained, spans, remarks = "", list[Span](), list[str]()
+        try:  # with an answer, it takes the form and the token edges that it has in training
+            answered = Conversation([*turns, {"role": "assistant", "content": "Hi"}], tools, variables)
+            (*turns, _), trained, spans = self._locate(answered, remarks.append)
+        except (BrokenRecord, UserError) as error:
+            remarks.append(f"It is rendered as it stands. Training would refuse it: {error}")
+        text = self.render(turns, ask=True, tools=tools, variables=variables)
+        for remark in remarks:
             if "reasoning" not in remark and "EOS" not in remark:  # those speak of what is trained
-                warn(f"{remark} (a prompt for generation)")
+                note(remark)
         pieces = _cut_at(
             text, [edge for edge in itertools.chain(*spans) if text.startswith(trained[: edge + 1])]
         )

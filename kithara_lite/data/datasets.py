@@ -2,9 +2,10 @@
 
 import copy
 import hashlib
+import itertools
 import json
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
@@ -13,6 +14,7 @@ import numpy as np
 from kithara_lite.data.chat import Template, find_template
 from kithara_lite.data.encoder import CHAT, KINDS, OWN_TEMPLATES, SKIPPED, TEXT, Encoder
 from kithara_lite.data.mixing import choose_weights, mix
+from kithara_lite.data.prompts import Prompt, PromptReader
 from kithara_lite.data.records import Notes
 from kithara_lite.data.shapes import Shaper, Task
 from kithara_lite.data.sources import SourceOpener, read_all
@@ -61,8 +63,9 @@ class Dataset:
             raise UserError(f"max_seq_len is {max_seq_len!r}. It must be a whole number, 2 or more.")
         if self._task == "text" and chat_template:
             raise UserError("Plain text has no chat template. Use SFTDataset for one.")
-        if streaming and self.is_preference:
-            raise UserError("Preference pairs can't be streamed. Set data.streaming=false.")
+        if streaming and self._task in ("preference", "prompts"):
+            what = "Preference pairs" if self.is_preference else "Prompts for the model to answer"
+            raise UserError(f"{what} can't be streamed. Set data.streaming=false.")
         self.tokenizer = choose_tokenizer(tokenizer, tokenizer_handle)
         self.max_seq_len, self.packed = max_seq_len, False
 
@@ -77,7 +80,7 @@ class Dataset:
         encoder = Encoder(self.tokenizer, shapers, template, variables, max_seq_len, skip_broken)
         weights = choose_weights(weights, [one.weight for one in sources])
 
-        self._encoder, self._weights = encoder, weights
+        self._encoder, self._weights, self._sources = encoder, weights, sources
         self._source_names = [one.name for one in sources]
         self._source_digests = [[part.digest() for part in one.parts] for one in sources]
         cache = cache_folder(os.fspath(cache_dir) if cache_dir else None) / "tokens"
@@ -89,9 +92,7 @@ class Dataset:
         if self.stream:  # its first window stands in for the whole in summaries
             self.store = self.stream.tokenise(next(self.stream.windows(0, Notes())))
         else:
-            self.store = TokenStore.cached(
-                self._cache_entry, lambda notes: encoder.encode(read_all(sources, notes), notes)
-            )
+            self.store = self._tokenise()
         examples = np.arange(len(self.store.index) // self.sequences_per_example)
         if not len(examples):
             reasons = self.store.notes.lines() or ["It has no rows."]
@@ -103,6 +104,12 @@ class Dataset:
         self.examples = self._mix(examples)
         if (chat_template or chat_template_args) and not self.chat_template:
             self._selection_notes.append("The chat template isn't used, as no row is chat. See data.chat")
+
+    def _tokenise(self) -> TokenStore:
+        return TokenStore.cached(self._cache_entry, self._encode)
+
+    def _encode(self, notes: Notes) -> Iterator[list[Any]]:
+        return self._encoder.encode(read_all(self._sources, notes), notes)
 
     @property
     def is_preference(self) -> bool:
@@ -253,20 +260,30 @@ class Dataset:
             prompts.append((token_ids[:start].tolist(), answer.removesuffix(stop)))
         return prompts
 
-    def summary(self) -> list[str]:
-        """What will be trained on, and everything that was dropped, cut or assumed on the way."""
+    def read_prompts(self) -> list[Prompt]:
+        """Each example but plain text, once and in file order, with its row. The sources are read again."""
+        wanted = set((self.examples * self.sequences_per_example).tolist())
+        sequences = enumerate(itertools.chain.from_iterable(self._encode(Notes())))
+        records = (one.record for number, one in sequences if number in wanted and one.kind != TEXT)
+        return list(PromptReader.like(self._encoder).read(records, Notes()))
+
+    def _headline(self) -> str:
         lengths = self.column("length")
         tokens, trained = int(lengths.sum(dtype=np.int64)), int(self.column("trained").sum(dtype=np.int64))
         kinds = ", ".join(KINDS[kind] for kind in np.flatnonzero(np.bincount(self.column("kind")[:, 0])))
-        lines = [
+        return (
             f"{'Streamed. In the first window: ' if self.stream else ''}{len(lengths):,} "
             f"{'pairs' if self.is_preference else 'examples'} ({kinds}), {tokens:,} tokens, "
             f"{trained / tokens:.0%} trained; median length {np.median(lengths):.0f}, longest {lengths.max()}"
-        ]
+        )
+
+    def summary(self) -> list[str]:
+        """What will be trained on, and everything that was dropped, cut or assumed on the way."""
+        lines = [self._headline()]
         if len(self._source_names) > 1:
             counts = np.bincount(self.column("source")[:, 0], minlength=len(self._source_names))
             for name, count in zip(self._source_names, counts, strict=True):
-                lines.append(f"From {name}: {count:,} ({count / len(lengths):.0%})")
+                lines.append(f"From {name}: {count:,} ({count / len(self.examples):.0%})")
         if self._weights and (repeats := len(self.examples) - len(np.unique(self.examples))):
             lines.append(f"Repeats that make up the shares in data.weights: {repeats:,}")
         tags = self._encoder.chat.end_of_turn if self.chat_template else []
@@ -295,6 +312,46 @@ class PreferenceDataset(Dataset):
     """Rows of `prompt`, `chosen` and `rejected`, as strings or messages."""
 
     _task = "preference"
+
+
+class PromptDataset(Dataset):
+    """Prompts for the model to answer while it trains. No answer column is needed. They are held in memory,
+    with their rows' columns, which the rewards are given."""
+
+    _task = "prompts"
+
+    def _tokenise(self) -> TokenStore:
+        reader = PromptReader.like(self._encoder)
+        self.all_prompts: list[Prompt] = []  # by their numbers in the store
+
+        def encode(notes: Notes) -> Iterator[list[Any]]:
+            for prompt in reader.read(read_all(self._sources, notes), notes):
+                if len(prompt.ids) < self.max_seq_len:
+                    self.all_prompts.append(prompt)
+                else:
+                    reason = f"the prompt alone fills data.seq_len ({self.max_seq_len})"
+                    notes.add(f"Rows dropped because {reason}", prompt.place)
+            yield list(map(reader.sequence, self.all_prompts))
+
+        return TokenStore.in_memory(encode)
+
+    def read_prompts(self) -> list[Prompt]:
+        return [self.all_prompts[number] for number in np.unique(self.examples)]
+
+    def prompts(self, limit: int | None = None) -> list[tuple[list[int], str]]:
+        every = self.read_prompts()
+        count = len(every) if limit is None else min(limit, len(every))
+        chosen = (every[number * len(every) // count] for number in range(count))
+        return [(prompt.ids, prompt.expected or "") for prompt in chosen]
+
+    @property
+    def fingerprint(self) -> str:
+        """A reward reads the other columns, so they count too."""
+        return _hash(super().fingerprint, [prompt.row for prompt in self.all_prompts])
+
+    def _headline(self) -> str:
+        lengths = self.column("length") - 1
+        return f"{len(lengths):,} prompts; median length {np.median(lengths):.0f}, longest {lengths.max()}"
 
 
 def _hash(*parts: Any) -> str:

@@ -44,6 +44,7 @@ class Sequence(NamedTuple):
     source: int
     prompt_key: int  # equal for prompts that differ only in case and spacing
     kind: int  # an index into KINDS
+    record: Record | None = None  # what it was made from, which isn't stored
 
 
 KINDS = ("plain text", "prompt and completion", "chat")
@@ -114,13 +115,8 @@ class Encoder:
             notes.add(f"Rows dropped because {reason}", record.place)
             return []
         except BrokenRecord as error:
-            if self.skip_broken:
-                notes.add(SKIPPED, f"{record.place}: {error}")
-                return []
-            advice = "To leave out rows that can't be used, set data.skip_broken=true."
-            if isinstance(error, WrongColumns) and not source_works:
-                advice = OWN_TEMPLATES if len(self.shapers) > 1 else ""
-            raise UserError(f"{record.place}: {error}\n{advice}".strip()) from None
+            self._skip_or_refuse(record, error, notes, source_works)
+            return []
         if len(drafts) == 2 and drafts[0] == drafts[1]:
             remarks.append("Pairs whose chosen and rejected are the same, and teach nothing")
         if len(notes.counts) + len(remarks) > _MOST_NOTES:
@@ -135,6 +131,14 @@ class Encoder:
             notes.add(remark, record.place)
         return drafts
 
+    def _skip_or_refuse(self, record: Record, error: BrokenRecord, notes: Notes, source_works: bool) -> None:
+        if not self.skip_broken:
+            advice = "To leave out rows that can't be used, set data.skip_broken=true."
+            if isinstance(error, WrongColumns) and not source_works:
+                advice = OWN_TEMPLATES if len(self.shapers) > 1 else ""
+            raise UserError(f"{record.place}: {error}\n{advice}".strip()) from None
+        notes.add(SKIPPED, f"{record.place}: {error}")
+
     def _draft(self, example: Example, note: Note) -> _Draft:
         if isinstance(example, Text):
             if not example.text.strip() and not example.before:
@@ -148,13 +152,7 @@ class Encoder:
             draft = self._draft_text(example.prompt, example.completion, COMPLETION, True, note)
         else:
             draft = _Draft(self.chat.pieces(example, note), CHAT, False)
-        try:
-            "".join(itertools.chain(*draft.pieces)).encode()
-        except UnicodeEncodeError as error:
-            near = error.object[max(0, error.start - 20) : error.end + 10]
-            raise BrokenRecord(
-                f"its text isn't valid Unicode at {near!a}. Save the file as UTF-8, or set data.encoding"
-            ) from None
+        check_unicode("".join(itertools.chain(*draft.pieces)))
         return draft
 
     def _draft_text(self, context: str, trained: str, kind: int, needs_eos: bool, note: Note) -> _Draft:
@@ -173,7 +171,7 @@ class Encoder:
         tokenised = iter(self._pieces.encode([draft.pieces for draft in flat], limits))
         sequences: list[Sequence] = []
         for record, drafts in batch:
-            whole = [self._join(draft, next(tokenised), record.source) for draft in drafts]
+            whole = [self._join(draft, next(tokenised), record) for draft in drafts]
             if drafts[0].kind == TEXT:
                 sequences += self._split(whole[0], record, notes)
             elif any(max(1, sequence.runs[0]) >= self.seq_len for sequence in whole):
@@ -186,7 +184,7 @@ class Encoder:
                 sequences += [self._cut(sequence) for sequence in whole]
         return sequences
 
-    def _join(self, draft: _Draft, pieces: list[list[int]], source: int) -> Sequence:
+    def _join(self, draft: _Draft, pieces: list[list[int]], record: Record) -> Sequence:
         opening = self._pieces.opening
         if draft.kind != CHAT and opening:  # a chat template writes its own BOS
             first = 0 if pieces[0] else 1
@@ -196,8 +194,8 @@ class Encoder:
         if draft.needs_eos:
             pieces[1].append(self._eos_id)
         prompt = draft.pieces[1:] if draft.kind == TEXT else draft.pieces[: len(pieces) // 2 * 2 - 1]
-        key = _key(" ".join("".join(itertools.chain(*prompt))[:_KEYED_CHARACTERS].casefold().split()))
-        return Sequence(list(itertools.chain(*pieces)), list(map(len, pieces)), source, key, draft.kind)
+        token_ids, key = list(itertools.chain(*pieces)), prompt_key("".join(itertools.chain(*prompt)))
+        return Sequence(token_ids, list(map(len, pieces)), record.source, key, draft.kind, record)
 
     def _cut(self, sequence: Sequence) -> Sequence:
         if len(sequence.token_ids) <= self.seq_len:
@@ -220,6 +218,20 @@ class Encoder:
                 Sequence(lead + body, [len(lead), len(body)], document.source, _key(str(body)), TEXT)
             )
         return parts
+
+
+def check_unicode(text: str) -> None:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        near = error.object[max(0, error.start - 20) : error.end + 10]
+        raise BrokenRecord(
+            f"its text isn't valid Unicode at {near!a}. Save the file as UTF-8, or set data.encoding"
+        ) from None
+
+
+def prompt_key(text: str) -> int:
+    return _key(" ".join(text[:_KEYED_CHARACTERS].casefold().split()))
 
 
 def _key(text: str) -> int:

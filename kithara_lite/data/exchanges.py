@@ -4,7 +4,7 @@ import contextlib
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from kithara_lite.data.cells import as_list, as_object, as_text, parse_cell, plain
 from kithara_lite.data.messages import link_results_to_calls, read_messages, read_tools
@@ -16,6 +16,12 @@ _UNSPACED = "\u2e80-\u9fff\uff00-\uffef"  # Chinese and Japanese, in which any c
 _WORD = re.compile(rf"\s*(?:[{_UNSPACED}]|[^\s{_UNSPACED}]+)")
 
 Side = str | list[Message]  # a prompt or an answer
+
+
+class Question(NamedTuple):
+    asked: str | Conversation  # what the model reads
+    prompt: Side  # as a reward takes it: messages only where the row holds messages
+    expected: str | None
 
 
 @dataclass
@@ -47,6 +53,27 @@ class Exchange:
         if "messages" in self.cells:
             return self._conversations([], [self._side("messages")])[0]
         return self._examples(self._side("prompt"), [self._side("completion")])[0]
+
+    def question(self) -> Question:
+        """The row up to its last answer, which it needn't have."""
+        cells = self.cells
+        as_messages = "messages" in cells or _holds_messages(cells.get("prompt", cells.get("chosen")))
+        answer = cells.get("completion", "")
+        if not _holds_messages(answer):  # a list or an object is for a reward to read, and is no text
+            is_text = not isinstance(plain(answer), Mapping | list | tuple | bytes)
+            answer = cells["completion"] = as_text(answer, "the answer") if is_text else ""
+        example = self.pair()[0] if "chosen" in cells else self.single()
+        if isinstance(example, Completion):
+            return Question(example.prompt, example.prompt, example.completion or None)
+        assert isinstance(example, Conversation)
+        turns, expected = example.messages, answer if isinstance(answer, str) else ""
+        if turns and turns[-1]["role"] == "assistant":
+            turns, expected = turns[:-1], turns[-1]["content"]
+        if not turns:
+            raise BrokenRecord("it has no message to answer")
+        bare = [{key: turn[key] for key in turn if key not in ("weight", "pieces")} for turn in turns]
+        prompt = bare if as_messages else turns[-1]["content"]
+        return Question(example._replace(messages=turns), prompt, expected or None)
 
     def pair(self) -> list[Example]:
         prompt = next((self._side(part) for part in ("messages", "prompt") if part in self.cells), None)

@@ -4,10 +4,20 @@ from functools import partial
 from typing import Any
 
 from kithara_lite.config.schema import Config
-from kithara_lite.data.datasets import Dataset, PreferenceDataset, SFTDataset, TextCompletionDataset
+from kithara_lite.data.datasets import (
+    Dataset,
+    PreferenceDataset,
+    PromptDataset,
+    SFTDataset,
+    TextCompletionDataset,
+)
 from kithara_lite.data.shapes import Task
 from kithara_lite.data.sources import locate
 from kithara_lite.errors import UserError
+
+DATASETS: dict[Task, type[Dataset]] = {
+    one._task: one for one in (SFTDataset, TextCompletionDataset, PreferenceDataset, PromptDataset)
+}
 
 
 def check_training_files(config: Config) -> None:
@@ -24,7 +34,7 @@ def datasets_from_config(
     """The training and evaluation data, as rows of the `shape` that the objective takes."""
     data, seed = config.data, config.train.seed
     build = partial(
-        {"sft": SFTDataset, "text": TextCompletionDataset, "preference": PreferenceDataset}[shape],
+        DATASETS[shape],
         tokenizer=tokenizer,
         max_seq_len=data.seq_len,
         prompt=data.prompt,

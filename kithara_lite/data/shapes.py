@@ -1,5 +1,6 @@
 """Recognise what kind of row this is, and make the example that it stands for."""
 
+import contextlib
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -9,7 +10,7 @@ from typing import Any, Literal, NamedTuple
 from kithara_lite.config.objectives import USUAL_FOR_PAIRS
 from kithara_lite.data.cells import as_text, plain
 from kithara_lite.data.columns import field_columns, fill, find_column, listed, template_fields
-from kithara_lite.data.exchanges import Exchange
+from kithara_lite.data.exchanges import Exchange, Question
 from kithara_lite.data.records import (
     BrokenRecord,
     Example,
@@ -23,7 +24,7 @@ from kithara_lite.data.records import (
 )
 from kithara_lite.errors import UserError, suggest
 
-Task = Literal["sft", "text", "preference"]
+Task = Literal["sft", "text", "preference", "prompts"]
 
 # For each part of an example, the columns that can hold it. The first one found is taken.
 _COLUMNS = {
@@ -98,15 +99,7 @@ class Shaper:
             if self.task == "preference":
                 raise UserError("Preference pairs need prompt, chosen and rejected, and this is plain text.")
             return [row]
-        if not isinstance(row, Mapping):
-            raise BrokenRecord(f"a record should be an object with named columns, but is {excerpt(row)}")
-        layout = self._layout(row)
-        cells = {part: row[column] for part, column in layout.columns.items()}
-        for part, template in (("prompt", self.prompt), ("completion", self.completion)):
-            if template is not None:
-                cells[part] = fill(template, row, layout.fields)
-        if column_key(layout.columns.get("prompt")) == "input" and is_missing(row.get("instruction", "")):
-            note("Rows whose instruction is missing, so that their input is the prompt")
+        layout, cells = self._cells(row, note)
         examples = self._read(layout.shape, cells, note)
         left = [layout.columns[part] for part in cells if part in layout.columns]
         for column in layout.unused + tuple(one for one in left if one not in layout.fields.values()):
@@ -114,6 +107,29 @@ class Shaper:
                 _refuse_bad_answer(column, row[column])
             note(unused("column", column))
         return examples
+
+    def question(self, row: Any, note: Note) -> Question:
+        """The row as a prompt. No column goes unused, as rewards are given them all."""
+        if isinstance(row, BrokenRecord):
+            raise row
+        if isinstance(row, Text):
+            raise UserError("Plain text has no prompts to answer. Give rows, with a column named prompt.")
+        layout, cells = self._cells(row, note)
+        if layout.shape == "text":
+            cells["prompt"] = cells.pop("text")
+        return self._exchange(layout.shape, cells, note).question()
+
+    def _cells(self, row: Any, note: Note) -> tuple[_Layout, dict[str, Any]]:
+        if not isinstance(row, Mapping):
+            raise BrokenRecord(f"a record should be an object with named columns, but is {excerpt(row)}")
+        layout = self._layout(row)
+        cells = {part: row[column] for part, column in layout.columns.items()}
+        for part, template in (("prompt", self.prompt), ("completion", self.completion)):
+            if template is not None and layout.fields.keys() >= {*template_fields(template)}:
+                cells[part] = fill(template, row, layout.fields)
+        if column_key(layout.columns.get("prompt")) == "input" and is_missing(row.get("instruction", "")):
+            note("Rows whose instruction is missing, so that their input is the prompt")
+        return layout, cells
 
     def _layout(self, row: Mapping[Any, Any]) -> _Layout:
         present = tuple(name for name, value in row.items() if not is_missing(value))
@@ -131,10 +147,14 @@ class Shaper:
         """Takes out of `cells` what it uses."""
         if shape == "text":
             return [Text(as_text(cells.pop("completion" if "completion" in cells else "text"), "the text"))]
+        exchange = self._exchange(shape, cells, note)
+        return exchange.pair() if self.task == "preference" else [exchange.single()]
+
+    def _exchange(self, shape: str, cells: dict[str, Any], note: Note) -> Exchange:
         exchange = Exchange(cells, note, self.chat, shape == "alpaca", self.has_template)
         if self.prompt is None and self.completion is None:
             exchange.parse_written_messages()
-        return exchange.pair() if self.task == "preference" else [exchange.single()]
+        return exchange
 
 
 def _refuse_bad_answer(column: str, verdict: Any) -> None:
@@ -157,7 +177,9 @@ def _recognise(shaper: Shaper, names: tuple[Any, ...]) -> _Layout:
     for part, template in (("prompt", shaper.prompt), ("completion", shaper.completion)):
         if template is not None:
             found.pop(part, None)
-            fields |= field_columns(template, by_key, f"data.{part}")
+            is_optional = (shaper.task, part) == ("prompts", "completion")
+            with contextlib.suppress(*[WrongColumns] * is_optional):
+                fields |= field_columns(template, by_key, f"data.{part}")
 
     shape, parts = _choose_shape(shaper, found, by_key)
     if "history" in parts and shape == "prompt" and fields:
@@ -177,19 +199,23 @@ def _choose_shape(shaper: Shaper, found: dict[str, Any], by_key: dict[str, Any])
     templated = shaper.prompt is not None or shaper.completion is not None
     mapped = dict(shaper.mapping)
     has_prompt = bool(shaper.prompt) or "prompt" in found
-    answers = ["chosen", "rejected"] if shaper.task == "preference" else ["completion"]
+    only_asks = shaper.task == "prompts"
+    is_pair = shaper.task == "preference" or (only_asks and found.keys() >= {"chosen", "rejected"})
+    answers = ["chosen", "rejected"] if is_pair else ["completion"]
     has_answer = shaper.completion is not None or all(part in found for part in answers)
     if shaper.task == "text":
         if shaper.completion is not None or "text" in found:
             return "text", ["text"]
-    elif shaper.task == "sft" and "messages" in found and not templated and "prompt" not in mapped:
-        return "messages", ["messages", *_BESIDE_MESSAGES]
-    elif has_answer and has_prompt:
+    elif not is_pair and "messages" in found and not templated and "prompt" not in mapped:
+        return "messages", ["messages", *answers * only_asks, *_BESIDE_MESSAGES]
+    elif has_prompt and (has_answer or only_asks):
         if column_key(found.get("prompt")) == "instruction" and "prompt" not in mapped:
             return "alpaca", ["prompt", *answers, "input", "history", *_BESIDE_MESSAGES]
         return "prompt", ["prompt", *answers, *mapped.keys() & {"input"}, "history", *_BESIDE_MESSAGES]
-    elif has_answer and shaper.task == "preference":
+    elif has_answer and is_pair:
         return "messages" if "messages" in found else "prompt", ["messages", *answers, *_BESIDE_MESSAGES]
+    elif only_asks and "text" in found:
+        return "text", ["text", *answers, *_BESIDE_MESSAGES]
     elif shaper.task == "sft" and not shaper.chat and not shaper.prompt:
         others = [key for key, name in by_key.items() if name != found.get("text")]
         only_text = "text" in mapped or ("text" in found and all(map(_METADATA.fullmatch, others)))
@@ -202,6 +228,8 @@ def _nothing_fits(task: Task, names: list[str]) -> str:
     problem = f"its columns ({listed(names)}) aren't a known shape"
     if task == "preference":
         return f"{problem}. A preference pair needs prompt, chosen and rejected"
+    if task == "prompts":
+        return f'{problem}. Say what to ask, for example: data.prompt="{{{(names or ["..."])[0]}}}"'
     if task == "text":
         return f'{problem}. Name the one with the text: column_mapping={{"text": "{(names or ["..."])[0]}"}}'
     if {"chosen", "rejected"} <= set(map(column_key, names)):

@@ -1,0 +1,90 @@
+"""Read rows as prompts for the model to answer, with the ids that training puts before their answers."""
+
+import json
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from typing import Any, NamedTuple, Self
+
+from kithara_lite.config.data_schema import DataConfig
+from kithara_lite.data.chat import Template, find_template
+from kithara_lite.data.encoder import CHAT, COMPLETION, Encoder, Sequence, check_unicode, prompt_key
+from kithara_lite.data.records import BrokenRecord, Message, Note, Notes, Record
+from kithara_lite.data.shapes import Shaper
+from kithara_lite.data.sources import SourceOpener
+from kithara_lite.data.tokenizer import decode
+
+
+class Prompt(NamedTuple):
+    ids: list[int]
+    prompt: str | list[Message]  # messages only where the row holds messages
+    expected: str | None  # the row's answer, if it has one
+    row: dict[str, Any]  # the row's own columns, as JSON can hold them
+    place: str  # such as "rows.csv, line 7"
+    is_chat: bool  # whether `ids` are in the chat template
+    source: int
+
+
+def read_prompts(
+    source: Any, tokenizer: Any, data: DataConfig, notes: Notes, template: Template | None = None
+) -> Iterator[Prompt]:
+    """Every row of `source`, in order and one at a time, as `data` says. None is cut or dropped for length.
+
+    `template` is the one that the model was trained with, used unless `data` names another.
+    """
+    template = (None if data.chat_template else template) or find_template(tokenizer, data.chat_template)
+    shaper = Shaper("prompts", data.prompt, data.completion, bool(data.chat), bool(template))
+    sources = SourceOpener(shaper, data.encoding, False, ("test", "validation", "train")).open(source)
+    shapers = [one.shaper for one in sources]
+    reader = PromptReader(tokenizer, shapers, template, data.chat_template_args, 0, data.skip_broken)
+    for number, one in enumerate(sources):
+        records = (record._replace(source=number) for part in one.parts for record in part.read(notes))
+        yield from reader.read(records, notes)
+
+
+class PromptReader(Encoder):
+    @classmethod
+    def like(cls, other: Encoder) -> Self:
+        shapers = [replace(shaper, task="prompts") for shaper in other.shapers]
+        return cls(other.tokenizer, shapers, other.template, other.template_variables, 0, other.skip_broken)
+
+    def read(self, records: Iterable[Record], notes: Notes) -> Iterator[Prompt]:
+        working: set[int] = set()  # the sources that have given a row
+        for record in records:
+            remarks: list[str] = []
+            try:
+                prompt = self._prompt(record, remarks.append)
+            except BrokenRecord as error:
+                self._skip_or_refuse(record, error, notes, record.source in working)
+                continue
+            working.add(record.source)
+            for remark in dict.fromkeys(remarks):
+                notes.add(remark, record.place)
+            yield prompt
+
+    def sequence(self, prompt: Prompt) -> Sequence:
+        """As a data set stores it, with the token that ends an answer in the answer's place."""
+        added = self.tokenizer.get_added_vocab() if prompt.is_chat else {}
+        ends = [added[tag] for tag in (self.chat.end_of_turn if added else ()) if tag in added]
+        key, kind = prompt_key(decode(self.tokenizer, prompt.ids)), CHAT if prompt.is_chat else COMPLETION
+        return Sequence(
+            [*prompt.ids, [*ends, self._eos_id][0]], [len(prompt.ids), 1], prompt.source, key, kind
+        )
+
+    def _prompt(self, record: Record, note: Note) -> Prompt:
+        asked, prompt, expected = self.shapers[record.source].question(record.row, note)
+        check_unicode(json.dumps([asked, expected], ensure_ascii=False, default=str))
+        if isinstance(asked, str):
+            opening, [[ids]] = self._pieces.opening, self._pieces.encode([[[asked]]])
+            ids = ids if ids[: len(opening)] == opening else opening + ids
+            if not ids:
+                raise BrokenRecord("its prompt is empty, and this tokenizer has no start token")
+            if not asked.strip():
+                note("Rows whose prompt is empty")
+        else:
+            ids = self.chat.asking(asked, note)
+        row = json.loads(json.dumps(dict(record.row), default=_plain), parse_constant=lambda _: None)
+        return Prompt(ids, prompt, expected, row, record.place, not isinstance(asked, str), record.source)
+
+
+def _plain(value: Any) -> Any:
+    return value.tolist() if hasattr(value, "tolist") else str(value)
