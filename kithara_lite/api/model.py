@@ -214,9 +214,8 @@ class Model(Trainable):
 
     def _export(self) -> Export:
         text = (self.tokenizer, self._chat_template, self._stop_ids())
-        return Export(
-            self._source, self.trained, self._network.lora, *text, prompt_format=self._prompt_format
-        )
+        export = Export(self._source, self.trained, self._network.lora, *text, self._prompt_format)
+        return replace(export, export_towers=self._config.model.export_towers)
 
     def _export_dtype(self, dtype: str) -> str:
         return self._network.dtype.name if dtype == "auto" else dtype

@@ -1,6 +1,9 @@
 """A Hugging Face checkpoint's tensors, checked against those that the model's blocks declare."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from typing import Any
 
 import numpy as np
 
@@ -8,12 +11,19 @@ from kithara_lite.errors import UserError
 from kithara_lite.formats.folders import Folder
 from kithara_lite.formats.tensors import INDEX, SINGLE_FILE, StoredTensor, check_tensors, read_headers
 from kithara_lite.models.blocks.base import WeightInfo
-from kithara_lite.models.families.common import Wrapper
+from kithara_lite.models.families import unused_tensors, wrapper_of
 from kithara_lite.models.spec import EMBEDDING, HEAD, ModelSpec
 
 _PICKLES = (".bin", ".pt", ".pth", ".ckpt", ".pkl")
 _STORED_FREQUENCIES = ".rotary_emb.inv_freq"  # old checkpoints saved this constant
 _COMPARED_ROWS = 1024
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    tensors: dict[str, StoredTensor]  # those of `checkpoint_shapes`
+    unused: dict[str, StoredTensor]  # the family's, named as without a wrapper, like the former
+    towers: dict[str, StoredTensor]  # named as they are stored
 
 
 def tensor_shapes(weights: Mapping[str, WeightInfo]) -> dict[str, tuple[int, ...]]:
@@ -25,19 +35,23 @@ def checkpoint_shapes(spec: ModelSpec) -> dict[str, tuple[int, ...]]:
     return tensor_shapes(spec.weights())
 
 
-def open_checkpoint(folder: Folder, spec: ModelSpec, wrapper: Wrapper | None) -> dict[str, StoredTensor]:
-    """The tensors named in `checkpoint_shapes(spec)`, checked against it. Reads headers, not values."""
-    tensors: dict[str, StoredTensor] = {}
+def open_checkpoint(folder: Folder, spec: ModelSpec, config: dict[str, Any]) -> Checkpoint:
+    """Its tensors, checked against `checkpoint_shapes(spec)`. Reads headers, not values."""
+    wrapper, patterns = wrapper_of(config), unused_tensors(config)
+    stored: dict[str, StoredTensor] = {}
     for header in read_headers(folder.open_weights(_weight_files(folder))):
-        for stored, tensor in header.items():
-            name = wrapper.text_name(stored) if wrapper else stored
-            if name is None or name.endswith(_STORED_FREQUENCIES):
-                continue
-            if name in tensors:
-                raise UserError(
-                    f"{name} is in both {tensors[name].path} and {tensor.path}. Save the model again."
-                )
-            tensors[name] = tensor
+        for tensor in header.values():
+            _add(stored, tensor.name, tensor)
+    checkpoint = Checkpoint({}, {}, {})
+    for tensor in stored.values():
+        name = wrapper.text_name(tensor.name) if wrapper else tensor.name
+        if name is None:
+            checkpoint.towers[tensor.name] = tensor
+        elif any(fnmatchcase(name, pattern) for pattern in patterns):
+            _add(checkpoint.unused, name, tensor)
+        elif not name.endswith(_STORED_FREQUENCIES):
+            _add(checkpoint.tensors, name, tensor)
+    tensors = checkpoint.tensors
     shapes, embedding = checkpoint_shapes(spec), f"model.{EMBEDDING}.weight"
     head = tensors.pop(f"{HEAD}.weight", None) if spec.tied else None
     if head is not None:
@@ -50,7 +64,7 @@ def open_checkpoint(folder: Folder, spec: ModelSpec, wrapper: Wrapper | None) ->
                 f"{folder.label} ties its head to its embedding, but {head.name} differs from {embedding}. "
                 'Set "tie_word_embeddings": false in its config.json to keep both.'
             )
-    return tensors
+    return checkpoint
 
 
 def lacks_safetensors(folder: Folder, expected: str) -> UserError:
@@ -60,6 +74,12 @@ def lacks_safetensors(folder: Folder, expected: str) -> UserError:
             "never read. If you trust it, load it with torch and save it again as safetensors."
         )
     return folder.lacks(expected)
+
+
+def _add(tensors: dict[str, StoredTensor], name: str, tensor: StoredTensor) -> None:
+    if name in tensors:
+        raise UserError(f"{name} is in both {tensors[name].path} and {tensor.path}. Save the model again.")
+    tensors[name] = tensor
 
 
 def _weight_files(folder: Folder) -> list[str]:

@@ -4,13 +4,14 @@ import copy
 import json
 import shutil
 from collections.abc import Mapping
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
 from kithara_lite.data.chat import Template
 from kithara_lite.formats.destination import MODEL_CARD
 from kithara_lite.formats.source import GENERATION_CONFIG, SENTENCEPIECE, ModelSource
-from kithara_lite.models.families import portable_config
+from kithara_lite.models.families import portable_config, wrapper_of
 from kithara_lite.models.spec import LoraSpec
 
 _LOADERS = {
@@ -27,6 +28,21 @@ model.generation_config = GenerationConfig.from_pretrained("path/to/this")""",
 
 model = CausalLM.from_preset("path/to/this")""",
 }
+
+# For a checkpoint with other towers, where AutoModelForCausalLM may give the text model alone, or nothing.
+_WHOLE_LOADERS = {
+    "transformers": """from transformers import AutoModelForImageTextToText
+
+model = AutoModelForImageTextToText.from_pretrained("path/to/this")""",
+    "peft": """from peft import PeftConfig, PeftModel
+from transformers import AutoModelForImageTextToText, GenerationConfig
+
+base = PeftConfig.from_pretrained("path/to/this").base_model_name_or_path
+model = PeftModel.from_pretrained(AutoModelForImageTextToText.from_pretrained(base), "path/to/this")
+# PEFT keeps the base model's stop tokens, which may not end a turn.
+model.generation_config = GenerationConfig.from_pretrained("path/to/this")""",
+}
+_PROCESSOR_FILES = "*processor_config.json"
 
 
 def write_json(path: Path, content: dict[str, Any]) -> None:
@@ -51,6 +67,12 @@ def write_tokenizer(folder: Path, tokenizer: Any, chat_template: Template | None
         shutil.copyfile(original, folder / SENTENCEPIECE)
 
 
+def copy_processor_files(folder: Path, source: ModelSource) -> None:
+    for name in source.folder.names:
+        if "/" not in name and fnmatchcase(name, _PROCESSOR_FILES):
+            shutil.copyfile(source.folder.fetch(name), folder / name)
+
+
 def write_generation_config(folder: Path, source: ModelSource, stop_token_ids: tuple[int, ...]) -> None:
     """The base model's settings, stopping also at the tokens that training ended turns with."""
     config = portable_config(source.config)
@@ -69,11 +91,12 @@ def write_model_card(
     library: str,
     prompt_format: Mapping[str, Any] | None = None,
     adapter_apart: bool = False,
+    with_towers: bool = False,
 ) -> None:
     """With `adapter_apart`, the folder holds the base model, and the adapter is in `adapter/`."""
     hub_id = source.folder.hub_id
     base = hub_id or Path(source.name).name  # a shared card shouldn't show a local path
-    method = "All of its weights were trained."
+    method = "All of its text model was trained." if with_towers else "All of its weights were trained."
     if lora:
         where = "" if library == "peft" else ", and is merged into the weights"
         where = ", and is in `adapter/`. The weights here are the base model's" if adapter_apart else where
@@ -81,6 +104,8 @@ def write_model_card(
             f"{'rsLoRA' if lora.rslora else 'LoRA'} of rank {lora.rank} and alpha {lora.alpha:g} was trained "
             f"on {', '.join(lora.targets)}{where}."
         )
+    is_whole = wrapper_of(source.config) and (with_towers or library == "peft")
+    loader = (_LOADERS | _WHOLE_LOADERS if is_whole else _LOADERS)[library]
     lines = [
         "---",
         *([f"base_model: {hub_id}"] if hub_id else []),
@@ -90,7 +115,7 @@ def write_model_card(
         "---",
         f"# A fine-tune of {base}\n",
         f"Made with kithara-lite. {method} The base model's licence applies.\n",
-        f"```python\n{_LOADERS[library]}",
+        f"```python\n{loader}",
         *(['model.load_adapter("path/to/this/adapter")'] if adapter_apart else []),
         "```\n",
     ]

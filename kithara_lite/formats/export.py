@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import numpy as np
@@ -19,8 +19,9 @@ from kithara_lite.formats.checkpoint import checkpoint_shapes
 from kithara_lite.formats.destination import MODEL_CARD, Destination, Staging
 from kithara_lite.formats.keras_hub import presets
 from kithara_lite.formats.source import CONFIG, PROMPT_FORMAT, ModelSource
-from kithara_lite.formats.tensors import INDEX, total_bytes, write_shards
-from kithara_lite.models.families import portable_config
+from kithara_lite.formats.tensors import INDEX, Shapes, StoredTensor, total_bytes, write_shards
+from kithara_lite.models.families import portable_config, whole_config, wrapper_of
+from kithara_lite.models.families.common import Wrapper
 from kithara_lite.models.spec import LoraSpec
 from kithara_lite.parallel.hosts import failing_together
 
@@ -45,6 +46,7 @@ class Export:
     stop_token_ids: tuple[int, ...] = ()
     prompt_format: Mapping[str, Any] = field(default_factory=dict)
     adapter_apart: bool = False  # a whole model is then written without it
+    export_towers: Literal["auto"] | bool = "auto"
 
     def write_adapter(self, folder: FolderName) -> None:
         if (lora := self.lora) is None:
@@ -60,12 +62,17 @@ class Export:
 
     def write_model(self, folder: FolderName, dtype: str) -> None:
         def write(staging: Staging) -> None:
-            shapes = checkpoint_shapes(self.source.spec)
-            staging.reserve(staging.streamed, total_bytes(shapes, dtype))
+            shapes, carried = self._layout()
+            staging.reserve(staging.streamed, total_bytes(shapes, dtype, carried.values()))
             self._write_text_files(staging.local)
-            config = portable_config(self.source.config) | {"dtype": dtype, "torch_dtype": dtype}
+            types = {"dtype": dtype, "torch_dtype": dtype}
+            if self._wrapper:
+                companions.copy_processor_files(staging.local, self.source)
+                config = whole_config(self.source.config, **types)
+            else:
+                config = portable_config(self.source.config) | types
             companions.write_json(staging.local / CONFIG, config)
-            write_shards(staging.streamed, shapes, dtype, tensors)
+            write_shards(staging.streamed, shapes, dtype, tensors, carried)
 
         tensors = self._tensors(dtype)
         self._write(folder, "transformers", write, tensors)
@@ -78,6 +85,21 @@ class Export:
 
         tensors = self._tensors(dtype)
         self._write(folder, "keras-hub", write, tensors)
+
+    @property
+    def _wrapper(self) -> Wrapper | None:
+        """The base model's, if a whole model is written with its other towers."""
+        wrapper, asked = wrapper_of(self.source.config), self.export_towers
+        return wrapper if wrapper and (wrapper.exports_towers if asked == "auto" else asked) else None
+
+    def _layout(self) -> tuple[Shapes, dict[str, StoredTensor]]:
+        """The tensors that are made and those that are copied, under their names in the export."""
+        shapes, checkpoint = checkpoint_shapes(self.source.spec), self.source.checkpoint
+        if not (wrapper := self._wrapper):
+            return shapes, checkpoint.unused
+        like = checkpoint.tensors["model.norm.weight"].name
+        renamed = {wrapper.whole_name(name, like): shape for name, shape in shapes.items()}
+        return renamed, {one.name: one for one in checkpoint.unused.values()} | checkpoint.towers
 
     def _write(
         self,
@@ -95,8 +117,9 @@ class Export:
                         raise UserError(f"{destination.name} is the base model. Export to another folder.")
                     with destination.staged() as staging:
                         write(staging)
+                        with_towers = library == "transformers" and self._wrapper is not None
                         card = (self.source, self.lora, library, self.prompt_format, self.adapter_apart)
-                        companions.write_model_card(staging.local, *card)
+                        companions.write_model_card(staging.local, *card, with_towers)
             finally:
                 # Gathering takes all hosts, so each goes through every tensor, even after a failure.
                 if jax.process_count() > 1 and self.lora is None:

@@ -12,7 +12,7 @@ import numpy as np
 
 from kithara_lite.console import say
 from kithara_lite.errors import UserError
-from kithara_lite.formats.checkpoint import open_checkpoint
+from kithara_lite.formats.checkpoint import Checkpoint, open_checkpoint
 from kithara_lite.formats.folders import Folder, open_folder
 from kithara_lite.formats.keras_hub import presets
 from kithara_lite.formats.keras_hub.configs import is_preset
@@ -91,12 +91,16 @@ class ModelSource:
             raise type(error)(f"{self.name}/{CONFIG}: {error}") from None
 
     @cached_property
-    def tensors(self) -> dict[str, StoredTensor]:
-        """The checkpoint's tensors by name, checked against the config."""
+    def checkpoint(self) -> Checkpoint:
         spec = self.spec
-        if wrapper := wrapper_of(self.config):
-            say(f"{self.name} also reads images. Only its text model is loaded, trained and exported.")
-        return open_checkpoint(self.folder, spec, wrapper)
+        if wrapper_of(self.config):
+            say(f"{self.name} reads more than text. Only its text model is loaded and trained.")
+        return open_checkpoint(self.folder, spec, self.config)
+
+    @property
+    def tensors(self) -> dict[str, StoredTensor]:
+        """The text model's tensors by name, checked against the config."""
+        return self.checkpoint.tensors
 
     @cached_property
     def generation_config(self) -> dict[str, Any]:
@@ -154,6 +158,8 @@ class ModelSource:
         adapter = self._adapter_folder
         if adapter and _CHAT_TEMPLATE in adapter.names and adapter.names.isdisjoint(_VOCABULARIES):
             tokenizer.chat_template = adapter.fetch(_CHAT_TEMPLATE).read_text(encoding="utf-8")
+        if not tokenizer.chat_template and wrapper_of(self.config):  # older ones keep it with the processor
+            tokenizer.chat_template = _settings(self.folder, "chat_template.json").get("chat_template")
         if self._new_tokens:
             tokenizer.add_tokens(self._new_tokens, special_tokens=True)
         for token in self._new_tokens:

@@ -8,6 +8,7 @@ import math
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -40,6 +41,7 @@ class StoredTensor:
     offset: int
     shape: tuple[int, ...]
     dtype: str  # the format's code, such as BF16
+    size: int = 0  # in bytes
 
     def read(self) -> np.ndarray:
         """The whole tensor in float32."""
@@ -50,6 +52,12 @@ class StoredTensor:
     def read_into(self, values: np.ndarray, index: tuple[slice, ...]) -> None:
         """`values[...] = tensor[index]`."""
         read_slices([(self, values, index)])
+
+    def pieces(self) -> Iterator[bytes | memoryview]:
+        """Its bytes as they are, whatever its type."""
+        end = self.offset + self.size
+        for start in range(self.offset, end, _WINDOW_BYTES):
+            yield _read_range(self.path, start, min(start + _WINDOW_BYTES, end))
 
     def _read_window(self, values: np.ndarray, first_row: int, columns: tuple[slice, ...]) -> None:
         dtype, shape = np.dtype(_DTYPES[self.dtype]), (len(values), *self.shape[1:])
@@ -76,7 +84,7 @@ def read_slices(slices: Iterable[tuple[StoredTensor, np.ndarray, tuple[slice, ..
                 requests.append((tensor, *window))
             else:
                 tensor._read_window(*window)
-    requested_together(lambda request: StoredTensor._read_window(*request), requests)
+    requested_together(lambda request: request[0]._read_window(*request[1:]), requests)
 
 
 def read_headers(files: Sequence[Path | RemoteFile]) -> list[dict[str, StoredTensor]]:
@@ -128,43 +136,45 @@ def check_tensors(tensors: Mapping[str, StoredTensor], shapes: Shapes, place: st
 def write_file(path: PathLike, shapes: Shapes, dtype: str, tensors: Iterator[np.ndarray]) -> None:
     """Write the next `len(shapes)` of `tensors`, which come in the order of `shapes`."""
     code = next(code for code, known in _DTYPES.items() if np.dtype(known).name == dtype)
-    header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
-    end = 0
-    for name, shape in shapes.items():
-        start, end = end, end + _byte_count(shape, dtype)
-        header[name] = {"dtype": code, "shape": shape, "data_offsets": [start, end]}
-    text = json.dumps(header).encode()
-    text += b" " * (-len(text) % 8)
-
-    def pieces() -> Iterator[bytes | memoryview]:
-        yield len(text).to_bytes(8, "little") + text
-        for name, shape in shapes.items():
-            yield cast(name, next(tensors), shape, dtype).reshape(-1).view(np.uint8).data
-
-    write_stream(path, pieces())
+    header = _header({name: (code, shape, _byte_count(shape, dtype)) for name, shape in shapes.items()})
+    values = (cast(name, next(tensors), shape, dtype) for name, shape in shapes.items())
+    write_stream(path, chain([header], map(as_bytes, values)))
 
 
-def write_shards(folder: PathLike, shapes: Shapes, dtype: str, tensors: Iterator[np.ndarray]) -> None:
-    """Write a model's tensors as files of at most SHARD_BYTES, with an index, to a disk or a bucket."""
-    shards: list[dict[str, tuple[int, ...]]] = []
-    room = 0
-    for name, shape in shapes.items():
-        if _byte_count(shape, dtype) > room:
-            shards.append({})
-            room = SHARD_BYTES
-        shards[-1][name] = shape
-        room -= _byte_count(shape, dtype)
+def copy_file(path: PathLike, tensors: Mapping[str, StoredTensor]) -> None:
+    """Write stored tensors as they are. The widest types go first, so that each tensor starts aligned."""
+    names = sorted(tensors, key=lambda name: -tensors[name].size // (math.prod(tensors[name].shape) or 1))
+    header = _header({name: (tensors[name].dtype, tensors[name].shape, tensors[name].size) for name in names})
+    write_stream(path, chain([header], *(tensors[name].pieces() for name in names)))
+
+
+def write_shards(
+    folder: PathLike,
+    shapes: Shapes,
+    dtype: str,
+    tensors: Iterator[np.ndarray],
+    carried: Mapping[str, StoredTensor] | None = None,
+) -> None:
+    """Write a model's tensors as files of at most SHARD_BYTES, with an index, to a disk or a bucket.
+    The `carried` ones follow in files of their own, byte for byte."""
+    carried = carried or {}
+    shards = _into_shards({name: _byte_count(shape, dtype) for name, shape in shapes.items()})
+    shards += _into_shards({name: tensor.size for name, tensor in carried.items()})
     files: dict[str, str] = {}
-    for number, shard in enumerate(shards, 1):
+    for number, names in enumerate(shards, 1):
         file = f"model-{number:05d}-of-{len(shards):05d}.safetensors" if len(shards) > 1 else SINGLE_FILE
-        write_file(os.path.join(folder, file), shard, dtype, tensors)
-        files |= dict.fromkeys(shard, file)
-    index = {"metadata": {"total_size": total_bytes(shapes, dtype)}, "weight_map": files}
+        if names[0] in carried:
+            copy_file(os.path.join(folder, file), {name: carried[name] for name in names})
+        else:
+            write_file(os.path.join(folder, file), {name: shapes[name] for name in names}, dtype, tensors)
+        files |= dict.fromkeys(names, file)
+    size = total_bytes(shapes, dtype, carried.values())
+    index = {"metadata": {"total_size": size}, "weight_map": files}
     write_stream(os.path.join(folder, INDEX), [json.dumps(index, indent=2).encode()])
 
 
-def total_bytes(shapes: Shapes, dtype: str) -> int:
-    return sum(_byte_count(shape, dtype) for shape in shapes.values())
+def total_bytes(shapes: Shapes, dtype: str, carried: Iterable[StoredTensor] = ()) -> int:
+    return sum(_byte_count(shape, dtype) for shape in shapes.values()) + sum(one.size for one in carried)
 
 
 def cast(name: str, values: np.ndarray, shape: tuple[int, ...], dtype: str) -> np.ndarray:
@@ -174,6 +184,10 @@ def cast(name: str, values: np.ndarray, shape: tuple[int, ...], dtype: str) -> n
     if dtype == "float16" and max(values.max(), -values.min()) > np.finfo(np.float16).max:
         raise UserError(f"{name} has values too large for float16. Export in bfloat16 or float32.")
     return np.ascontiguousarray(values, dtype)
+
+
+def as_bytes(values: np.ndarray) -> memoryview:
+    return values.reshape(-1).view(np.uint8).data
 
 
 def _read_range(path: Path | RemoteFile, start: int, end: int) -> bytes:
@@ -190,7 +204,31 @@ def _stored(name: str, path: Path | RemoteFile, data_start: int, entry: dict[str
         raise ValueError(f"{name} has a malformed entry")
     if code in _DTYPES and end - start != _byte_count(shape, _DTYPES[code]):
         raise ValueError(f"{name}'s size doesn't match its shape")
-    return StoredTensor(name, path, data_start + start, shape, code)
+    return StoredTensor(name, path, data_start + start, shape, code, end - start)
+
+
+def _header(entries: Mapping[str, tuple[str, tuple[int, ...], int]]) -> bytes:
+    """From each tensor's code, shape and size."""
+    header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+    end = 0
+    for name, (code, shape, size) in entries.items():
+        start, end = end, end + size
+        header[name] = {"dtype": code, "shape": shape, "data_offsets": [start, end]}
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+    return len(text).to_bytes(8, "little") + text
+
+
+def _into_shards(sizes: Mapping[str, int]) -> list[list[str]]:
+    shards: list[list[str]] = []
+    room = -1
+    for name, size in sizes.items():
+        if size > room:
+            shards.append([])
+            room = SHARD_BYTES
+        shards[-1].append(name)
+        room -= size
+    return shards
 
 
 def _byte_count(shape: tuple[int, ...], dtype: Any) -> int:

@@ -62,8 +62,20 @@ def spec_from_config(config: dict[str, Any]) -> ModelSpec:
 
 
 def wrapper_of(config: dict[str, Any]) -> Wrapper | None:
-    wrappers = (family.wrapper for family in FAMILIES.values() if family.wrapper)
-    return next((one for one in wrappers if one.model_type == config.get("model_type")), None)
+    """Where families share a wrapper's `model_type`, `text_config` says which, or else it is the first."""
+    known = (family.wrapper for family in FAMILIES.values() if family.wrapper)
+    wrappers = {one.text_type: one for one in known if one.model_type == config.get("model_type")}
+    if not wrappers:
+        return None
+    inner = Settings(Settings(config, {}).mapping("text_config"), {}, "text_config.")
+    if inner.get("model_type") in (None, config["model_type"]):
+        return next(iter(wrappers.values()))
+    return wrappers[inner.choice("model_type", wrappers)]
+
+
+def unused_tensors(config: dict[str, Any]) -> tuple[str, ...]:
+    family, settings = _family_and_settings(config)
+    return family.unused(settings)
 
 
 def portable_config(config: dict[str, Any]) -> dict[str, Any]:
@@ -73,6 +85,15 @@ def portable_config(config: dict[str, Any]) -> dict[str, Any]:
     portable.pop("auto_map", None)  # it names files of code, which no export has
     tied = settings.flag("tie_word_embeddings")
     return portable | {"architectures": [family.architecture], "tie_word_embeddings": tied}
+
+
+def whole_config(config: dict[str, Any], **changes: Any) -> dict[str, Any]:
+    """A wrapper's config.json, with the text model's made portable. Both take the `changes`."""
+    text = portable_config(config)
+    del text["architectures"]
+    outer = {key: value for key, value in config.items() if key not in ("auto_map", "quantization_config")}
+    shared = changes | {"tie_word_embeddings": text["tie_word_embeddings"]}
+    return outer | shared | {"text_config": text | shared}
 
 
 def _text_config(config: dict[str, Any]) -> dict[str, Any]:

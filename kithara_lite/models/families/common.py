@@ -1,5 +1,6 @@
 """What a family is, and the usual keys of config.json as blocks. `switches` are a block's other fields."""
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -32,17 +33,24 @@ _ACTIVATIONS |= {"gelu_new": "gelu_tanh", "gelu_pytorch_tanh": "gelu_tanh"}
 
 @dataclass(frozen=True)
 class Wrapper:
-    """A checkpoint that holds the text model beside other towers, which are left out."""
+    """A checkpoint that holds the text model beside other towers. Those are only carried to an export."""
 
     model_type: str
     text_type: str
     text_module: str
     other_modules: tuple[str, ...]
+    exports_towers: bool = True  # what `model.export_towers: auto` means
 
     def text_name(self, tensor: str) -> str | None:
         """A tensor's name in a checkpoint of the text model alone, if it is in one."""
         is_other = tensor.removeprefix("model.").partition(".")[0] in self.other_modules
         return None if is_other else tensor.replace(f"{self.text_module}.", "", 1)
+
+    def whole_name(self, tensor: str, like: str) -> str:
+        """The reverse. There are two spellings, and `like` is a name of the text model in the one to use."""
+        if like.startswith(f"{self.text_module}."):
+            return f"{self.text_module}.{tensor}"
+        return re.sub(r"^model\.", f"model.{self.text_module}.", tensor)
 
 
 @dataclass(frozen=True)
@@ -53,6 +61,8 @@ class Family:
     leftovers: tuple[str, ...] = ()  # keys in published configs that transformers ignores too
     exported: Callable[[Settings], dict[str, Any]] = version_4_spelling  # keys to set in an export's config
     wrapper: Wrapper | None = None
+    # Patterns of tensors that the model doesn't use, named as without a wrapper. An export carries them.
+    unused: Callable[[Settings], tuple[str, ...]] = lambda settings: ()
 
 
 def depth(settings: Settings) -> int:

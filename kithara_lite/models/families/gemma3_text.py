@@ -12,7 +12,9 @@ DEFAULTS = gemma2.SIZES | {
     "vocab_size": 262208, "max_position_embeddings": 131072, "rope_theta": 1e6, LOCAL_BASE: 1e4,
     "sliding_window_pattern": 6,
 }  # fmt: skip
-WRAPPER = common.Wrapper("gemma3", "gemma3_text", "language_model", ("vision_tower", "multi_modal_projector"))
+_TOWERS = ("vision_tower", "multi_modal_projector")
+# Release 0.1.0 exported the text model alone, and programs load those exports as that.
+WRAPPER = common.Wrapper("gemma3", "gemma3_text", "language_model", _TOWERS, exports_towers=False)
 
 
 def read(settings: Settings) -> ModelSpec:
