@@ -1,6 +1,6 @@
 """The one decoder: an embedding, the stack of layers, a norm and a head."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -37,6 +37,8 @@ class DecoderPredictions:
     hidden: Array
     table: Array
     batch: Batch
+    # What the blocks put in `context.outputs`, each as [the layers that gave it, ...].
+    layer_outputs: dict[str, Array] = field(default_factory=dict)
 
     def cross_entropy(self) -> Array:
         return self.head.cross_entropy(self.hidden, self.table, self.batch["targets"], self.batch["weights"])
@@ -121,8 +123,8 @@ class Decoder:
         stack = Stack(self.spec, self.lora, self.dtype, *memory)
         context = Context(self.attention, batch["positions"], batch["segments"], dropout_keys)
         context = replace(context, row_major=tuning_for(self.mesh).row_major)
-        x, _ = stack.bound(weights, context)(self._embed(weights, batch["tokens"]), {})
-        return self._finish(weights, x, batch)
+        x, _, outputs = stack.bound(weights, context)(self._embed(weights, batch["tokens"]), {})
+        return replace(self._finish(weights, x, batch), layer_outputs=outputs)
 
     def empty_state(self, rows: int, slots: int) -> State:
         return Stack(self.spec, self.lora, self.dtype).empty_state(rows, slots)
@@ -130,7 +132,7 @@ class Decoder:
     def advance(self, weights: Weights, tokens: Array, context: Context, state: State) -> tuple[Array, State]:
         """Add tokens [rows, seq] to the decoding state -> the next token's logits [rows, vocab]."""
         layers = Stack(self.spec, self.lora, self.dtype).bound(weights, context)
-        x, state = layers(self._embed(weights, tokens), state)
+        x, state, _ = layers(self._embed(weights, tokens), state)
         return self._finish(weights, x[:, -1:], {}).logits()[:, 0], state
 
     def without_adapter(self) -> "Decoder | None":

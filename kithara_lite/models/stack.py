@@ -21,6 +21,7 @@ from kithara_lite.ops.rope import rope_table
 from kithara_lite.parallel.sharding import Axes, by_rows, gathered
 
 State = dict[str, dict[str, Array]]  # for each stack, what its blocks have declared, [layers, rows, ...]
+Named = dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -44,36 +45,48 @@ class Stack:
             for prefix, (layer, numbers) in self.spec.stacks().items()
         }
 
-    def bound(self, weights: Weights, context: Context) -> Callable[[Array, State], tuple[Array, State]]:
-        """`(x, state) -> (x, state)` with x [rows, seq, hidden]. In training the state is empty."""
+    def bound(self, weights: Weights, context: Context) -> Callable[..., tuple[Array, State, Named]]:
+        """`(x, state, inputs) -> (x, state, outputs)`, with x [rows, seq, hidden]. Training has no state.
+
+        Each input is [layers, ...], and a layer finds its own part in `context.shared`. Each output is what
+        the layers put in `context.outputs` under that name, as [those layers, ...].
+        """
         stacks = self.spec.stacks(self.lora, self.dtype.name)
         members = {prefix: self._member(prefix, *stack, weights, context) for prefix, stack in stacks.items()}
 
-        def repeat(carry: tuple, inputs: list[tuple], group: dict[str, range]) -> tuple[tuple, None]:
-            for prefix, one in zip(group, inputs, strict=True):
-                carry = members[prefix][0](*carry, *one)
-            return carry, None
+        def repeat(carry: tuple, turn: list[tuple], group: dict[str, range], shared: Named) -> tuple:
+            handed_on, outputs = {}, {}
+            for prefix, (own, inputs) in zip(group, turn, strict=True):
+                *after, new, outputs[prefix] = members[prefix][0](*carry, shared | inputs, *own)
+                assert not new or len(group[prefix]) == 1, f"More than one layer sets {list(new)}."
+                carry, handed_on = tuple(after), handed_on | new
+            return carry, (handed_on, outputs)
 
-        def run(*carry: Any) -> Any:
+        def run(x: Array, state: State, inputs: Named | None = None) -> tuple[Array, State, Named]:
+            shared: Named = {}  # constants of the later scans: a carry would be kept once for each layer
+            outputs: dict[str, Named] = {}
             for group in self.spec.groups:
-                inputs = [members[prefix][1] for prefix in group]
-                carry, _ = (_unroll if self.unrolled else jax.lax.scan)(
-                    partial(repeat, group=group), carry, inputs
+                turns = [(members[prefix][1], _rows(inputs or {}, one)) for prefix, one in group.items()]
+                (x, state), (handed_on, found) = (_unroll if self.unrolled else jax.lax.scan)(
+                    partial(repeat, group=group, shared=shared), (x, state), turns
                 )
-            return carry
+                shared, outputs = shared | jax.tree.map(lambda one: one[0], handed_on), outputs | found
+            return x, state, _in_layer_order([(stacks[prefix][1], one) for prefix, one in outputs.items()])
 
         return run
 
     def _member(
         self, prefix: str, layer: Layer, numbers: range, weights: Weights, context: Context
-    ) -> tuple[Callable[..., tuple[Array, State]], tuple]:
+    ) -> tuple[Callable[..., tuple[Array, State, Named, Named]], tuple]:
         """The function of one of a stack's layers, and its last four arguments for all of them, stacked."""
         kinds, length = [self.spec.layers[number] for number in numbers], context.segments.shape[1]
         windows, window_choices = _distinct([self._window(kind.window, length) for kind in kinds])
         ropes, rope_choices = _distinct([kind.rope for kind in kinds])
         tables = jnp.stack([_rope_table(rope, context) for rope in ropes])
 
-        def run(x: Array, state: State, own: Weights, number: Array, rope: Array, window: Array) -> tuple:
+        def run(
+            x: Array, state: State, shared: Named, own: Weights, number: Array, rope: Array, window: Array
+        ) -> tuple:
             keys, mine = context.dropout_keys, None
             if state:
                 mine = LayerState(dict(state[prefix]), (number - numbers.start) // numbers.step)
@@ -84,11 +97,15 @@ class Stack:
                 rope=tables[rope if len(ropes) > 1 else 0],
                 windows=windows,
                 window_choice=window,
+                shared=dict(shared),
+                outputs={},
             )
             x = self._call(layer, own, x, here)
-            return x, state | {prefix: mine.stacks} if mine else state
+            new = {name: one for name, one in here.shared.items() if one is not shared.get(name)}
+            return x, state | {prefix: mine.stacks} if mine else state, new, here.outputs
 
-        wrapped = rematerialised(run, self.remat, self.offloads_input, in_scan=not self.unrolled)
+        in_scan = not self.unrolled and len(numbers) > 1  # a scan of one turn leaves no loop
+        wrapped = rematerialised(run, self.remat, self.offloads_input, in_scan)
         stacked = {name: weights[prefix + name] for name in layer.site.weights}
         return wrapped, (stacked, np.array(numbers), rope_choices, window_choices)
 
@@ -124,6 +141,20 @@ def _distinct(values: list[Any]) -> tuple[tuple[Any, ...], np.ndarray]:
     return distinct, np.array([distinct.index(value) for value in values])
 
 
+def _rows(by_layer: Named, numbers: range) -> Named:
+    return {name: one[numbers.start : numbers.stop : numbers.step] for name, one in by_layer.items()}
+
+
+def _in_layer_order(stacks: list[tuple[range, Named]]) -> Named:
+    """Each stack's layers' numbers and outputs [its layers, ...] -> [all that gave that output, ...]."""
+
+    def joined(name: str) -> Array:
+        numbers, parts = zip(*((numbers, one[name]) for numbers, one in stacks if name in one), strict=True)
+        return parts[0] if len(parts) == 1 else jnp.concatenate(parts)[np.argsort(np.concatenate(numbers))]
+
+    return {name: joined(name) for name in sorted({name for _, one in stacks for name in one})}
+
+
 def _rope_table(rope: Rope, context: Context) -> Array:
     last, segments = context.positions, context.segments
     table = partial(rope_table, context.positions, amplitude=rope.amplitude)
@@ -144,10 +175,11 @@ def _narrowed(matrix: Array, dtype: np.dtype) -> Array:
     return matrix.astype(dtype)
 
 
-def _unroll(step: Callable[..., Any], carry: Any, inputs: Any) -> tuple[Any, None]:
+def _unroll(step: Callable[..., Any], carry: Any, inputs: Any) -> tuple[Any, Any]:
     """As `jax.lax.scan`, with no loop left in the program."""
     stacks, structure = jax.tree.flatten(inputs)
-    traced_once = jax.jit(step)
+    traced_once, outputs = jax.jit(step), []
     for one in zip(*(jnp.unstack(jnp.asarray(stack)) for stack in stacks), strict=True):
-        carry, _ = traced_once(carry, jax.tree.unflatten(structure, one))
-    return carry, None
+        carry, output = traced_once(carry, jax.tree.unflatten(structure, one))
+        outputs.append(output)
+    return carry, jax.tree.map(lambda *parts: jnp.stack(parts), *outputs)

@@ -72,6 +72,9 @@ class Context:
     windows: tuple[int | None, ...] = ()  # the stack's, since a kernel's window is fixed when it is built
     window_choice: Any = None
     gather: Callable[[Array, Axes], Array] | None = None
+    # Named values. A block sets them in its own `call`, outside any shard_map, checkpoint or loop.
+    shared: dict[str, Any] = field(default_factory=dict)  # for later layers; one layer alone sets each name
+    outputs: dict[str, Array] = field(default_factory=dict)  # for the predictions' `layer_outputs`
 
     def shard(self, x: Array, *axes: str | None) -> Array:
         """Give an activation its logical axes."""
@@ -125,8 +128,9 @@ class Block(keras.layers.Layer):
         return self.site.path + name
 
     def add_part(self, name: str, block: B, width: int) -> B:
-        """A block inside this one, whose weights' names start with `name`."""
-        self.parts.append(part := block._built_at(replace(self.site, path=f"{self.site.path}{name}."), width))
+        """A block inside this one, whose weights' names start with `name`, if it has one."""
+        path = f"{self.site.path}{name}." if name else self.site.path
+        self.parts.append(part := block._built_at(replace(self.site, path=path), width))
         return part
 
     def flops(self, keys: float) -> float:
