@@ -13,6 +13,7 @@ import yaml
 
 from kithara_lite.console import warn
 from kithara_lite.errors import UserError
+from kithara_lite.scoring.scorers import entry_for
 
 MAX_BYTES, MAX_DEPTH, MAX_VALUES = 256 * 1024, 20, 5_000
 LIMITS = f"{MAX_VALUES:,} keys and values, {MAX_BYTES // 1024} KiB and {MAX_DEPTH} levels, aliases expanded"
@@ -68,7 +69,10 @@ def from_python(value: Any, place: str, depth: int = 0) -> Any:
     if depth > MAX_DEPTH:
         raise UserError(f"{place}: values are nested more than {MAX_DEPTH} deep, which is the limit.")
     if isinstance(value, Mapping):
-        return {Text(str(key), place): from_python(item, place, depth + 1) for key, item in value.items()}
+        return {
+            Text(str(key), place): from_python(_with_named_scorers(key, item), place, depth + 1)
+            for key, item in value.items()
+        }
     if isinstance(value, list | tuple):
         return [from_python(item, place, depth + 1) for item in value]
     if isinstance(value, str | os.PathLike):
@@ -79,6 +83,12 @@ def from_python(value: Any, place: str, depth: int = 0) -> Any:
         f"{place}: a config can't hold a {type(value).__name__}, only text, numbers, paths, lists and dicts. "
         "To train on objects in memory, give them to SFTDataset and Trainer."
     )
+
+
+def _with_named_scorers(key: Any, value: Any) -> Any:
+    if str(key).rpartition(".")[2] in ("metrics", "rewards") and isinstance(value, list | tuple):
+        return [entry_for(item) if callable(item) else item for item in value]
+    return value
 
 
 def from_yaml(text: str, name: str) -> Any:

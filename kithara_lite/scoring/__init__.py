@@ -1,0 +1,1 @@
+"""Functions that score generated answers: an evaluation's metrics, and GRPO's rewards."""

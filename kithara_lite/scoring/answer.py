@@ -1,0 +1,15 @@
+"""What is scored."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Answer:
+    prompt: str | list[dict[str, Any]]  # messages where the data's prompt is a list of them
+    text: str  # without the stop token
+    token_ids: Sequence[int] = ()
+    expected: str | None = None
+    row: Mapping[str, Any] = field(default_factory=dict)
+    place: str = "a row"  # "rows.csv, line 3"
