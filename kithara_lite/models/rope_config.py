@@ -65,7 +65,7 @@ def base_powers(rope: Settings, channels: int) -> np.ndarray:
 def build_rope(parameters: dict[str, Any], head_size: int, max_positions: int) -> Rope:
     rope = Settings(parameters, {"truncate": True}, "RoPE's ")
     scale = _SCALINGS[rope.choice("rope_type", _SCALINGS)]
-    if rope.number("partial_rotary_factor", 1) != 1:
+    if scale is not _proportional and rope.number("partial_rotary_factor", 1) != 1:
         rope.refuse("partial_rotary_factor", "this family rotates whole heads")
     frequencies, amplitude = scale(rope, 1 / base_powers(rope, head_size), max_positions)
     for key in rope.unread(harmless=("type", "finetuned")):
@@ -121,9 +121,18 @@ def _yarn(rope: Settings, plain: np.ndarray, max_positions: int) -> tuple[np.nda
     return plain * (1 - slowed) + plain / factor * slowed, rope.number("attention_factor", usual)
 
 
+def _proportional(rope: Settings, plain: np.ndarray, max_positions: int) -> tuple[np.ndarray, float]:
+    """The whole head's frequencies and pairs, with the slowest of them stopped."""
+    if (share := rope.number("partial_rotary_factor", 1)) > 1:
+        rope.refuse("partial_rotary_factor", "must be at most 1")
+    turns = np.arange(len(plain)) < int(share * len(plain))
+    return np.where(turns, plain / rope.number("factor", 1), 0), 1.0
+
+
 _SCALINGS: dict[str, Callable[[Settings, np.ndarray, int], tuple[np.ndarray, float]]] = {
     "default": lambda rope, plain, max_positions: (plain, 1.0),
     "linear": lambda rope, plain, max_positions: (plain / rope.number("factor"), 1.0),
     "llama3": _llama3,
     "yarn": _yarn,
+    "proportional": _proportional,
 }

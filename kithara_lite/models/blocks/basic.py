@@ -73,9 +73,7 @@ class RMSNorm(Block):
         self.weight = self.declare("weight", (width,), (self.axis,), "float32")
 
     def call(self, x: Array, context: Context | None = None) -> Array:
-        wide = x.astype(jnp.float32)
-        scale = jax.lax.rsqrt(jnp.square(wide).mean(-1, keepdims=True) + self.eps)
-        return (wide * scale * (self.offset + self.weight.value)).astype(x.dtype)
+        return (unit_rms(x, self.eps) * (self.offset + self.weight.value)).astype(x.dtype)
 
 
 class TokenTable(Block):
@@ -94,6 +92,12 @@ class TokenTable(Block):
         """[vocab, hidden], with any trained rows in place."""
         table = weights[self.table_name]
         return table.astype(jnp.float32).at[self.ids].set(weights[self.rows_name]) if len(self.ids) else table
+
+
+def unit_rms(x: Array, eps: float) -> Array:
+    """A norm without a weight, in float32."""
+    wide = x.astype(jnp.float32)
+    return wide * jax.lax.rsqrt(jnp.square(wide).mean(-1, keepdims=True) + eps)
 
 
 def scaled(x: Array, factor: float) -> Array:
