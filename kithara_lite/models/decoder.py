@@ -73,8 +73,8 @@ class Decoder:
     ) -> "Decoder":
         spec.check_split(mesh.shape["tensor"])
         precision = resolve_precision(config.precision, first_device(mesh), spec.hidden_size)
-        is_capped = any(block.cap for block in spec.blocks(SelfAttention))
-        kernel = _choose_kernel(config.attention, first_device(mesh).platform, precision, is_capped)
+        is_plain = not any(block.cap or block.has_sinks for block in spec.blocks(SelfAttention))
+        kernel = _choose_kernel(config.attention, first_device(mesh).platform, precision, is_plain)
         memory = (config.quantize, config.remat, config.unroll, config.offload_activations)
         return cls(
             spec, lora, mesh, precision, Attention(mesh, kernel, block=config.attention_block), *memory
@@ -88,8 +88,9 @@ class Decoder:
                 "set model.precision to float32."
             )
         attention = self.attention
-        for head_size, cap in dict.fromkeys((b.head_size, b.cap) for b in self.spec.blocks(SelfAttention)):
-            attention = replace(attention, cap=cap).checked(head_size, self.dtype)
+        kinds = dict.fromkeys((b.head_size, b.cap, b.has_sinks) for b in self.spec.blocks(SelfAttention))
+        for head_size, cap, has_sinks in kinds:
+            attention = replace(attention, cap=cap).checked(head_size, self.dtype, has_sinks)
         return replace(self, attention=attention)
 
     @property
@@ -176,11 +177,12 @@ class Decoder:
         return DecoderPredictions(head, hidden, self.spec.tables(self.lora)[-1].values(weights), batch)
 
 
-def _choose_kernel(asked: str, platform: str, precision: str, is_capped: bool) -> str:
-    cudnn_applies = platform == "gpu" and precision != "float32" and not is_capped
+def _choose_kernel(asked: str, platform: str, precision: str, is_plain: bool) -> str:
+    cudnn_applies = platform == "gpu" and precision != "float32" and is_plain
     if asked == "cudnn" and not cudnn_applies:
         raise UserError(
-            "model.attention: cudnn needs a GPU, mixed precision and a model without a soft cap. Use auto."
+            "model.attention: cudnn needs a GPU, mixed precision and a model without a soft cap or attention "
+            "sinks. Use auto."
         )
     if asked != "auto":
         return asked

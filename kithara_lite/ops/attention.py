@@ -31,45 +31,56 @@ class Attention:
     block: int | None = None
     long_examples: bool = False  # whether the data's typical example has LONG_EXAMPLE tokens or more
 
-    def __call__(self, q: Array, k: Array, v: Array, segments: Array, window: int | None) -> Array:
+    def __call__(
+        self, q: Array, k: Array, v: Array, segments: Array, window: int | None, sinks: Array | None = None
+    ) -> Array:
         """q [rows, heads, seq, size], already scaled; k, v [rows, kv_heads, seq, size]; segments [rows, seq].
 
-        A position sees the last `window` positions of its own segment.
+        A position sees the last `window` positions of its own segment. `sinks` [heads], in float32, are
+        one more score in each softmax, which takes a share of the weight and adds no value.
         """
         length, parts = q.shape[2], self.mesh.shape["context"]
         k, v = (_with_whole_heads(x, self.mesh.shape["tensor"]) for x in (k, v))
         heads = PartitionSpec(ROWS, "tensor", "context")
         attend: Callable[..., Array] = self.on_one_device if parts == 1 else self._on_whole_rows
+        if sinks is not None:  # each device gets those of the heads that it attends with
+            sinks = padded(sinks.reshape(self.mesh.shape["tensor"], -1), 1, parts).ravel()
         return jax.shard_map(
-            lambda *arrays: attend(*arrays, window),
+            lambda sinks, *arrays: attend(*arrays, window, sinks),
             mesh=self.mesh,
-            in_specs=(heads, heads, heads, PartitionSpec(ROWS)),
+            in_specs=(PartitionSpec(("tensor", "context")), heads, heads, heads, PartitionSpec(ROWS)),
             out_specs=heads,
             check_vma=False,
-        )(*(padded(x, 2, parts) for x in (q, k, v)), padded(segments, 1, parts))[:, :, :length]
+        )(sinks, *(padded(x, 2, parts) for x in (q, k, v)), padded(segments, 1, parts))[:, :, :length]
 
-    def _on_whole_rows(self, q: Array, k: Array, v: Array, segments: Array, window: int | None) -> Array:
+    def _on_whole_rows(
+        self, q: Array, k: Array, v: Array, segments: Array, window: int | None, sinks: Array | None
+    ) -> Array:
         """The context axis trades positions for heads, and back (as in DeepSpeed-Ulysses). Each device then
         has whole rows for a few heads, so the work is even under any mask."""
         heads, parts = q.shape[1], self.mesh.shape["context"]
         # If the heads don't divide, each gets its own key head, and heads of zeros fill the last devices.
         k, v = (_with_whole_heads(x, heads if heads % parts else parts) for x in (k, v))
         q, k, v = (lax.all_to_all(padded(x, 1, parts), "context", 1, 2, tiled=True) for x in (q, k, v))
-        out = self.on_one_device(q, k, v, segments, window)
+        out = self.on_one_device(q, k, v, segments, window, sinks)
         return lax.all_to_all(out, "context", 2, 1, tiled=True)[:, :heads]
 
-    def on_one_device(self, q: Array, k: Array, v: Array, segments: Array, window: int | None) -> Array:
+    def on_one_device(
+        self, q: Array, k: Array, v: Array, segments: Array, window: int | None, sinks: Array | None = None
+    ) -> Array:
         length = q.shape[2]
         block = self._block_size(q, window)
         q, k, v = (padded(x, 2, block) for x in (q, k, v))
         segments = padded(segments, 1, block)
         if self.kernel == "splash":
             interpret = first_device(self.mesh).platform != "tpu"
-            out = splash_attention(q, k, v, segments, window, self.cap, block, interpret)
+            out = splash_attention(q, k, v, segments, window, self.cap, block, interpret, sinks)
         elif self.kernel == "cudnn":
+            if sinks is not None:
+                raise ValueError("cuDNN has no sinks")
             out = cudnn_attention(q, k, v, segments, window)
         else:
-            out = blockwise_attention(q, k, v, segments, window, self.cap, block)
+            out = blockwise_attention(q, k, v, segments, window, self.cap, block, sinks)
         return out[:, :, :length]
 
     def _block_size(self, q: Array, window: int | None) -> int:
@@ -82,13 +93,13 @@ class Attention:
         reach = (window or length) if self.long_examples else 0
         return self.block or block_size(length, size * q.dtype.itemsize, reach, device.device_kind)
 
-    def checked(self, head_size: int, dtype: np.dtype) -> "Attention":
+    def checked(self, head_size: int, dtype: np.dtype, has_sinks: bool = False) -> "Attention":
         """This, if it agrees with the XLA path on a small input, gradients too. Else the XLA path."""
         fallback = replace(self, kernel="xla")
         if self.kernel == "xla":
             return self
         try:
-            results = zip(self._probe(head_size, dtype), fallback._probe(head_size, dtype), strict=True)
+            results = zip(*(one._probe(head_size, dtype, has_sinks) for one in (self, fallback)), strict=True)
             error = np.max([np.linalg.norm(ours - right) / np.linalg.norm(right) for ours, right in results])
             problem = None if error <= SELF_CHECK_TOLERANCE else f"it differs from XLA's by {error:.2g}"
         except Exception as failure:  # kernels refuse hardware, shapes and types with errors of every kind
@@ -98,7 +109,7 @@ class Attention:
         warn(f"{self.kernel} attention failed its start-up check: {problem}. Using the slower XLA path.")
         return fallback
 
-    def _probe(self, head_size: int, dtype: np.dtype) -> list[np.ndarray]:
+    def _probe(self, head_size: int, dtype: np.dtype, has_sinks: bool) -> list[np.ndarray]:
         random = np.random.default_rng(0)
         q, k, v, d_out = (random.normal(size=(1, heads, 256, head_size)) for heads in (4, 2, 2, 4))
         q *= (self.cap or 4) / 2 / math.sqrt(head_size)  # scores that reach the cap
@@ -106,7 +117,10 @@ class Attention:
 
         @jax.jit
         def run(q: Array, k: Array, v: Array, d_out: Array) -> tuple[Array, ...]:
-            out, backward = jax.vjp(lambda q, k, v: self.on_one_device(q, k, v, segments, 40), q, k, v)
+            sinks = [jnp.arange(2.0, 6.0)] if has_sinks else []
+            out, backward = jax.vjp(
+                lambda q, k, v, *sinks: self.on_one_device(q, k, v, segments, 40, *sinks), q, k, v, *sinks
+            )
             return out, *backward(d_out)
 
         return [np.asarray(x, np.float32) for x in run(*(x.astype(dtype) for x in (q, k, v, d_out)))]

@@ -23,9 +23,16 @@ def earliest_visible(segments: Array, window: int | None) -> Array:
 
 
 def blockwise_attention(
-    q: Array, k: Array, v: Array, segments: Array, window: int | None, cap: float | None, block: int
+    q: Array,
+    k: Array,
+    v: Array,
+    segments: Array,
+    window: int | None,
+    cap: float | None,
+    block: int,
+    sinks: Array | None = None,
 ) -> Array:
-    """q [rows, heads, seq, size], already scaled; k and v [rows, kv_heads, seq, size]. Whole blocks."""
+    """Shapes are as in ops/attention.py, in whole blocks."""
     rows, heads, length, size = q.shape
     kv_heads, blocks = k.shape[1], length // block
     group = heads // kv_heads
@@ -34,7 +41,8 @@ def blockwise_attention(
     q = q.reshape(blocks, rows, kv_heads, group * block, size)
     k, v = (jnp.moveaxis(x.reshape(rows, kv_heads, blocks, block, size), 2, 0) for x in (k, v))
     earliest = earliest_visible(segments, window).reshape(rows, blocks, block).swapaxes(0, 1)
-    out = _attend(q, k, v, jnp.tile(earliest, group), cap)
+    sinks = None if sinks is None else jnp.repeat(sinks, block).reshape(kv_heads, group * block)
+    out = _attend(q, k, v, jnp.tile(earliest, group), sinks, cap)
     out = out.reshape(blocks, rows, kv_heads, group, block, size).transpose(1, 2, 3, 0, 4, 5)
     return out.reshape(rows, heads, length, size)
 
@@ -51,7 +59,9 @@ def _scores(
     return (scores if cap is None else cap * jnp.tanh(scores / cap)), visible
 
 
-def _forward(q: Array, k: Array, v: Array, earliest: Array, cap: float | None) -> tuple[Array, tuple]:
+def _forward(
+    q: Array, k: Array, v: Array, earliest: Array, sinks: Array | None, cap: float | None
+) -> tuple[Array, tuple]:
     def query_block(inputs: tuple[Array, Array, Array]) -> tuple[Array, Array]:
         i, q_i, earliest_i = inputs
 
@@ -66,15 +76,17 @@ def _forward(q: Array, k: Array, v: Array, earliest: Array, cap: float | None) -
 
         zeros = jnp.zeros((*q_i.shape[:-1], 1), jnp.float32)
         start = (jnp.zeros(q_i.shape, jnp.float32), zeros + MASKED, zeros)
+        if sinks is not None:  # as if a key with a value of zero had been seen already
+            start = (start[0], zeros + sinks[..., None], zeros + 1)
         out, row_max, row_sum = lax.fori_loop(earliest_i.min() // k.shape[3], i + 1, add_keys, start)
         return (out / row_sum).astype(q.dtype), (row_max + jnp.log(row_sum))[..., 0]
 
     out, logsumexp = checkpoint_name(lax.map(query_block, (jnp.arange(len(q)), q, earliest)), "attention")
-    return out, (q, k, v, earliest, out, logsumexp)
+    return out, (q, k, v, earliest, sinks, out, logsumexp)
 
 
-def _backward(cap: float | None, saved: tuple, d_out: Array) -> tuple[Array, Array, Array, None]:
-    q, k, v, earliest, out, logsumexp = saved
+def _backward(cap: float | None, saved: tuple, d_out: Array) -> tuple[Array | None, ...]:
+    q, k, v, earliest, sinks, out, logsumexp = saved
     delta = (out.astype(jnp.float32) * d_out).sum(-1, keepdims=True)
 
     def query_block(d_kv: tuple[Array, Array], i: Array) -> tuple[tuple[Array, Array], Array]:
@@ -98,12 +110,13 @@ def _backward(cap: float | None, saved: tuple, d_out: Array) -> tuple[Array, Arr
 
     zeros = jnp.zeros(k.shape, jnp.float32)
     (d_k, d_v), d_q = lax.scan(query_block, (zeros, zeros), jnp.arange(len(q)))
-    return d_q, d_k.astype(k.dtype), d_v.astype(v.dtype), None
+    d_sinks = None if sinks is None else -(jnp.exp(sinks - logsumexp) * delta[..., 0]).sum((0, 1))
+    return d_q, d_k.astype(k.dtype), d_v.astype(v.dtype), None, d_sinks
 
 
-@partial(jax.custom_vjp, nondiff_argnums=(4,))
-def _attend(q: Array, k: Array, v: Array, earliest: Array, cap: float | None) -> Array:
-    return _forward(q, k, v, earliest, cap)[0]
+@partial(jax.custom_vjp, nondiff_argnums=(5,))
+def _attend(q: Array, k: Array, v: Array, earliest: Array, sinks: Array | None, cap: float | None) -> Array:
+    return _forward(q, k, v, earliest, sinks, cap)[0]
 
 
 _attend.defvjp(_forward, _backward)

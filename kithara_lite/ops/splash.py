@@ -38,8 +38,9 @@ def splash_attention(
     cap: float | None,
     block: int,
     interpret: bool = False,
+    sinks: Array | None = None,
 ) -> Array:
-    """q [rows, heads, seq, size], already scaled; k and v [rows, kv_heads, seq, size]. Whole blocks.
+    """Shapes are as in ops/attention.py, in whole blocks.
 
     The rows go end to end, as one packed row: vmap over a kernel's tables becomes a loop of copies.
     """
@@ -86,7 +87,8 @@ def splash_attention(
     )
     work = _Work(rows * heads * most_visits(length, block, window), block, size, q.dtype.itemsize, bool(cap))
     q, k, v = (x.swapaxes(0, 1).reshape(-1, rows * length, size) for x in (q, k, v))
-    out = _priced(work, kernel, splash.SegmentIds(examples, examples), q, k, v)
+    sinks = None if sinks is None else sinks.astype(q.dtype)  # splash gives their gradient in this type
+    out = _priced(work, kernel, splash.SegmentIds(examples, examples), q, k, v, sinks)
     return out.reshape(heads, rows, length, size).swapaxes(0, 1)
 
 
@@ -120,15 +122,15 @@ class _Work:
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _priced(work: _Work, kernel: Callable, examples: Any, q: Array, k: Array, v: Array) -> Array:
+def _priced(work: _Work, kernel: Callable, examples: Any, q: Array, k: Array, v: Array, sinks: Any) -> Array:
     """Splash's own gradient, but traced where its cost can be declared."""
     with work.declared():
-        return kernel(q, k, v, examples)
+        return kernel(q, k, v, examples, sinks)
 
 
-def _forward(work: _Work, kernel: Callable, examples: Any, *qkv: Array) -> tuple[Array, Callable]:
+def _forward(work: _Work, kernel: Callable, examples: Any, *arrays: Any) -> tuple[Array, Callable]:
     with work.declared():
-        return jax.vjp(partial(kernel, segment_ids=examples), *qkv)
+        return jax.vjp(lambda q, k, v, sinks: kernel(q, k, v, examples, sinks), *arrays)
 
 
 def _backward(work: _Work, backward: Callable, d_out: Array) -> tuple:

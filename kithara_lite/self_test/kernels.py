@@ -25,7 +25,13 @@ _ATTENTION_PARTS = ("the output", "d_q", "d_k", "d_v")
 
 
 def attention(
-    trial: Trial, kernel: str, size: int, length: int, window: int | None = None, cap: float | None = None
+    trial: Trial,
+    kernel: str,
+    size: int,
+    length: int,
+    window: int | None = None,
+    cap: float | None = None,
+    has_sinks: bool = False,
 ) -> Comparison:
     """On each host's first device: grouped heads, and a packed row whose examples cross the blocks' edges."""
     _need(kernel, trial)
@@ -34,9 +40,11 @@ def attention(
     segments = np.searchsorted(length * np.array([0.55, 0.56, 0.97]), np.arange(length)).astype(np.int32)
     segments = (segments + 1) % 4  # the last part is padding
     fused = _with_gradients(Attention(_one_device(), kernel, cap, long_examples=True), window)
-    found = trial.run(fused, *(x[None].astype(_dtype()) for x in (q, k, v, d_out)), segments[None])
-    expected = reference.attention(q, k, v, d_out, segments, window, cap)
-    return Comparison(_ATTENTION_PARTS, [x[0] for x in found], expected, TOLERANCE)
+    sinks = [np.array([7, 4, 8, 6], np.float32)] if has_sinks else []  # near the other scores' logsumexp
+    found = trial.run(fused, *(x[None].astype(_dtype()) for x in (q, k, v, d_out)), segments[None], *sinks)
+    expected = reference.attention(q, k, v, d_out, segments, window, cap, *sinks)
+    names = _ATTENTION_PARTS + ("d_sinks",) * has_sinks
+    return Comparison(names, [x[0] for x in found[:4]] + list(found[4:]), expected, TOLERANCE)
 
 
 def skipped_blocks(trial: Trial, length: int, block: int | None = None) -> Comparison:
@@ -73,8 +81,12 @@ def _need(kernel: str, trial: Trial) -> None:
 
 
 def _with_gradients(attend: Attention, window: int | None) -> Callable[..., tuple[Array, ...]]:
-    def fused(q: Array, k: Array, v: Array, d_out: Array, segments: Array) -> tuple[Array, ...]:
-        out, backward = jax.vjp(lambda q, k, v: attend(q, k, v, segments, window), q, k, v)
+    def fused(
+        q: Array, k: Array, v: Array, d_out: Array, segments: Array, *sinks: Array
+    ) -> tuple[Array, ...]:
+        out, backward = jax.vjp(
+            lambda q, k, v, *sinks: attend(q, k, v, segments, window, *sinks), q, k, v, *sinks
+        )
         return out, *backward(d_out)
 
     return fused

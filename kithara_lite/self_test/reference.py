@@ -18,22 +18,29 @@ def attention(
     segments: ndarray,
     window: int | None,
     cap: float | None,
+    sinks: ndarray | None = None,
 ) -> list[ndarray]:
-    """One row. q, d_out [heads, seq, size]; k, v [kv_heads, seq, size] -> the output, d_q, d_k and d_v."""
+    """One row. q, d_out [heads, seq, size]; k, v [kv_heads, seq, size] -> the output, d_q, d_k and d_v, and
+    with sinks [heads] their gradient."""
     distance = np.subtract.outer(np.arange(len(segments)), np.arange(len(segments)))
     visible = np.equal.outer(segments, segments) & (distance >= 0) & (distance < (window or len(segments)))
     out, d_q, d_k, d_v = (np.zeros_like(x) for x in (q, q, k, v))
+    d_sinks = np.zeros(len(q), np.float32)
     for head in range(len(q)):
         shared = head * len(k) // len(q)
         scores, slope = _capped(q[head] @ k[shared].T, cap)
-        weights = _softmax(np.where(visible, scores, -np.inf))
+        sink = np.full((len(segments), 1), -np.inf if sinks is None else sinks[head], np.float32)
+        weights, sunk = np.split(
+            _softmax(np.hstack([np.where(visible, scores, -np.inf), sink])), [-1], axis=1
+        )
         out[head] = weights @ v[shared]
         d_weights = d_out[head] @ v[shared].T
-        d_scores = weights * (d_weights - (weights * d_weights).sum(-1, keepdims=True)) * slope
+        mean = (weights * d_weights).sum(-1, keepdims=True)
+        d_scores, d_sinks[head] = weights * (d_weights - mean) * slope, -(sunk * mean).sum()
         d_q[head] = d_scores @ k[shared]
         d_k[shared] += d_scores.T @ q[head]
         d_v[shared] += weights.T @ d_out[head]
-    return [out, d_q, d_k, d_v]
+    return [out, d_q, d_k, d_v] + ([] if sinks is None else [d_sinks])
 
 
 def cross_entropy(

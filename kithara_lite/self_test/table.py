@@ -20,12 +20,16 @@ CHECKS: dict[str, Check] = {
     "splash, head 256: window, cap": partial(
         attention, kernel="splash", size=256, length=1024, window=200, cap=50.0
     ),
+    "splash, head 64: sinks": partial(
+        attention, kernel="splash", size=64, length=1024, window=128, has_sinks=True
+    ),
     "splash: skipped blocks": partial(skipped_blocks, length=2048),
     "cuDNN, head 128: segments": partial(attention, kernel="cudnn", size=128, length=2048),
     "cuDNN, head 64: window": partial(attention, kernel="cudnn", size=64, length=1024, window=200),
     "XLA attention: window, cap": partial(
         attention, kernel="xla", size=64, length=1024, window=200, cap=50.0
     ),
+    "XLA attention: sinks": partial(attention, kernel="xla", size=64, length=1024, has_sinks=True),
     "chunked loss": partial(chunked_loss, positions=10_000),
     "chunked loss: sparse, cap": partial(chunked_loss, positions=4000, sparse=True, cap=5.0),
     "int8 product": partial(quantized_product, scheme="int8"),

@@ -29,6 +29,9 @@ class SelfAttention(Block):
     norm_spans_heads: bool = False  # qk_norm takes all heads together, not each alone
     cap: float | None = None
     fused: bool = False  # one matrix makes the queries, keys and values
+    has_sinks: bool = False  # each head has one more score in its softmax, which is learned
+    # (gain, span): queries are also multiplied by 1 + gain * log(1 + position // span).
+    query_growth: tuple[float, int] | None = None
 
     def build(self, width: int) -> None:
         sizes = {"q": self.heads, "k": self.kv_heads, "v": self.kv_heads}
@@ -42,6 +45,7 @@ class SelfAttention(Block):
             for name, size in ({"qkv": sum(sizes.values())} if self.fused else sizes).items()
         ]
         self.o = self.add_part("o_proj", Linear(width, ("hidden", "heads"), self.output_bias), sizes["q"])
+        self.sinks = self.declare("sinks", (self.heads,), ("heads",), "float32") if self.has_sinks else None
         cache = (1, self.kv_heads, 1, self.head_size), ("rows", "heads", "slots", None)
         self.keys, self.values = self.declare_state("keys", *cache), self.declare_state("values", *cache)
 
@@ -53,7 +57,8 @@ class SelfAttention(Block):
         q, k, v = (split_heads(one, self.head_size, by_tiles) for one in parts)
         if self.qk_norm:  # the norm's gradient needs its input, so that is the thing to keep
             q, k, v = checkpoint_name((q, k, v), "qkv")
-        q = _rotated(self._normed(self.q_norm, q) if self.qk_norm else q, context, self.query_scale)
+        q = self._normed(self.q_norm, q) if self.qk_norm else q
+        q = _rotated(q, self._for_queries(context), self.query_scale)
         k = _rotated(self._normed(self.k_norm, k) if self.qk_norm else k, context)
         if not self.qk_norm:
             q, k, v = checkpoint_name((q, k, v), "qkv")
@@ -70,6 +75,15 @@ class SelfAttention(Block):
         own = Counter(attention=heads * padded, qkv=all_heads * padded, logsumexp=heads * lanes)
         return super().kept(tensor, lanes) + own + Counter(working=2 * all_heads * self.head_size)
 
+    def _for_queries(self, context: Context) -> Context:
+        """The growth goes into the RoPE table, which is float32 and has a row a position."""
+        if not self.query_growth:
+            return context
+        gain, span = self.query_growth
+        return replace(
+            context, rope=context.rope * (1 + gain * jnp.log1p(context.positions // span))[..., None]
+        )
+
     def _normed(self, norm: RMSNorm, x: Array) -> Array:
         if not self.norm_spans_heads:
             return norm(x)
@@ -79,13 +93,14 @@ class SelfAttention(Block):
     def _attend(self, q: Array, k: Array, v: Array, context: Context) -> Array:
         """Each is [rows, its heads, seq, head_size]."""
         state, slot = context.state, context.slot
+        sinks = None if self.sinks is None else self.sinks.value
         if state:
             state.write(self.keys, k, start := (0, 0, 0 if slot is None else slot, 0))
             state.write(self.values, v, start)
         if state is None or slot is None:
             # Each position of padding is an example of its own, so that a row's empty part costs little.
             segments = jnp.where(context.segments > 0, context.segments, -jnp.arange(q.shape[2]))
-            kernel = partial(replace(context.attention, cap=self.cap), segments=segments)
+            kernel = partial(replace(context.attention, cap=self.cap), segments=segments, sinks=sinks)
             choices = [partial(kernel, window=window) for window in context.windows]
             return jax.lax.switch(context.window_choice, choices, q, k, v)
         slots = np.arange(context.segments.shape[1])
@@ -94,7 +109,11 @@ class SelfAttention(Block):
         grouped = q.reshape(len(q), self.kv_heads, -1, self.head_size)
         scores = jnp.einsum("rhgd,rhsd->rhgs", grouped, state[self.keys], preferred_element_type=jnp.float32)
         scores = scores if self.cap is None else self.cap * jnp.tanh(scores / self.cap)
-        weights = jax.nn.softmax(jnp.where(visible[:, None, None], scores, MASKED))
+        scores = jnp.where(visible[:, None, None], scores, MASKED)
+        weights = jax.nn.softmax(scores)
+        if sinks is not None:
+            left = jax.nn.logsumexp(scores, axis=-1, keepdims=True) - sinks.reshape(self.kv_heads, -1, 1)
+            weights *= jax.nn.sigmoid(left)
         return jnp.einsum("rhgs,rhsd->rhgd", weights.astype(v.dtype), state[self.values]).reshape(q.shape)
 
 
