@@ -59,7 +59,7 @@ class BatchPlan:
     """
 
     def __init__(self, dataset: Dataset, rows_per_step: int, seed: int | None) -> None:
-        self._dataset, self._rows_per_step, self._seed = dataset, rows_per_step, seed
+        self._dataset, self.rows_per_step, self._seed = dataset, rows_per_step, seed
         self._lengths = dataset.column("length")  # [examples, sequences of an example]
         self.row_length = dataset.max_seq_len * dataset.sequences_per_example
         self._packing = Packing(self._lengths.sum(axis=1), self.row_length, dataset.packed)
@@ -92,7 +92,7 @@ class BatchPlan:
         sequences        pairs only: 2 * pair for chosen, 2 * pair + 1 for rejected, and -1 for padding
         """
         if self._stream:
-            return self._stream.batch(step * self._rows_per_step + np.asarray(rows, np.int64))
+            return self._stream.batch(step * self.rows_per_step + np.asarray(rows, np.int64))
         epoch, step = divmod(step, self._steps)
         if self._seed is not None and epoch != self._epoch:
             self._packing.deal([self._seed, 0, epoch])
@@ -101,7 +101,7 @@ class BatchPlan:
         if dataset.is_preference:
             batch["sequences"] = np.full_like(batch["tokens"], -1)
         for index, row in enumerate(rows):
-            examples = self._packing.row(step * self._rows_per_step + int(row))
+            examples = self._packing.row(step * self.rows_per_step + int(row))
             fill_row(batch, index, dataset.store, dataset.sequences(dataset.examples[examples]).ravel())
             if dataset.is_preference:
                 numbers = np.repeat(dataset.sequences(examples).ravel(), self._lengths[examples].ravel())

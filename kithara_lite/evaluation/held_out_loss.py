@@ -19,8 +19,12 @@ class HeldOutLoss:
 
     def __init__(self, rows: Rows, objective: Objective) -> None:
         rows.model._accept(rows.loader.dataset, for_training=False)
+        rows = replace(rows, loader=objective.loader(rows.loader, held_out=True))
         if rows.plan.steps_per_epoch is None:
             raise UserError("Held-out data can't be streamed: an evaluation has to reach its end.")
+        self._own = objective.evaluator(rows)
+        if self._own:
+            return
         self._model, self._objective, self._steps = rows.model, objective, rows.plan.steps_per_epoch
         self._feed = Feed(objective.batches(rows), replace(rows.shape, extra_fields=objective.batch_fields))
 
@@ -34,6 +38,8 @@ class HeldOutLoss:
 
     def __call__(self) -> dict[str, float]:
         """The means, and `tokens`, how many were scored."""
+        if self._own:
+            return self._own()
         weights = self._model.trained, frozen_weights(self._objective, self._model)
         parts = jax.device_get([self._totals(*weights, one) for one in self._feed.micro_batches(self._steps)])
         sums, counts, tokens = jax.tree.map(lambda *values: sum(value.item() for value in values), *parts)

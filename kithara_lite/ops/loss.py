@@ -28,7 +28,7 @@ FLOAT16_BOOST = 1024.0  # lifts small probabilities out of float16's subnormal r
 _einsum = partial(jnp.einsum, preferred_element_type=jnp.float32)
 
 
-class _Sweep(NamedTuple):
+class Sweep(NamedTuple):
     losses: Array  # [rows, seq]
     d_hidden: Array | None  # of sum(weights * losses)
     d_table: Array | None
@@ -70,7 +70,10 @@ class Head:
         """Each target's log-probability, and 0 where the weight is 0. Its gradient costs a second sweep."""
         return _log_probs(self, hidden, table, targets, weights)
 
-    def _sweep(self, hidden: Array, table: Array, targets: Array, weights: Array, gradients: bool) -> _Sweep:
+    def _sweep(
+        self, hidden: Array, table: Array, targets: Array, weights: Array, gradients: bool, *others: Array
+    ) -> Sweep:
+        """`others` are more tables of as many rows, for a subclass's `_chunk`."""
         vocab_axes = partition(table.shape, ("vocab", None), self.mesh.shape)[0]
         rows, vocab = PartitionSpec(ROWS, "context"), PartitionSpec(vocab_axes or None)
         table_gradient = gradients and self.trained
@@ -79,27 +82,27 @@ class Head:
         sweep = jax.shard_map(
             partial(self._sweep_on_device, vocab_axes, gradients),
             mesh=self.mesh,
-            in_specs=(rows, vocab, rows, rows),
-            out_specs=_Sweep(rows, rows if gradients else None, vocab if table_gradient else None),  # type: ignore[arg-type]
+            in_specs=(rows, (vocab,) * (1 + len(others)), rows, rows),
+            out_specs=Sweep(rows, rows if gradients else None, vocab if table_gradient else None),  # type: ignore[arg-type]
             check_vma=False,
-        )(hidden, table.astype(self.dtype), targets, weights)
+        )(hidden, (table.astype(self.dtype), *others), targets, weights)
         losses, d_hidden = jax.tree.map(lambda x: x[:, :length], sweep[:2])
-        return _Sweep(losses, d_hidden, sweep.d_table)
+        return Sweep(losses, d_hidden, sweep.d_table)
 
     def _sweep_on_device(
         self,
         vocab_axes: tuple[str, ...],
         gradients: bool,
         hidden: Array,
-        table: Array,
+        tables: tuple[Array, ...],
         targets: Array,
         weights: Array,
-    ) -> _Sweep:
-        shape, positions = targets.shape, targets.size
+    ) -> Sweep:
+        table, shape, positions = tables[0], weights.shape, weights.size
         pool = tuple(axis for axis in vocab_axes if axis in TOKENS)
         sharers = math.prod(self.mesh.shape[axis] for axis in pool)
         roomy = gradients and has_large_chunks(self.trained, sharers, replica_count(self.mesh))
-        size = chunk_size(positions, len(table), sharers, self.sparse, roomy)
+        size = chunk_size(positions, sum(map(len, tables)), sharers, self.sparse, roomy)
         size = min(size, CPU_CHUNK_POSITIONS) if first_device(self.mesh).platform == "cpu" else size
         inputs = [x.reshape(positions, *x.shape[2:]) for x in (hidden, targets, weights)]
         chunks: int | Array = math.ceil(positions / size)
@@ -109,17 +112,17 @@ class Head:
             chunks = lax.pmax(-(-jnp.count_nonzero(weights) // size), TOKENS)  # the loop has collectives
         inputs = [jnp.pad(x, [(0, -positions % size)] + [(0, 0)] * (x.ndim - 1)) for x in inputs]
 
-        def add_chunk(index: Array, done: _Sweep) -> _Sweep:
+        def add_chunk(index: Array, done: Sweep) -> Sweep:
             mine = [lax.dynamic_slice_in_dim(x, index * size, size) for x in inputs]
-            new = self._chunk(vocab_axes, pool, gradients, table, *mine)
+            new = self._chunk(vocab_axes, pool, gradients, tables, *mine)
             put = partial(lax.dynamic_update_slice_in_dim, start_index=index * size, axis=0)
-            return _Sweep(
+            return Sweep(
                 put(done.losses, new.losses),
                 jax.tree.map(put, done.d_hidden, new.d_hidden),
                 jax.tree.map(jnp.add, done.d_table, new.d_table),
             )
 
-        nothing = _Sweep(
+        nothing = Sweep(
             jnp.zeros(len(inputs[0]), jnp.float32),
             jnp.zeros_like(inputs[0]) if gradients else None,
             jnp.zeros(table.shape, jnp.float32) if gradients and self.trained else None,
@@ -128,14 +131,13 @@ class Head:
         places = jnp.argsort(order) if self.sparse else slice(positions)
         losses, d_hidden = jax.tree.map(lambda x: x[places].reshape(*shape, *x.shape[1:]), done[:2])
         d_table = lax.psum(done.d_table, tuple(axis for axis in TOKENS if axis not in pool))
-        return _Sweep(jnp.where(weights != 0, losses, 0), d_hidden, d_table)
+        return Sweep(jnp.where(weights != 0, losses, 0), d_hidden, d_table)
 
     def _chunk(
-        self, vocab_axes: tuple[str, ...], pool: tuple[str, ...], gradients: bool, table: Array, *mine: Array
-    ) -> _Sweep:
+        self, vocab_axes: tuple[str, ...], pool: tuple[str, ...], gradients: bool, tables: tuple, *mine: Array
+    ) -> Sweep:
         hidden, targets, weights = lax.all_gather(mine, pool, tiled=True) if pool else mine
-        my_part = partial(lax.psum_scatter, axis_name=pool, tiled=True) if pool else lambda x: x
-        split = tuple(axis for axis in vocab_axes if axis not in pool)
+        [table] = tables
         first_id = lax.axis_index(vocab_axes) * len(table) if vocab_axes else 0
 
         logits = self.logits(hidden, table)
@@ -146,23 +148,32 @@ class Head:
         sums = (jnp.exp(logits - max_logit[:, None]).sum(-1), jnp.where(is_target, logits, 0).sum(-1))
         sum_exp, target_logit = lax.psum(sums, vocab_axes)
         logsumexp = max_logit + jnp.log(sum_exp)
-        losses = lax.dynamic_slice_in_dim(
-            logsumexp - target_logit, lax.axis_index(pool) * len(mine[0]) if pool else 0, len(mine[0])
-        )
+        losses = self._my_positions(logsumexp - target_logit, pool, len(mine[0]))
         if not gradients:
-            return _Sweep(losses, None, None)
+            return Sweep(losses, None, None)
+        slopes = jnp.exp(logits - logsumexp[:, None]) - is_target
+        return Sweep(losses, *self._backward(vocab_axes, pool, table, hidden, logits, slopes, weights))
 
+    def _my_positions(self, pooled: Array, pool: tuple[str, ...], count: int) -> Array:
+        return lax.dynamic_slice_in_dim(pooled, lax.axis_index(pool) * count if pool else 0, count)
+
+    def _backward(
+        self, vocab_axes: tuple[str, ...], pool: tuple[str, ...], table: Array, *chunk: Array
+    ) -> tuple[Array, Array | None]:
+        """From each position's loss's `slopes` by its logits, the gradients of hidden and of the table."""
+        hidden, logits, slopes, weights = chunk
+        my_part = partial(lax.psum_scatter, axis_name=pool, tiled=True) if pool else lambda x: x
+        split = tuple(axis for axis in vocab_axes if axis not in pool)
         boost = FLOAT16_BOOST if self.dtype == jnp.float16 else 1.0
-        d_logits = (jnp.exp(logits - logsumexp[:, None]) - is_target) * (boost * weights[:, None])
+        d_logits = slopes * (boost * weights[:, None])
         if self.cap is not None:
             d_logits *= 1 - (logits / self.cap) ** 2
         d_logits = d_logits.astype(self.dtype)
         d_hidden = lax.psum(my_part(_einsum("pv,vd->pd", d_logits, table) / boost), split).astype(self.dtype)
-        d_table = _einsum("pv,pd->vd", d_logits, hidden) / boost if self.trained else None
-        return _Sweep(losses, d_hidden, d_table)
+        return d_hidden, _einsum("pv,pd->vd", d_logits, hidden) / boost if self.trained else None
 
 
-def _scaled(sweep: _Sweep, factor: Array) -> tuple:
+def scaled_gradients(sweep: Sweep, factor: Array) -> tuple:
     """The gradients of both functions below, for hidden, table, targets and weights."""
     d_hidden, d_table = jax.tree.map(lambda x: (x * factor).astype(x.dtype), sweep[1:])
     return d_hidden, d_table, None, None
@@ -173,7 +184,7 @@ def _cross_entropy(head: Head, hidden: Array, table: Array, targets: Array, weig
     return (head._sweep(hidden, table, targets, weights, gradients=False).losses * weights).sum()
 
 
-def _cross_entropy_forward(head: Head, *arrays: Array) -> tuple[Array, _Sweep]:
+def _cross_entropy_forward(head: Head, *arrays: Array) -> tuple[Array, Sweep]:
     hidden, table, targets, weights = arrays
     sweep = head._sweep(hidden, table, targets, weights, gradients=True)
     return (sweep.losses * weights).sum(), sweep
@@ -188,8 +199,8 @@ def _log_probs_backward(head: Head, arrays: tuple, d_log_probs: Array) -> tuple:
     hidden, table, targets, weights = arrays
     effects = jnp.where(weights != 0, -d_log_probs, 0)
     largest = jnp.maximum(jnp.abs(effects).max(), 1e-30)  # the sweep wants weights of about 1
-    return _scaled(head._sweep(hidden, table, targets, effects / largest, gradients=True), largest)
+    return scaled_gradients(head._sweep(hidden, table, targets, effects / largest, gradients=True), largest)
 
 
-_cross_entropy.defvjp(_cross_entropy_forward, lambda _, sweep, d_sum: _scaled(sweep, d_sum))
+_cross_entropy.defvjp(_cross_entropy_forward, lambda _, sweep, d_sum: scaled_gradients(sweep, d_sum))
 _log_probs.defvjp(lambda head, *arrays: (_log_probs(head, *arrays), arrays), _log_probs_backward)

@@ -46,7 +46,8 @@ class RunSpec:
     def resolved(self, notes: Mapping[str, Any]) -> Self:
         """The same, with nothing left to a default. The latest checkpoint's `notes` settle what they can."""
         stored = notes.get("identity", {})
-        spec, settings, optimizer = self._with_batch_size(stored), self.settings, self.optimizer
+        spec = replace(self, train=self.objective.loader(self.train))._with_batch_size(stored)
+        settings, optimizer = self.settings, self.optimizer
         epoch = spec.train.plan(spec.rows).steps_per_epoch or 0
         if not epoch and (settings.steps is None or self.eval_epochs):
             raise UserError("Streamed data has no known epoch. Give the run's length and intervals in steps.")
@@ -64,7 +65,7 @@ class RunSpec:
 
     @property
     def rows(self) -> int:
-        """Of an update."""
+        """Of an update. They are prompts, where the model writes the answers."""
         assert isinstance(self.train.batch_size, int), "it is resolved"
         return self.train.batch_size
 
@@ -89,7 +90,8 @@ class RunSpec:
 
     def _step_for(self, rows: Rows) -> TrainStep:
         settings = self.settings
-        at_once = steps_per_dispatch(settings.steps_per_dispatch, rows.network, rows.shape)
+        asked = 1 if self.objective.answering else settings.steps_per_dispatch  # answers wait for the weights
+        at_once = steps_per_dispatch(asked, rows.network, rows.shape)
         is_ours = isinstance(self.optimizer, OptimizerConfig)
         return TrainStep(
             rows.network,

@@ -29,7 +29,15 @@ def run_info(spec: RunSpec, step: TrainStep, first_step: int, last_step: int) ->
     peak_flops = chip.flops * mesh.size if chip else None
     summary = _summary(step, last_step)
     summary["Mesh"] += " (auto)" if spec.model._chooses_mesh else ""
-    flops = needed_flops_per_token(step.network, spec.train.dataset, spec.objective.reference_passes)
+    flops: float | None = None  # the data doesn't tell how long the model's own answers will be
+    if answering := spec.objective.answering:
+        summary["Batch"] = f"up to {summary['Batch']}"
+        summary["Answers"] = (
+            f"{answering.generations} to each of {spec.rows} prompts, of up to {answering.max_new_tokens:,} "
+            f"tokens, for every {answering.iterations} update(s)"
+        )
+    else:
+        flops = needed_flops_per_token(step.network, spec.train.dataset, spec.objective.reference_passes)
     planned = planned_seconds(step, spec.train.plan(spec.rows)) if chip else None
     return RunInfo(first_step, last_step, summary, data, flops, peak_flops, planned)
 
@@ -84,7 +92,8 @@ def warn_of_waste(step: TrainStep, spec: RunSpec, plan: BatchPlan) -> None:
             f"{len(large)} large array(s) are left unsharded on every device; the largest is {largest} "
             f"({format_bytes(whole[largest])}). To save memory, use a mesh.fsdp that divides its shape."
         )
-    if empty := shape.micro_batches * shape.rows_per_micro_batch - shape.rows:
+    empty = shape.micro_batches * shape.rows_per_micro_batch - shape.rows
+    if empty and not spec.objective.answering:
         warn(
             f"A batch of {shape.rows} rows leaves {empty} empty on the devices in each update. The result "
             f"is the same; a batch size that is a multiple of {shape.rows_per_micro_batch} wastes no time."

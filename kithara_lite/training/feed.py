@@ -1,15 +1,18 @@
-"""Batches on their way to the devices, made ahead of time by a background thread."""
+"""Batches on their way to the devices, made ahead of time by a background thread where they can be."""
 
 import time
+from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import jax
 import numpy as np
 
+from kithara_lite.errors import UserError
 from kithara_lite.models.network import Batch
+from kithara_lite.reporting.records import Record
 from kithara_lite.training.batch_shape import BatchShape
 
 DISPATCHES_AHEAD = 2
@@ -17,6 +20,31 @@ DISPATCHES_AHEAD = 2
 
 class BatchSource(Protocol):
     def batch(self, step: int, rows: np.ndarray) -> dict[str, np.ndarray]: ...
+
+
+class LiveSource(ABC):
+    """A source that needs the weights of the update before, so nothing is made ahead."""
+
+    on_answers: Callable[[list[Record]], None] | None = None  # is given the lines of rollouts.jsonl
+
+    @abstractmethod
+    def prepare(self, step: int) -> Record:
+        """Make the batch, and return what to log of it. Every host calls this, in the main thread."""
+
+    @abstractmethod
+    def batch(self, step: int, rows: np.ndarray) -> dict[str, np.ndarray]:
+        """Rows of the batch that was prepared."""
+
+    @abstractmethod
+    def state(self) -> Any:
+        """JSON that a checkpoint must hold for the next batch to be made again, or None."""
+
+    @abstractmethod
+    def restore(self, state: Any, step: int) -> None: ...
+
+
+class SourceFailure(UserError):
+    """A batch couldn't be made, and the weights are sound. The run saves them, and stops."""
 
 
 class Span(NamedTuple):
@@ -29,7 +57,8 @@ class Span(NamedTuple):
 class Feed:
     def __init__(self, source: BatchSource, shape: BatchShape) -> None:
         self.source, self.shape = source, shape
-        self.seconds_waited = 0.0
+        self.seconds_waited, self.is_live = 0.0, isinstance(source, LiveSource)
+        self.measured: dict[str, np.ndarray | None] = {}  # of the latest live batch, as a step's metrics are
         self._abstract = shape.abstract()
         tokens = self._abstract["tokens"]
         is_mine = np.zeros((shape.micro_batches, shape.rows_per_micro_batch), bool)
@@ -50,6 +79,14 @@ class Feed:
         }
 
     def prefetched(self, spans: Iterable[Span]) -> Generator[tuple[Span, Batch], None, None]:
+        if isinstance(self.source, LiveSource):
+            for span in spans:
+                start = time.perf_counter()
+                figures = self.source.prepare(span.start).items()
+                self.measured = {name: None if one is None else np.array([one]) for name, one in figures}
+                self.seconds_waited += time.perf_counter() - start
+                yield span, self.load(span)
+            return
         with ThreadPoolExecutor(1, "feed") as thread:
             queue: deque = deque()
             for span in spans:

@@ -10,7 +10,7 @@ from kithara_lite.console import warn
 from kithara_lite.errors import TemporaryError
 from kithara_lite.models.network import Batch
 from kithara_lite.training.divergence import DivergenceWatch
-from kithara_lite.training.feed import Feed, Span
+from kithara_lite.training.feed import Feed, SourceFailure, Span
 from kithara_lite.training.history import History
 from kithara_lite.training.profiler import Profiler
 from kithara_lite.training.step import Metrics
@@ -39,6 +39,14 @@ class Loop:
         self.history.start_clock()
         try:
             reason = "early_stopping" if self._out_of_patience() else self._train(self.history.tally.step)
+        except SourceFailure as failure:
+            self._save_and_wait()
+            if not self.checkpointer or self.divergence.failure:
+                raise
+            saved = (
+                f"Step {self.history.tally.step} is saved. Mend that, and the same command goes on from it."
+            )
+            raise SourceFailure(f"{failure}\n{saved}") from failure
         finally:
             if self.profiler:
                 self.profiler._stop()
@@ -62,9 +70,10 @@ class Loop:
         with closing(self.feed.prefetched(self._spans(first_step))) as dispatches:
             try:
                 for span, batches in dispatches:
-                    in_flight.append((span, batches, self.dispatch(batches, span.stop - span.start)))
+                    metrics = self.dispatch(batches, span.stop - span.start) | self.feed.measured
+                    in_flight.append((span, batches, metrics))
                     # A dispatch is read only once the next is queued, so the device never idles.
-                    self._record(in_flight, leave=1)
+                    self._record(in_flight, leave=0 if self.feed.is_live else 1)
                     decision = self._poll()
                     if decision.save or self._pauses_at(span.stop, first_step) or self.divergence.failure:
                         self._record(in_flight, leave=0)

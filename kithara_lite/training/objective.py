@@ -1,13 +1,15 @@
 """What a run asks of its method. Nothing outside `objectives/` knows which method that is."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar, Self
 
 import jax.numpy as jnp
 from jax import Array
 
+from kithara_lite.data.dataloader import Dataloader
+from kithara_lite.data.rounds import Answering, RoundLoader
 from kithara_lite.data.shapes import Task
 from kithara_lite.errors import UserError
 from kithara_lite.models.network import Batch, Network, Predictions, Weights
@@ -37,7 +39,8 @@ class Forward:
         return network.predict(self.frozen["own"], batch)
 
     def frozen_model(self, name: str, batch: Batch) -> Predictions:
-        return self.frozen_models[name]._network.predict(self.frozen["others"][name], batch)
+        weights = self.frozen["own"] | self.frozen["others"][name]  # it may share the model's frozen ones
+        return self.frozen_models[name]._network.predict(weights, batch)
 
 
 class Objective(ABC):
@@ -51,7 +54,7 @@ class Objective(ABC):
     what makes the result the same however the rows are spread over micro-batches, devices and hosts.
     """
 
-    data: ClassVar[Task] = "sft"  # or "preference"
+    data: ClassVar[Task] = "sft"  # or "preference", or "prompts" for one that is `answering`
     frozen_models: Mapping[str, Trainable] = {}  # by the names that `model.frozen_model` takes
     default_rates: ClassVar[tuple[float, float]] = (2e-4, 2e-5)  # with LoRA, and without
 
@@ -76,6 +79,19 @@ class Objective(ABC):
     def reference_passes(self) -> int:
         """How many forward passes `sums` makes beside the trained one, for the planner and the MFU."""
         return len(self.frozen_models)
+
+    @property
+    def answering(self) -> Answering | None:
+        """Set by a method that trains on the model's own answers. Its `batches` are then `Rollouts`."""
+        return None
+
+    def loader(self, given: Dataloader, held_out: bool = False) -> Dataloader:
+        """How the data is batched for this method."""
+        return RoundLoader(given, self.answering, held_out) if self.answering else given
+
+    def evaluator(self, rows: Rows) -> Callable[[], dict[str, float]] | None:
+        """What scores held-out rows, where the means of `sums` don't. It gives `loss` and `tokens` too."""
+        return None
 
     def batches(self, rows: Rows) -> BatchSource:
         """Where batch n comes from. It is called while the model still has its first weights."""
@@ -102,11 +118,8 @@ def frozen_weights(objective: Objective, model: Trainable) -> Weights:
 
 
 def abstract_frozen_weights(objective: Objective, network: Network) -> Weights:
-    others = {name: one._network.abstract_weights() for name, one in objective.frozen_models.items()}
-    return {
-        "own": network.abstract_weights()[1],
-        "others": {name: frozen | trained for name, (trained, frozen) in others.items()},
-    }
+    others = {name: one._abstract_weights() for name, one in objective.frozen_models.items()}
+    return {"own": network.abstract_weights()[1], "others": others}
 
 
 def checked_sums(objective: Objective, model: Forward, batch: Batch) -> Sums:

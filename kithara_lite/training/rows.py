@@ -24,6 +24,8 @@ class Rows:
     max_examples: int | None = None
     folder: epath.Path | None = None  # of the run's checkpoints
     is_resuming: bool = False
+    seed: int = 0  # the run's
+    last_step: int = 0
 
     def __post_init__(self) -> None:
         mesh, at_once = self.model._network.mesh, self.loader.per_device_batch_size
@@ -31,7 +33,7 @@ class Rows:
         rows = asked if isinstance(asked, int) else at_once * row_shards(mesh)
         self.plan = plan = self.loader.plan(rows, self.max_examples)
         self.network = self.model._network_for(plan.longest_example, plan.typical_example, plan.trained_share)
-        self.shape = BatchShape(mesh, rows, at_once, plan.row_length)
+        self.shape = BatchShape(mesh, plan.rows_per_step, at_once, plan.row_length)
 
     def batch(self, step: int, rows: np.ndarray) -> dict[str, np.ndarray]:
         batch = self.plan.batch(step, rows)

@@ -137,8 +137,10 @@ class TrainStep:
         if micro_batches == 1:
             return of_one(0)
         zeros = optax.tree.zeros_like(of_one.eval_shape(jnp.int32(0)))
+        # Answers seldom fill the rows that are there for them, and are packed from the first.
+        filled = batch["segments"].any((1, 2)).sum() if self.objective.answering else micro_batches
         totals = jax.lax.fori_loop(
-            0, micro_batches, lambda i, total: optax.tree.add(total, of_one(jnp.int32(i))), zeros
+            0, filled, lambda i, total: optax.tree.add(total, of_one(jnp.int32(i))), zeros
         )
         return jax.tree.map(partial(jnp.sum, axis=0), totals) if replica else totals
 

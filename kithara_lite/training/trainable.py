@@ -38,6 +38,15 @@ class Trainable(ABC):
         """Lay the weights out anew, over the same devices. A model whose mesh was given stays there."""
         assert not self._chooses_mesh
 
+    def _abstract_weights(self) -> Weights:
+        """Of `frozen` and `trained` together."""
+        trained, frozen = self._network.abstract_weights()
+        return frozen | trained
+
+    def _as_decoder(self, method: str) -> Any:
+        """The Model that this is, for a method that generates, reads the head or opens a second model."""
+        raise UserError(f"{method} needs a model from Model.from_preset, and this is a custom one.")
+
     def _is_as_pretrained(self) -> bool:
         """Whether it has an adapter that changes nothing yet."""
         return False
