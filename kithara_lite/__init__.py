@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from kithara_lite.api.trainer import Trainer
     from kithara_lite.checkpointing.checkpointer import Checkpointer
     from kithara_lite.data.dataloader import Dataloader
-    from kithara_lite.data.datasets import PreferenceDataset, SFTDataset, TextCompletionDataset
+    from kithara_lite.data.datasets import PreferenceDataset, PromptDataset, SFTDataset, TextCompletionDataset
     from kithara_lite.errors import UserError
     from kithara_lite.launch.ray_cluster import train_on_ray
     from kithara_lite.reporting.events import Callback
@@ -38,6 +38,7 @@ __all__ = [
     "Objective",
     "PreferenceDataset",
     "Profiler",
+    "PromptDataset",
     "SFTDataset",
     "TextCompletionDataset",
     "Trainer",
@@ -55,6 +56,7 @@ _HOMES = {
     "Objective": "training.objective",
     "PreferenceDataset": "data.datasets",
     "Profiler": "training.profiler",
+    "PromptDataset": "data.datasets",
     "SFTDataset": "data.datasets",
     "TextCompletionDataset": "data.datasets",
     "Trainer": "api.trainer",

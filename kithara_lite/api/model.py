@@ -37,6 +37,7 @@ from kithara_lite.parallel.mesh import build_mesh
 from kithara_lite.parallel.sharding import shardings_of
 from kithara_lite.parallel.startup import start_runtime
 from kithara_lite.training.compilation import keep_compiled_programs
+from kithara_lite.training.frozen import NO_ADAPTER, frozen_config
 from kithara_lite.training.trainable import Trainable
 
 # Above this share of trained positions, sorting them to the front saves less than it costs.
@@ -208,6 +209,19 @@ class Model(Trainable):
             export.write_adapter(f"{folder}/adapter")
         else:
             export.write_model(folder, self._export_dtype(dtype))
+
+    def _as_decoder(self, method: str) -> Self:
+        return self
+
+    def _another(self, **named: Any) -> "Model":
+        """A frozen model beside this one, by `frozen_config`'s keys. No weight is read yet."""
+        other = Model(frozen_config(self._config, **named, precision=self._network.precision))
+        other._network = other._first_network = replace(
+            other._network, lora=other._network.lora or NO_ADAPTER
+        )
+        other._chooses_mesh = True
+        other._move_to(self._network.mesh)
+        return other
 
     def _engine(self) -> Engine:
         return Engine(self._network, self.frozen | self.trained)

@@ -35,7 +35,10 @@ TALLY_KEYS = {
 def run_notes(
     identity: Mapping[str, Any], tally: Mapping[str, Any], last_step: int, model: Mapping[str, Any]
 ) -> dict[str, Any]:
-    """The notes of a trainer's checkpoint. One of weights alone has only `model`."""
+    """The notes of a trainer's checkpoint. One of weights alone has only `model`.
+
+    A run on the model's own answers adds `source`: a round of them that has updates left, or null.
+    """
     return {
         "identity": identity,  # what a resumed run must share, by the names that a user knows
         "tally": {TALLY_KEYS[field]: value for field, value in tally.items()},

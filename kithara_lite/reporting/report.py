@@ -1,6 +1,7 @@
 """report.html: the whole run on one page, which loads nothing else and runs no script."""
 
 import platform
+from collections.abc import Callable
 
 from kithara_lite import __version__, storage
 from kithara_lite.parallel.machine import installed_version
@@ -34,6 +35,7 @@ pre, .sample { padding: .7rem 1rem; margin: .7rem 0 }
 class Report(Callback):
     def __init__(self, path: storage.PathLike, config_yaml: str) -> None:
         self._path, self._config_yaml = path, config_yaml
+        self.best_and_worst: Callable[[], str] = str  # as HTML, of the answers that the run trained on
 
     def on_start(self, run: RunInfo) -> None:
         self._run = run
@@ -43,6 +45,7 @@ class Report(Callback):
         sections = {
             "Curves": charts and f'<div class="charts">{charts}</div>',
             "Held-out answers": "".join(map(_sample, result.samples)),
+            "Best and worst answers in training": self.best_and_worst(),
             "Set-up": html_table(self._run.summary),
             "Data": _block("\n".join(self._run.data_summary)),
             "Config": _block(self._config_yaml),

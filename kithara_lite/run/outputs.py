@@ -18,8 +18,10 @@ from kithara_lite.parallel.hosts import from_first_host
 from kithara_lite.reporting.events import Callback, Record, TrainResult
 from kithara_lite.reporting.records import is_number
 from kithara_lite.reporting.report import Report
+from kithara_lite.reporting.rollouts import RolloutsFile
 from kithara_lite.reporting.sinks import MetricsFile, WeightsAndBiases, read_metrics
 from kithara_lite.run.spec import RunSpec
+from kithara_lite.training.feed import BatchSource, LiveSource
 
 
 class _StopIfLost(Callback):
@@ -41,6 +43,7 @@ class RunOutputs:
         self.export_dir = self.path / ("adapter" if config.lora or config.model.adapter else "model")
         self._finished = self.path / "checkpoints" / "finished.json"
         self._metrics: MetricsFile | None = None
+        self._rollouts: RolloutsFile | None = None
 
     def checkpointer(self) -> Checkpointer:
         settings = self.config.checkpoint
@@ -55,7 +58,7 @@ class RunOutputs:
     def history(self, up_to_step: int) -> list[Record]:
         return read_metrics(self.path / "metrics.jsonl", up_to_step) if up_to_step else []
 
-    def begin(self, spec: RunSpec) -> list[Callback]:
+    def begin(self, spec: RunSpec, source: BatchSource) -> list[Callback]:
         """Write the config, and return the callbacks that fill the folder. Host 0 alone has any."""
         config, network, train = self.config, spec.model._network, spec.train
         model = config.model.model_copy(update={"precision": network.precision})
@@ -74,15 +77,20 @@ class RunOutputs:
         if jax.process_index() > 0:
             return []
         self._metrics = MetricsFile(self.path / "metrics.jsonl", self.folder.is_ours)
-        callbacks = [_StopIfLost(self.folder), self._metrics, Report(self.path / "report.html", text)]
+        report = Report(self.path / "report.html", text)
+        callbacks = [_StopIfLost(self.folder), self._metrics, report]
+        if isinstance(source, LiveSource):
+            self._rollouts = rollouts = RolloutsFile(self.path / "rollouts.jsonl")
+            source.on_answers, report.best_and_worst = rollouts.add, rollouts.best_and_worst
+            callbacks.append(rollouts)
         if project := self.config.report.wandb_project:
             callbacks.append(WeightsAndBiases(project, self.path, resolved.model_dump()))
         return callbacks
 
     def before_saving(self) -> None:
         self.folder.check()
-        if self._metrics:
-            self._metrics.flush()  # the log must not be behind the checkpoint
+        for log in filter(None, (self._metrics, self._rollouts)):
+            log.flush()  # it must not be behind the checkpoint
 
     def export(self, model: Any) -> str:
         """`model` is a Model, as a config makes no other kind."""

@@ -28,7 +28,7 @@ from kithara_lite.run.outputs import RunOutputs
 from kithara_lite.run.spec import RunSpec
 from kithara_lite.run.summary import run_info, warn_of_waste, with_speed
 from kithara_lite.training.divergence import DivergenceWatch
-from kithara_lite.training.feed import Feed
+from kithara_lite.training.feed import Feed, LiveSource
 from kithara_lite.training.history import History, Tally
 from kithara_lite.training.loop import Loop
 from kithara_lite.training.objective import frozen_weights
@@ -109,7 +109,9 @@ class Run:
     def _rows(self, loader: Dataloader, max_examples: int | None = None) -> Rows:
         self._step  # noqa: B018 - the training data may add token rows to the model
         folder = self.checkpointer.checkpoint_dir if self.checkpointer else None
-        return Rows(self.model, loader, max_examples, folder, bool(self._notes))
+        return Rows(
+            self.model, loader, max_examples, folder, bool(self._notes), self.settings.seed, self.spec.steps
+        )
 
     @cached_property
     def _evaluators(self) -> list[Evaluator]:
@@ -133,6 +135,8 @@ class Run:
         self._divergence = DivergenceWatch(self._state.weights, self.settings.max_skipped_updates)
         if restored:
             self._resume(Tally(**tally_fields(notes)), notes["last_step"])
+            if isinstance(self._source, LiveSource):
+                self._source.restore(notes.get("source"), self.history.tally.step)
         assert self._state is not None
         self.model.trained = self._state.weights
 
@@ -166,7 +170,7 @@ class Run:
             self.history = History(tally, self.outputs.history(tally.step) if self.outputs else [])
 
     def _sinks(self) -> list[Callback]:
-        sinks = self.outputs.begin(self.spec) if self.outputs else []
+        sinks = self.outputs.begin(self.spec, self._source) if self.outputs else []
         if jax.process_index() == 0:
             sinks.append(Progress(self.log_every))
             sinks += [TensorBoard(self.tensorboard_dir)] if self.tensorboard_dir else []
@@ -230,6 +234,8 @@ class Run:
             notes = run_notes(
                 self._identity, asdict(self.history.tally), self._last_step, self.model._notes()
             )
+            if isinstance(self._source, LiveSource):
+                notes["source"] = self._source.state()
             self.checkpointer.save_state(
                 self.history.tally.step, self._state, notes, self.history.current_eval_loss()
             )
