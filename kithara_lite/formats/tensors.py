@@ -24,6 +24,7 @@ SINGLE_FILE = "model.safetensors"
 SHARD_BYTES = 4 * 2**30
 
 _DTYPES = {"F64": np.float64, "F32": np.float32, "F16": np.float16, "BF16": ml_dtypes.bfloat16}
+_READABLE = _DTYPES | {"U8": np.uint8, "F8_E4M3": ml_dtypes.float8_e4m3fn}  # for packed.py
 _LARGEST_HEADER = 100 * 2**20
 _WINDOW_BYTES = 16 * 2**20
 
@@ -59,14 +60,22 @@ class StoredTensor:
         for start in range(self.offset, end, _WINDOW_BYTES):
             yield _read_range(self.path, start, min(start + _WINDOW_BYTES, end))
 
-    def _read_window(self, values: np.ndarray, first_row: int, columns: tuple[slice, ...]) -> None:
-        dtype, shape = np.dtype(_DTYPES[self.dtype]), (len(values), *self.shape[1:])
-        start = self.offset + first_row * _byte_count(shape[1:], dtype)
+    def small_values(self) -> np.ndarray:
+        """All of them, flat, in float32. Unlike `read`, it takes a scalar too."""
+        return np.frombuffer(b"".join(self.pieces()), _DTYPES[self.dtype]).astype(np.float32)
+
+    def rows(self, first: int, count: int) -> np.ndarray:
+        """`tensor[first : first + count]` in its own type. A local file stays mapped while they live."""
+        dtype, shape = np.dtype(_READABLE[self.dtype]), (count, *self.shape[1:])
+        start = self.offset + first * _byte_count(shape[1:], dtype)
         if isinstance(self.path, RemoteFile):
-            window = np.frombuffer(self.path.read(start, start + _byte_count(shape, dtype)), dtype)
-        else:
-            window = np.memmap(self.path, dtype, "r", start, shape)
-        values[...] = window.reshape(shape)[(slice(None), *columns)]
+            return np.frombuffer(self.path.read(start, start + _byte_count(shape, dtype)), dtype).reshape(
+                shape
+            )
+        return np.memmap(self.path, dtype, "r", start, shape)
+
+    def _read_window(self, values: np.ndarray, first_row: int, columns: tuple[slice, ...]) -> None:
+        values[...] = self.rows(first_row, len(values))[(slice(None), *columns)]
 
 
 def read_slices(slices: Iterable[tuple[StoredTensor, np.ndarray, tuple[slice, ...]]]) -> None:
@@ -202,7 +211,7 @@ def _stored(name: str, path: Path | RemoteFile, data_start: int, entry: dict[str
     (start, end), shape, code = entry["data_offsets"], tuple(entry["shape"]), entry["dtype"]
     if any(type(number) is not int or number < 0 for number in (start, end, *shape)):
         raise ValueError(f"{name} has a malformed entry")
-    if code in _DTYPES and end - start != _byte_count(shape, _DTYPES[code]):
+    if code in _READABLE and end - start != _byte_count(shape, _READABLE[code]):
         raise ValueError(f"{name}'s size doesn't match its shape")
     return StoredTensor(name, path, data_start + start, shape, code, end - start)
 

@@ -28,12 +28,14 @@ class Rope:
     long_frequencies: tuple[float, ...] = ()
 
 
-def rope_parameters(settings: Settings, local_base: str | None = None) -> dict[str, dict[str, Any]]:
+def rope_parameters(
+    settings: Settings, local_base: str | None = None, usual: dict[str, Any] | None = None
+) -> dict[str, dict[str, Any]]:
     """Either spelling as version 5's, for each type of layer. Where sliding layers have a RoPE of their own,
-    `local_base` is version 4's key for its base."""
+    `local_base` is version 4's key for its base. `usual` is the family's RoPE where neither is spelled."""
     parameters, scaling = settings.mapping("rope_parameters"), settings.mapping("rope_scaling")
     if not local_base:
-        shared = _completed(settings, scaling or parameters, "rope_theta")
+        shared = _completed(settings, scaling or parameters or usual or {}, "rope_theta")
         if parameters.get("rope_theta", shared["rope_theta"]) != shared["rope_theta"]:
             settings.refuse("rope_parameters", "rope_scaling replaces it and has another base. Keep one")
         return {FULL: shared, SLIDING: shared}
@@ -47,11 +49,14 @@ def rope_parameters(settings: Settings, local_base: str | None = None) -> dict[s
     }
 
 
-def version_4_spelling(settings: Settings, local_base: str | None = None) -> dict[str, Any]:
+def version_4_spelling(
+    settings: Settings, local_base: str | None = None, usual: dict[str, Any] | None = None
+) -> dict[str, Any]:
     """The full layers' RoPE in the keys that transformers 4 reads, and that version 5 reads too."""
-    scaling = dict(rope_parameters(settings, local_base)[FULL])
+    scaling = dict(rope_parameters(settings, local_base, usual)[FULL])
     base = scaling.pop("rope_theta")
-    return {"rope_theta": base, "rope_scaling": None if scaling["rope_type"] == "default" else scaling}
+    is_plain = scaling["rope_type"] == "default" and not usual  # else null would mean the usual scaling
+    return {"rope_theta": base, "rope_scaling": None if is_plain else scaling}
 
 
 def base_powers(rope: Settings, channels: int) -> np.ndarray:

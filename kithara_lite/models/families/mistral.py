@@ -1,4 +1,4 @@
-"""Mistral: Llama without biases, and with one window for all layers."""
+"""Mistral: Llama without biases, and with one window for all layers. Mistral Small 3.1 has a vision tower."""
 
 from kithara_lite.models.families import common
 from kithara_lite.models.settings import Settings
@@ -8,12 +8,17 @@ DEFAULTS = common.DEFAULTS | {
     "intermediate_size": 14336, "num_key_value_heads": 8, "max_position_embeddings": 131072,
     "sliding_window": 4096,
 }  # fmt: skip
+WRAPPER = common.Wrapper("mistral3", "mistral", "language_model", ("vision_tower", "multi_modal_projector"))
+
+
+def windows(settings: Settings) -> list[int | None]:
+    window = None if settings.get("sliding_window") is None else settings.count("sliding_window")
+    return [window] * common.depth(settings)
 
 
 def read(settings: Settings) -> ModelSpec:
     layer = common.layer(common.attention(settings, None), common.mlp(settings), common.norm(settings))
-    window = None if settings.get("sliding_window") is None else settings.count("sliding_window")
-    return common.model(settings, layer, layer_windows=[window] * common.depth(settings))
+    return common.model(settings, layer, layer_windows=windows(settings))
 
 
-FAMILY = common.Family("MistralForCausalLM", DEFAULTS, read)
+FAMILY = common.Family("MistralForCausalLM", DEFAULTS, read, wrapper=WRAPPER)
