@@ -48,9 +48,10 @@ class CustomModel(Trainable):
         start_runtime(DistributedConfig())
         keep_compiled_programs(cache_folder(None))
         mesh = build_mesh(mesh_config(sharding_strategy))
-        if mesh.shape["tensor"] * mesh.shape["context"] > 1:
+        if mesh.shape["tensor"] * mesh.shape["context"] * mesh.shape["expert"] > 1:
             raise UserError(
-                "A custom model can't be split over a tensor axis or a context axis. Use fsdp or data."
+                "A custom model can't be split over a tensor axis or a context axis, nor by expert. "
+                "Use fsdp or data."
             )
         self._network = CustomNetwork(self._module, mesh)
         self._abstract_trained, self._abstract_frozen = self._network.abstract_weights()

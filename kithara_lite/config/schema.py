@@ -62,7 +62,8 @@ class LoraConfig(Section):
     alpha: PositiveFloat = 32
     """The update is scaled by alpha / rank."""
     targets: Literal["all-linear", "query-value"] | list[str] = "all-linear"
-    """`all-linear`, `query-value`, or a list of the projections' names in the model's checkpoint."""
+    """`all-linear`, `query-value`, or a list of the projections' names in the model's checkpoint. Experts
+    are `experts.gate_up_proj` and `experts.down_proj`, and `all-linear` includes them."""
     dropout: Fraction | None = None
     """Dropout on the adapter's input, in training. Default: that of `model.adapter`, else 0."""
     rslora: bool = False
@@ -155,10 +156,12 @@ class MeshConfig(Section):
     """Devices that split each matrix product and share rows."""
     context: int = 1
     """Devices that share the weights and split each row's positions, for rows too long for one device."""
+    expert: int = 1
+    """Devices that each keep their own experts, to which tokens travel. For other weights, as `fsdp`."""
 
     @model_validator(mode="after")
     def _valid_sizes(self) -> Self:
-        sizes = [self.data, self.fsdp, self.tensor, self.context]
+        sizes = [self.data, self.fsdp, self.tensor, self.context, self.expert]
         if any(size < 1 and size != -1 for size in sizes):
             raise ValueError("each axis is a positive number, or -1 for the devices that are left.")
         if sizes.count(-1) > 1:

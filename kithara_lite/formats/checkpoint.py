@@ -1,7 +1,7 @@
 """A Hugging Face checkpoint's tensors, checked against those that the model's blocks declare."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -9,9 +9,10 @@ import numpy as np
 
 from kithara_lite.errors import UserError
 from kithara_lite.formats.folders import Folder
+from kithara_lite.formats.layout import Layout
 from kithara_lite.formats.tensors import INDEX, SINGLE_FILE, StoredTensor, check_tensors, read_headers
 from kithara_lite.models.blocks.base import WeightInfo
-from kithara_lite.models.families import unused_tensors, wrapper_of
+from kithara_lite.models.families import family_of, unused_tensors, wrapper_of
 from kithara_lite.models.spec import EMBEDDING, HEAD, ModelSpec
 
 _PICKLES = (".bin", ".pt", ".pth", ".ckpt", ".pkl")
@@ -24,6 +25,7 @@ class Checkpoint:
     tensors: dict[str, StoredTensor]  # those of `checkpoint_shapes`
     unused: dict[str, StoredTensor]  # the family's, named as without a wrapper, like the former
     towers: dict[str, StoredTensor]  # named as they are stored
+    layout: Layout = field(default_factory=Layout)
 
 
 def tensor_shapes(weights: Mapping[str, WeightInfo]) -> dict[str, tuple[int, ...]]:
@@ -56,7 +58,8 @@ def open_checkpoint(folder: Folder, spec: ModelSpec, config: dict[str, Any]) -> 
     head = tensors.pop(f"{HEAD}.weight", None) if spec.tied else None
     if head is not None:
         tensors.setdefault(embedding, head)  # a tied table may be saved under either name, or both
-    check_tensors(tensors, shapes, folder.label, "config.json")
+    layout = Layout.of(tensors, family_of(config))
+    check_tensors(tensors, layout.stored_shapes(shapes), folder.label, "config.json")
     if head is not None and head is not tensors[embedding]:
         check_tensors({embedding: head}, {embedding: shapes[embedding]}, folder.label, "config.json")
         if not _equal(head, tensors[embedding]):
@@ -64,7 +67,7 @@ def open_checkpoint(folder: Folder, spec: ModelSpec, config: dict[str, Any]) -> 
                 f"{folder.label} ties its head to its embedding, but {head.name} differs from {embedding}. "
                 'Set "tie_word_embeddings": false in its config.json to keep both.'
             )
-    return checkpoint
+    return replace(checkpoint, tensors=layout.joined(tensors, shapes), layout=layout)
 
 
 def lacks_safetensors(folder: Folder, expected: str) -> UserError:

@@ -72,7 +72,8 @@ class Export:
             else:
                 config = portable_config(self.source.config) | types
             companions.write_json(staging.local / CONFIG, config)
-            write_shards(staging.streamed, shapes, dtype, tensors, carried)
+            stored = self.source.checkpoint.layout.split(tensors, checkpoint_shapes(self.source.spec))
+            write_shards(staging.streamed, shapes, dtype, stored, carried)
 
         tensors = self._tensors(dtype)
         self._write(folder, "transformers", write, tensors)
@@ -94,7 +95,8 @@ class Export:
 
     def _layout(self) -> tuple[Shapes, dict[str, StoredTensor]]:
         """The tensors that are made and those that are copied, under their names in the export."""
-        shapes, checkpoint = checkpoint_shapes(self.source.spec), self.source.checkpoint
+        checkpoint = self.source.checkpoint
+        shapes = checkpoint.layout.stored_shapes(checkpoint_shapes(self.source.spec))
         if not (wrapper := self._wrapper):
             return shapes, checkpoint.unused
         like = checkpoint.tensors["model.norm.weight"].name
@@ -160,7 +162,8 @@ class Export:
                 values = self.source.tensors[tensor].read()
                 if f"{stem}.lora_A" in adapter:
                     a, b = (adapter[f"{stem}.lora_{factor}"][layer] for factor in "AB")
-                    values += (lora.scale * b) @ a
+                    change = (lora.scale * b) @ a
+                    values += change.swapaxes(-1, -2) if info.is_transposed else change
                 if f"{stem}.rows" in adapter:
                     values[list(lora.token_ids)] = adapter[f"{stem}.rows"]
                 yield values

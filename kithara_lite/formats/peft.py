@@ -3,7 +3,7 @@
 import json
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -15,16 +15,19 @@ from kithara_lite.formats.checkpoint import lacks_safetensors, tensor_shapes
 from kithara_lite.formats.folders import open_folder
 from kithara_lite.formats.source import ModelSource
 from kithara_lite.formats.tensors import StoredTensor, check_tensors, read_header, write_file
+from kithara_lite.models.blocks.basic import Linear
+from kithara_lite.models.blocks.experts import MATRICES, Experts
 from kithara_lite.models.families import wrapper_of
 from kithara_lite.models.settings import Settings
-from kithara_lite.models.spec import HEAD, LoraSpec
+from kithara_lite.models.spec import HEAD, LoraSpec, ModelSpec
 from kithara_lite.models.stored import in_target_order
 
 ADAPTER_CONFIG = "adapter_config.json"
 _WEIGHTS = "adapter_model.safetensors"
 _PREFIX = "base_model.model."
 _ROWS = ".token_adapter.trainable_tokens_delta"  # despite the name, the rows themselves
-_FACTOR = re.compile(r"model\.layers\.\d+\.(?:\w+\.)*(\w+)\.lora_[AB]")
+_FACTOR = re.compile(r"model\.layers\.\d+\.(?:\w+\.)*?((?:experts\.)?\w+)\.lora_[AB]")
+_OF_AN_MLP = ("gate_proj", "up_proj", "down_proj")
 
 _DEFAULTS = {"r": 8, "lora_alpha": 8, "lora_dropout": 0.0, "bias": "none", "init_lora_weights": True}
 # The other starts, such as PiSSA's and LoftQ's, also change the base weights.
@@ -57,9 +60,13 @@ def read_adapter(name: str, source: ModelSource) -> Iterator[tuple[str, np.ndarr
     if head_rows in weights and head_rows not in tensors:
         del weights[head_rows]
         yield head_rows, source.tensors[f"{HEAD}.weight"].read()[list(lora.token_ids)]
-    check_tensors(tensors, tensor_shapes(weights), f"The adapter {name}", "the base model's config.json")
+    shapes = {tensor: _peft_shape(tensor, shape) for tensor, shape in tensor_shapes(weights).items()}
+    check_tensors(tensors, shapes, f"The adapter {name}", "the base model's config.json")
     for weight, info in weights.items():
-        yield weight, np.stack([tensors[one].read() for one in info.tensors]).reshape(info.shape)
+        values = np.stack([tensors[one].read() for one in info.tensors])
+        if "experts" in info.axes and weight.endswith("lora_B"):
+            values = np.moveaxis(values.reshape(len(values), *info.shape[2:], -1), -1, 1)
+        yield weight, values.reshape(info.shape)
 
 
 def write_adapter(folder: Path, source: ModelSource, lora: LoraSpec, weights: dict[str, np.ndarray]) -> None:
@@ -69,12 +76,15 @@ def write_adapter(folder: Path, source: ModelSource, lora: LoraSpec, weights: di
     for name, info in source.spec.weights(lora).items():
         parts = weights[name] if info.is_stacked else [weights[name]]
         for tensor, part in zip(info.tensors, parts, strict=True):
-            tensors[_peft_name(tensor, tower)] = part
+            ordered = np.moveaxis(part, 0, -1) if part.ndim == 3 and name.endswith("lora_B") else part
+            stored = _renamed(tensor, _wrapped_names(lora.expert_targets))
+            tensors[_peft_name(stored, tower)] = ordered.reshape(_peft_shape(tensor, part.shape))
     shapes = {name: part.shape for name, part in tensors.items()}
     write_file(folder / _WEIGHTS, shapes, "float32", iter(tensors.values()))
 
+    modules = _target_modules(source.spec, lora)
     # Other towers have layers of the same names, which PEFT would adapt too.
-    targets = rf".*{tower}\..*\.({'|'.join(lora.targets)})" if tower else list(lora.targets)
+    targets = rf".*{tower}\..*\.({'|'.join(modules)})" if tower else modules
     config: dict[str, Any] = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
@@ -89,6 +99,8 @@ def write_adapter(folder: Path, source: ModelSource, lora: LoraSpec, weights: di
         "bias": "none",
         "inference_mode": True,
     }
+    if lora.expert_targets:
+        config["target_parameters"] = list(lora.expert_targets)
     if lora.token_ids:
         tables = [table.site.path.removesuffix(".") for table in source.spec.tables()]
         config["trainable_token_indices"] = dict.fromkeys(tables, lora.token_ids)
@@ -108,7 +120,7 @@ def _open(name: str) -> tuple[LoraSpec, dict[str, StoredTensor]]:
     if dropout >= 1:
         settings.refuse("lora_dropout", "must be below 1")
     rank, alpha, rslora = settings.count("r"), settings.number("lora_alpha"), settings.flag("use_rslora")
-    token_ids = _token_ids(settings)
+    token_ids, of_experts = _token_ids(settings), _expert_targets(settings)
     for key in settings.unread(_HARMLESS):
         settings.refuse(
             key, "only plain LoRA and rsLoRA can be read. Merge it with PEFT, and give that model"
@@ -116,7 +128,9 @@ def _open(name: str) -> tuple[LoraSpec, dict[str, StoredTensor]]:
 
     if _WEIGHTS not in folder.names:
         raise lacks_safetensors(folder, _WEIGHTS)
-    tensors = {_our_name(key): tensor for key, tensor in read_header(folder.fetch(_WEIGHTS)).items()}
+    ours = {theirs: target for target, theirs in _wrapped_names(of_experts).items()}
+    header = read_header(folder.fetch(_WEIGHTS))
+    tensors = {_renamed(_our_name(key), ours): tensor for key, tensor in header.items()}
     targets = in_target_order(match[1] for key in tensors if (match := _FACTOR.fullmatch(key)))
     if not targets:
         raise UserError(f"The adapter {name} adapts none of the decoder's layers.")
@@ -130,6 +144,39 @@ def _token_ids(settings: Settings) -> tuple[int, ...]:
     if not valid or len(set(ids)) != len(ids) or any(other != ids for other in others):
         settings.refuse("trainable_token_indices", "must be one list of distinct ids, for embedding and head")
     return tuple(ids)
+
+
+def _expert_targets(settings: Settings) -> list[str]:
+    given, known = settings.get("target_parameters") or [], {name: f"experts.{name}" for name in MATRICES}
+    if not isinstance(given, list) or any(str(one).rpartition(".")[2] not in known for one in given):
+        settings.refuse("target_parameters", f"can only list {' and '.join(known.values())}")
+    return [known[one.rpartition(".")[2]] for one in given]
+
+
+def _wrapped_names(expert_targets: Collection[str]) -> dict[str, str]:
+    """PEFT wraps the experts' module once for each parameter, and names the factors after the wrappers."""
+    outer_first = [target for name in reversed(MATRICES) if (target := f"experts.{name}") in expert_targets]
+    return {f".{one}.lora_": f".experts.{'base_layer.' * n}lora_" for n, one in enumerate(outer_first)}
+
+
+def _renamed(tensor: str, changes: dict[str, str]) -> str:
+    return next((tensor.replace(old, new) for old, new in changes.items() if old in tensor), tensor)
+
+
+def _peft_shape(tensor: str, shape: tuple[int, ...]) -> tuple[int, ...]:
+    """Of experts, A is [experts x rank, inputs] and B is [outputs, rank x experts]."""
+    if len(shape) < 3:
+        return shape
+    count, rows, columns = shape
+    return (count * rows, columns) if tensor.endswith("lora_A") else (rows, columns * count)
+
+
+def _target_modules(spec: ModelSpec, lora: LoraSpec) -> list[str]:
+    """In a model with experts, PEFT takes a bare `up_proj` for theirs, so an MLP's is given its parent."""
+    if not spec.blocks(Experts):
+        return list(lora.targets)
+    paths = [one.site.path.split(".")[-3:-1] for one in spec.blocks(Linear) if one.target in lora.targets]
+    return sorted({".".join(path) if path[-1] in _OF_AN_MLP else path[-1] for path in paths})
 
 
 def _peft_name(tensor: str, tower: str | None) -> str:

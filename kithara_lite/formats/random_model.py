@@ -55,7 +55,7 @@ def write_random_model(
 
     def draw(name: str) -> np.ndarray:
         values = random.standard_normal(shapes[name], np.float32)
-        values *= gain * values.shape[1] ** -0.5 if values.ndim == 2 else jitter
+        values *= gain * values.shape[-1] ** -0.5 if values.ndim > 1 else jitter
         return values + (1 - spec.norm.offset) if values.ndim == 1 and name.endswith(".weight") else values
 
     folder.mkdir(parents=True, exist_ok=True)

@@ -137,10 +137,9 @@ class ModelSource:
         digest = hashlib.sha256(architecture(self.spec).encode())
         samples = []
         for _, tensor in sorted(self.tensors.items()):
-            middle = tensor.shape[0] // 2
-            rows = range(tensor.shape[0]) if len(tensor.shape) == 1 else range(middle, middle + 1)
-            sample = np.empty((len(rows), *tensor.shape[1:]), np.float32)
-            samples.append((tensor, sample, (slice(rows.start, rows.stop),)))
+            *outer, width = tensor.shape
+            index = tuple(slice(size // 2, size // 2 + 1) for size in outer) or (slice(0, width),)
+            samples.append((tensor, np.empty((*[1] * len(outer), width), np.float32), index))
         read_slices(samples)
         for _, sample, _ in samples:
             digest.update(sample.tobytes())

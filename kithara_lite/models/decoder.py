@@ -16,6 +16,7 @@ from kithara_lite.errors import UserError
 from kithara_lite.models.blocks.attention import SelfAttention
 from kithara_lite.models.blocks.base import Context, WeightInfo
 from kithara_lite.models.blocks.basic import scaled
+from kithara_lite.models.blocks.experts import Experts
 from kithara_lite.models.network import Batch, Weights
 from kithara_lite.models.precision import compute_dtype, resolve_precision
 from kithara_lite.models.remat import NARROW, unrolls
@@ -28,7 +29,7 @@ from kithara_lite.ops.loss import Head
 from kithara_lite.ops.quantization import quantize
 from kithara_lite.parallel.mesh import first_device
 from kithara_lite.parallel.replicas import replica_mesh
-from kithara_lite.parallel.sharding import abstract_array, gathered
+from kithara_lite.parallel.sharding import abstract_array, expert_owners, gathered
 
 
 @dataclass(frozen=True)
@@ -71,7 +72,7 @@ class Decoder:
     def from_config(
         cls, config: ModelConfig, spec: ModelSpec, lora: LoraSpec | None, mesh: Mesh
     ) -> "Decoder":
-        spec.check_split(mesh.shape["tensor"])
+        spec.check_split(mesh.shape)
         precision = resolve_precision(config.precision, first_device(mesh), spec.hidden_size)
         is_plain = not any(block.cap or block.has_sinks for block in spec.blocks(SelfAttention))
         kernel = _choose_kernel(config.attention, first_device(mesh).platform, precision, is_plain)
@@ -140,7 +141,9 @@ class Decoder:
         return replace(self, lora=None) if self.lora else None
 
     def replica(self) -> "Decoder | None":
-        if self.mesh.shape["data"] == 1:
+        # Replicas run under vmap, where the experts' exchange would skip none of its rounds.
+        exchanges = any(expert_owners(one.count, self.mesh.shape) for one in self.spec.blocks(Experts))
+        if self.mesh.shape["data"] == 1 or exchanges:
             return None
         mesh = replica_mesh(self.mesh)
         return replace(self, mesh=mesh, attention=replace(self.attention, mesh=mesh))

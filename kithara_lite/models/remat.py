@@ -5,6 +5,7 @@ from collections.abc import Callable
 import jax
 from jax.ad_checkpoint import checkpoint_name
 
+from kithara_lite.models.blocks.experts import Experts
 from kithara_lite.models.spec import ModelSpec
 
 NARROW = 3072  # the largest hidden size that counts as narrow
@@ -27,6 +28,8 @@ def unrolls(setting: str | bool, spec: ModelSpec, level: str, platform: str) -> 
     beside its matrix products: a sixth of the step for Gemma 2 2B. Unrolling triples its compile time."""
     if isinstance(setting, bool):
         return setting
+    if spec.blocks(Experts):  # unrolling cuts every layer's weights from their stacks, and these are large
+        return False
     keeps_much = level == "none" or "residual" in KEPT[level]
     return platform == "tpu" and keeps_much and spec.hidden_size <= NARROW and len(spec.layers) <= 36
 

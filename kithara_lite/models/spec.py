@@ -1,6 +1,7 @@
 """A particular model, as its blocks, and a particular adapter."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
@@ -10,6 +11,7 @@ from kithara_lite.models import stored
 from kithara_lite.models.blocks.attention import SelfAttention
 from kithara_lite.models.blocks.base import B, WeightInfo, built
 from kithara_lite.models.blocks.basic import Linear, RMSNorm, TokenTable
+from kithara_lite.models.blocks.experts import Experts
 from kithara_lite.models.blocks.layer import Layer
 from kithara_lite.models.rope_config import Rope
 
@@ -38,6 +40,7 @@ class ModelSpec:
     logit_scale: float = 1.0
     logit_cap: float | None = None
     overflows_float16: bool = field(default=False, compare=False)  # its activations pass 65,504
+    router_loss: float = field(default=0.0, compare=False)  # config.json's weight for the balancing loss
 
     @cached_property
     def groups(self) -> list[dict[str, range]]:
@@ -100,7 +103,12 @@ class ModelSpec:
             if info.in_adapter == bool(lora)
         }
 
-    def check_split(self, tensor_axis: int) -> None:
+    def check_split(self, mesh_shape: Mapping[str, int]) -> None:
+        tensor_axis, expert_axis = mesh_shape["tensor"], mesh_shape["expert"]
+        for count in [experts.count for experts in self.blocks(Experts)] or [1]:
+            if count % expert_axis:
+                has = f"which doesn't divide the model's {count}" if count > 1 else "but the model has no"
+                raise UserError(f"mesh.expert is {expert_axis}, {has} experts. Give those devices to fsdp.")
         for attention in self.blocks(SelfAttention):
             if attention.heads % tensor_axis:
                 raise UserError(
@@ -110,7 +118,8 @@ class ModelSpec:
 
     def lora_targets(self, asked: str | list[str], place: str = "lora.targets") -> tuple[str, ...]:
         """`all-linear`, `query-value` or a list of names, as names that this model has."""
-        known = stored.in_target_order(linear.target for linear in self.blocks(Linear))
+        of_experts = [target for experts in self.blocks(Experts) for target in experts.targets]
+        known = stored.in_target_order([*(linear.target for linear in self.blocks(Linear)), *of_experts])
         if asked == "query-value":
             asked = ["qkv_proj"] if "qkv_proj" in known else ["q_proj", "v_proj"]
         for name in asked if isinstance(asked, list) else []:
@@ -131,6 +140,18 @@ class LoraSpec:
     dropout: float = 0.0
     rslora: bool = False
     token_ids: tuple[int, ...] = ()  # embedding and head rows that are trained beside the factors
+
+    def __post_init__(self) -> None:
+        if self.dropout and self.expert_targets:
+            others = ",".join(name for name in self.targets if name not in self.expert_targets)
+            raise UserError(
+                f"lora.dropout is {self.dropout}, but PEFT's adapters of experts have no dropout. "
+                f"Set it to 0, or leave the experts out, as with lora.targets=[{others or 'q_proj,v_proj'}]."
+            )
+
+    @property
+    def expert_targets(self) -> tuple[str, ...]:
+        return tuple(name for name in self.targets if name.startswith("experts."))
 
     @classmethod
     def from_config(cls, config: LoraConfig, spec: ModelSpec) -> "LoraSpec":

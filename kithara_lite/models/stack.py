@@ -123,7 +123,8 @@ class Stack:
                 return value
             if isinstance(value, Quantized):
                 return dequantize(jax.tree.map(partial(gather, axes=info.axes), value), self.dtype)
-            return gather(_narrowed(value, self.dtype) if value.ndim == 2 else value, info.axes)
+            narrows = (value.ndim == 2 or "experts" in info.axes) and not info.is_exact
+            return gather(_narrowed(value, self.dtype) if narrows else value, info.axes)
 
         ready = {name: for_use(name, value) for name, value in weights.items()}
         context = replace(context, gather=gather if self.gathers_late else None)

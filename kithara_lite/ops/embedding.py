@@ -1,5 +1,6 @@
 """Looking tokens up in a table that is sharded by vocabulary."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -7,7 +8,7 @@ import jax
 from jax import Array, lax
 from jax.sharding import Mesh, PartitionSpec
 
-from kithara_lite.parallel.sharding import GATHERED, ROWS, by_rows, padded
+from kithara_lite.parallel.sharding import FSDP, GATHERED, ROWS, by_rows, padded
 
 _MOST_SHARDS_OF_TOKENS = 8
 
@@ -15,7 +16,7 @@ _MOST_SHARDS_OF_TOKENS = 8
 def goes_by_columns(tokens: int, table_shape: tuple[int, ...], mesh_shape: Mapping[str, int]) -> bool:
     """Left to XLA, each device makes a whole vector for every device's tokens, which grows with the mesh.
     Once that is several times its part of the table, it is cheaper to split the table by columns."""
-    (vocab, hidden), sharers = table_shape, mesh_shape["fsdp"] * mesh_shape["context"]
+    (vocab, hidden), sharers = table_shape, math.prod(mesh_shape[axis] for axis in GATHERED)
     shards = sharers * mesh_shape["tensor"]
     is_many = tokens // mesh_shape["data"] > _MOST_SHARDS_OF_TOKENS * vocab // shards
     return sharers > 1 and hidden % shards == 0 and is_many
@@ -29,7 +30,7 @@ def look_up(table: Array, tokens: Array, dtype: Any, mesh: Mesh) -> Array:
     def on_device(columns: Array, tokens: Array) -> Array:
         vectors = lax.all_gather(columns[tokens].astype(dtype), "tensor", axis=2, tiled=True)
         vectors = lax.all_to_all(vectors, "context", split_axis=1, concat_axis=2, tiled=True)
-        return lax.all_to_all(vectors, "fsdp", split_axis=0, concat_axis=2, tiled=True)
+        return lax.all_to_all(vectors, FSDP, split_axis=0, concat_axis=2, tiled=True)
 
     return jax.shard_map(
         on_device,

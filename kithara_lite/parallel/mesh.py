@@ -12,7 +12,7 @@ from jax.sharding import AxisType, Mesh
 from kithara_lite.config.schema import MeshConfig
 from kithara_lite.errors import UserError
 
-AXES = ("data", "fsdp", "context", "tensor")
+AXES = ("data", "fsdp", "expert", "context", "tensor")
 
 
 def mesh_shape(config: MeshConfig, device_count: int, slices: int = 1) -> dict[str, int]:

@@ -8,25 +8,26 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-ROWS = ("data", "fsdp")
+FSDP = ("fsdp", "expert")  # the two differ only for the experts' weights
+ROWS = ("data", *FSDP)
 TOKENS = (*ROWS, "context")  # devices that take different tokens
-GATHERED = ("fsdp", "context")  # these split a weight only while it is stored
+GATHERED = (*FSDP, "context")  # these split a weight only while it is stored
 
 Axes = tuple[str | None, ...]
+Partition = tuple[tuple[str, ...], ...]
 
 RULES: dict[str | None, tuple[str, ...]] = {
     "vocab": (*GATHERED, "tensor"),
     "hidden": GATHERED,
     "heads": ("tensor",),
     "mlp": ("tensor",),
+    "experts": ("expert", "tensor", "fsdp", "context"),
 }
 # And "rows" is ROWS.
 ACTIVATION_RULES: dict[str | None, str] = {"positions": "context", "heads": "tensor", "mlp": "tensor"}
 
 
-def partition(
-    shape: Sequence[int], axes: Sequence[str | None], mesh_shape: Mapping[str, int]
-) -> tuple[tuple[str, ...], ...]:
+def partition(shape: Sequence[int], axes: Sequence[str | None], mesh_shape: Mapping[str, int]) -> Partition:
     """The mesh axes that split each dimension of a stored weight.
 
     A mesh axis is used once, and only where it divides. When no rule places `fsdp` or `context`, it takes the
@@ -96,15 +97,26 @@ def constrained(x: jax.Array, axes: Axes, mesh: Mesh) -> jax.Array:
     return jax.lax.with_sharding_constraint(x, NamedSharding(mesh, PartitionSpec(*places)))
 
 
+def in_use(shape: Sequence[int], axes: Sequence[str | None], mesh_shape: Mapping[str, int]) -> Partition:
+    """The mesh axes that still split a weight once it is gathered. Experts stay on the expert axis."""
+    whole = {axis: 1 for axis in GATHERED if axis != "expert" or "experts" not in axes}
+    return partition(shape, axes, {**mesh_shape, **whole})
+
+
+def expert_owners(count: int, mesh_shape: Mapping[str, int], as_stored: bool = False) -> tuple[str, ...]:
+    """The mesh axes over which devices hold different experts."""
+    return (partition if as_stored else in_use)((count,), ("experts",), mesh_shape)[0]
+
+
 def gathered(weight: jax.Array, axes: Sequence[str | None], mesh: Mesh) -> jax.Array:
     """FSDP: collect a weight for use, and scatter its gradient straight back to the shards."""
     stored = weight_sharding(weight.shape, axes, mesh)
-    split_by_tensor = partition(weight.shape, axes, {**mesh.shape, **dict.fromkeys(GATHERED, 1)})
-    in_use = NamedSharding(mesh, PartitionSpec(*(names or None for names in split_by_tensor)))
+    split = in_use(weight.shape, axes, mesh.shape)
+    used = NamedSharding(mesh, PartitionSpec(*(names or None for names in split)))
 
     @jax.custom_vjp
     def gather(x: jax.Array) -> jax.Array:
-        return jax.lax.with_sharding_constraint(jax.lax.with_sharding_constraint(x, stored), in_use)
+        return jax.lax.with_sharding_constraint(jax.lax.with_sharding_constraint(x, stored), used)
 
     gather.defvjp(lambda x: (gather(x), None), lambda _, g: (jax.lax.with_sharding_constraint(g, stored),))
     return gather(weight)

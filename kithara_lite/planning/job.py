@@ -92,7 +92,7 @@ class Job:
 
     def on(self, mesh: MeshConfig, devices: int, platform: str = "tpu", slices: int = 1) -> "Job":
         shape = mesh_shape(mesh, devices, slices)
-        self.spec.check_split(shape["tensor"])
+        self.spec.check_split(shape)
         placed = replace(self, mesh=shape, platform=platform, slices=slices)
         if self.has_auto_batch and self.rows:
             share = math.ceil(self.rows / math.prod(shape[axis] for axis in ROWS))

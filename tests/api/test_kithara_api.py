@@ -220,7 +220,7 @@ def test_plain_text_is_mapped_and_packed(run):
 
 
 def test_sharding_strategy_chooses_the_mesh(handle):
-    for strategy, sizes in [("data", (8, 1, 1, 1)), ({"fsdp": -1, "tensor": 2}, (1, 4, 1, 2))]:
+    for strategy, sizes in [("data", (8, 1, 1, 1, 1)), ({"fsdp": -1, "tensor": 2}, (1, 4, 1, 1, 2))]:
         model = Model.from_preset(preset_handle=handle, sharding_strategy=strategy)
         assert tuple(jax.tree.leaves(model.trained)[0].sharding.mesh.shape.values()) == sizes
 

@@ -76,7 +76,7 @@ def test_a_value_gets_the_type_of_its_key_in_a_file_and_in_an_override(key, writ
         ("train:\n  lr: 1", "line 3: there is no key train.lr. Did you mean optimizer.learning_rate?"),
         ("steps: 1", "line 2: there is no key steps. Did you mean train.steps?"),
         ("optimiser: {}", "Did you mean optimizer?"),
-        ("mesh: {zzz: 1}", "Choose from: data, fsdp, tensor, context."),
+        ("mesh: {zzz: 1}", "Choose from: data, fsdp, tensor, context, expert."),
         ("train:\n  steps: 1\n  steps: 2", "line 4: steps is given twice (first at run.yaml, line 3)"),
         ("train: {steps: 1}\ntrain.steps: 2", "line 3: train.steps is given twice"),
         ("lora: {targets: all_linear}", "Did you mean all-linear?"),

@@ -9,7 +9,7 @@ SCRATCH = "xla_tpu_scoped_vmem_limit_kib"
 
 def options(kind, fsdp=1, context=1, is_wide=True, positions=2048):
     device = SimpleNamespace(device_kind=kind)
-    mesh = SimpleNamespace(shape={"fsdp": fsdp, "context": context}, devices=np.array([device]))
+    mesh = SimpleNamespace(shape={"fsdp": fsdp, "expert": 1, "context": context}, devices=np.array([device]))
     return tuning_for(mesh).compiler_options(mesh, is_wide, positions)
 
 

@@ -15,7 +15,7 @@ def test_any_weight_is_split_evenly_and_by_fsdp_wherever_it_can_be():
     for _ in range(500):
         mesh = {axis: int(random.choice([1, 2, 3, 4, 8])) for axis in AXES}
         shape = random.integers(1, 50, random.integers(1, 4)).tolist()
-        axes = [[*RULES, "layer", None][index] for index in random.integers(6, size=len(shape))]
+        axes = [[*RULES, "layer", None][index] for index in random.integers(len(RULES) + 2, size=len(shape))]
         placed = partition(shape, axes, mesh)
         used = [axis for names in placed for axis in names]
         assert len(used) == len(set(used))
@@ -28,7 +28,8 @@ def test_any_weight_is_split_evenly_and_by_fsdp_wherever_it_can_be():
 
 
 def test_the_data_axis_crosses_slices():
-    assert mesh_shape(MeshConfig(tensor=2), 32, slices=2) == {"data": 2, "fsdp": 8, "context": 1, "tensor": 2}
+    shape = mesh_shape(MeshConfig(tensor=2), 32, slices=2)
+    assert shape == {"data": 2, "fsdp": 8, "expert": 1, "context": 1, "tensor": 2}
     with pytest.raises(UserError, match="multiple of 2"):
         mesh_shape(MeshConfig(data=3), 24, slices=2)
 

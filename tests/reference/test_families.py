@@ -2,14 +2,19 @@
 
 import json
 
+import jax
 import numpy as np
 import pytest
 
 from kithara_lite import Model, Trainer
+from kithara_lite.formats.export import Export
 from kithara_lite.formats.source import ModelSource
+from kithara_lite.models.blocks.experts import Experts
 from kithara_lite.models.families import spec_from_config
 from kithara_lite.models.spec import LoraSpec
+from tests.support.compiler import hasty_compiler  # noqa: F401
 from tests.support.exports import lora_export
+from tests.support.packed import examples, packed_batch
 from tests.support.tiny_models import TINY_CONFIGS, tiny_model
 from tests.support.training import on_devices
 
@@ -52,11 +57,43 @@ def their_loss(model, tokenizer):
 
 
 @pytest.mark.parametrize("family", TINY_CONFIGS)
-def test_logits_match_from_our_files_and_from_those_that_transformers_saves(family, tmp_path):
-    theirs = reference(tiny_model(tmp_path / "base", family))
-    np.testing.assert_allclose(our_logits(tmp_path / "base"), their_logits(theirs), rtol=0, atol=1e-4)
-    theirs.save_pretrained(tmp_path / "saved", max_shard_size="100KB")
+def test_what_transformers_saves_is_the_same_model(family, tmp_path):
+    reference(tiny_model(tmp_path / "base", family)).save_pretrained(
+        tmp_path / "saved", max_shard_size="100KB"
+    )
     assert ModelSource(tmp_path / "saved").fingerprint() == ModelSource(tmp_path / "base").fingerprint()
+
+
+@pytest.mark.parametrize("family", TINY_CONFIGS)
+def test_logits_and_gradients_match_packed_and_on_a_mesh(family, tmp_path):
+    base = tiny_model(tmp_path / "base", family)
+    has_experts = bool(spec_from_config(TINY_CONFIGS[family]).blocks(Experts))
+    with on_devices(8 if has_experts else 4):
+        mesh = {"fsdp": 2, "tensor": 2, "expert": 2 if has_experts else 1}
+        model = Model.from_preset(base, precision="float32", sharding_strategy=mesh)
+    tokens = np.maximum(TOKENS, 1)  # torch gives the pad token no gradient
+    batch = packed_batch(tokens, [[40], [13, 27], [5, 1, 29], [22]])
+
+    def loss(weights):
+        predictions = model._network.predict(weights, batch)
+        return predictions.cross_entropy() / batch["weights"].sum(), predictions.logits()
+
+    gradients, logits = jax.jit(jax.grad(loss, has_aux=True))(model.trained)
+    theirs, logits = reference(base), np.asarray(logits)
+    for example in examples(batch):  # one at a time, since transformers doesn't keep packed ones apart
+        expected = theirs(input_ids=torch.tensor(batch["tokens"][example])[None]).logits[0]
+        np.testing.assert_allclose(logits[example], expected.detach(), rtol=0, atol=1e-4)
+        targets = torch.tensor(batch["targets"][example]).long()
+        total = torch.nn.functional.cross_entropy(expected, targets, reduction="sum")
+        (total / batch["weights"].sum()).backward()
+
+    # Exported as if they were weights, our gradients take transformers' names and layout.
+    Export(model._source, gradients, None, model.tokenizer).write_model(tmp_path / "gradients", "float32")
+    ours = dict(reference(tmp_path / "gradients").named_parameters())
+    for name, weight in theirs.named_parameters():
+        if weight.grad is not None:
+            size = np.clip(weight.grad.abs().max().item(), 0.01, 1)  # small gradients are held closer
+            np.testing.assert_allclose(ours[name].detach(), weight.grad, 0, 1e-4 * size, err_msg=name)
 
 
 @pytest.mark.parametrize("family", TINY_CONFIGS)
@@ -106,7 +143,8 @@ def test_peft_and_transformers_give_our_loss_after_training_on_a_mesh(family, tm
     base, rows = tiny_model(tmp_path / "base", family), tmp_path / "rows.jsonl"
     rows.write_text("".join(json.dumps(row) + "\n" for row in ROWS))
     lora = {"rank": 4, "alpha": 12, "rslora": family == "mistral"}
-    lora["targets"] = "all-linear" if family in ("llama", "phi3") else ["k_proj", "down_proj"]
+    has_experts = bool(spec_from_config(TINY_CONFIGS[family]).blocks(Experts))
+    lora["targets"] = "all-linear" if family in ("llama", "phi3") or has_experts else ["k_proj", "down_proj"]
     config = {
         "model": {"name": str(base), "precision": "float32", "remat": "none"},
         "lora": lora | {"train_tokens": ["<eos>", "<bos>"] if family in ("llama", "gemma2") else []},
@@ -135,6 +173,8 @@ def test_peft_and_transformers_give_our_loss_after_training_on_a_mesh(family, tm
         ("gemma2", {"target_modules": r".*\.(k|up)_proj", "trainable_token_indices": [270, 4]}),
         ("qwen3", {"target_modules": "all-linear", "use_rslora": True, "lora_dropout": 0.1}),
         ("phi3", {"target_modules": ["qkv_proj", "gate_up_proj"]}),
+        ("granitemoe", {"target_modules": ["q_proj"], "target_parameters": ["down_proj", "gate_up_proj"]}),
+        ("mixtral", {"target_modules": [], "target_parameters": ["mlp.experts.gate_up_proj"]}),
     ],
 )
 def test_an_adapter_that_peft_wrote_loads(family, options, tmp_path):

@@ -27,6 +27,8 @@ class WeightInfo:
     axes: Axes  # logical names, which parallel/sharding.py maps to the mesh
     in_adapter: bool = False
     gathers_late: bool = False  # when memory is tight it stays sharded, and its block calls context.gather
+    is_exact: bool = False  # a matrix that is never quantized, nor rounded to the compute type if trained
+    is_transposed: bool = False  # a matrix that is [inputs, outputs]
     tensors: tuple[str, ...] = ()  # its name in a checkpoint; for a stack, one for each layer
 
     @property
@@ -39,7 +41,7 @@ class WeightInfo:
 
     @property
     def is_layer_matrix(self) -> bool:
-        return self.is_stacked and len(self.shape) == 3
+        return self.is_stacked and len(self.shape) == 3 + ("experts" in self.axes) and not self.is_exact
 
 
 @dataclass
@@ -75,6 +77,11 @@ class Context:
     # Named values. A block sets them in its own `call`, outside any shard_map, checkpoint or loop.
     shared: dict[str, Any] = field(default_factory=dict)  # for later layers; one layer alone sets each name
     outputs: dict[str, Array] = field(default_factory=dict)  # for the predictions' `layer_outputs`
+
+    @property
+    def is_real(self) -> Array:
+        """[rows, seq]: false for padding."""
+        return self.segments != 0 if self.slot is None else self.positions >= 0
 
     def shard(self, x: Array, *axes: str | None) -> Array:
         """Give an activation its logical axes."""

@@ -21,6 +21,9 @@ _MODEL_TYPES = (
     "smollm3",
     "phi3",
     "olmo3",
+    "mixtral",
+    "qwen3_moe",
+    "granitemoe",
 )
 FAMILIES: dict[str, Family] = {name: import_module(f"{__name__}.{name}").FAMILY for name in _MODEL_TYPES}
 
@@ -71,6 +74,10 @@ def wrapper_of(config: dict[str, Any]) -> Wrapper | None:
     if inner.get("model_type") in (None, config["model_type"]):
         return next(iter(wrappers.values()))
     return wrappers[inner.choice("model_type", wrappers)]
+
+
+def family_of(config: dict[str, Any]) -> Family:
+    return _family_and_settings(config)[0]
 
 
 def unused_tensors(config: dict[str, Any]) -> tuple[str, ...]:

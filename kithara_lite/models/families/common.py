@@ -2,12 +2,14 @@
 
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from kithara_lite.errors import UserError
 from kithara_lite.models.blocks.attention import SelfAttention
+from kithara_lite.models.blocks.base import Block
 from kithara_lite.models.blocks.basic import RMSNorm
+from kithara_lite.models.blocks.experts import Experts, Router, SparseMlp
 from kithara_lite.models.blocks.layer import Branch, Layer
 from kithara_lite.models.blocks.mlp import GatedMlp
 from kithara_lite.models.rope_config import (
@@ -63,6 +65,10 @@ class Family:
     wrapper: Wrapper | None = None
     # Patterns of tensors that the model doesn't use, named as without a wrapper. An export carries them.
     unused: Callable[[Settings], tuple[str, ...]] = lambda settings: ()
+    # Other layouts that checkpoints have: parts of the blocks' names, each with what may stand for it, and
+    # the names of an expert's gate, up and down where each expert has its own tensors.
+    renamed: dict[str, str] = field(default_factory=dict)
+    expert_names: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj")
 
 
 def depth(settings: Settings) -> int:
@@ -94,10 +100,30 @@ def mlp(settings: Settings, activation_key: str = "hidden_act", **switches: Any)
     return GatedMlp(switches.pop("size", None) or settings.count("intermediate_size"), activation, **switches)
 
 
-def layer(attention: SelfAttention, mlp: GatedMlp, norm: RMSNorm, **switches: Any) -> Layer:
+def sparse_mlp(
+    settings: Settings,
+    count_key: str = "num_local_experts",
+    size_key: str = "intermediate_size",
+    normalised: bool = True,
+    **switches: Any,
+) -> SparseMlp:
+    count = settings.count(count_key, most=65536, least=2)
+    top = settings.count("num_experts_per_tok", most=count)
+    activation = _ACTIVATIONS[settings.choice("hidden_act", _ACTIVATIONS)]
+    experts = Experts(count, top, settings.count(size_key), activation)
+    return SparseMlp(Router(count, top, normalised), experts, **switches)
+
+
+def router_loss(settings: Settings) -> float:
+    """For `ModelSpec.router_loss`."""
+    settings.flag("output_router_logits")  # says what a call returns, and changes no logit
+    return settings.number("router_aux_loss_coef") if settings.get("router_aux_loss_coef") else 0.0
+
+
+def layer(attention: Block, mlp: Block, norm: RMSNorm, mlp_name: str = "mlp", **switches: Any) -> Layer:
     """Llama's, with a norm before each block."""
     first = Branch("self_attn", attention, "input_layernorm")
-    return Layer((first, Branch("mlp", mlp, "post_attention_layernorm")), norm, **switches)
+    return Layer((first, Branch(mlp_name, mlp, "post_attention_layernorm")), norm, **switches)
 
 
 def windows(settings: Settings, slides: Callable[[int], Any]) -> list[int | None]:

@@ -1,0 +1,168 @@
+"""A mixture of experts: a router picks a few gated MLPs for each token. Names are transformers 5's."""
+
+from collections import Counter
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.ad_checkpoint import checkpoint_name
+
+from kithara_lite.models.blocks.base import Block, Context
+from kithara_lite.models.blocks.mlp import ACTIVATIONS, GatedMlp
+from kithara_lite.ops.dispatch import Routing, through_experts
+from kithara_lite.ops.grouped_matmul import Kernel, grouped_matmul
+from kithara_lite.parallel.mesh import first_device
+from kithara_lite.parallel.sharding import expert_owners
+
+# What each router hands out of the model, [rows, experts]: its picks, and its summed probabilities.
+PICKS, PROBABILITIES = "router_picks", "router_probabilities"
+MATRICES = ("gate_up_proj", "down_proj")
+
+
+class Scores(Block):
+    """A small projection in float32, which takes no adapter and is never quantized."""
+
+    count: int
+    has_bias: bool = False
+
+    def build(self, width: int) -> None:
+        self.weight = self.declare("weight", (self.count, width), (None, "hidden"), "float32", is_exact=True)
+        self.bias = self.declare("bias", (self.count,), (None,), "float32") if self.has_bias else None
+
+    def call(self, x: Array, context: Context) -> Array:
+        scores = jnp.einsum("...i,oi->...o", x.astype(jnp.float32), self.weight.value, precision="highest")
+        return scores if self.bias is None else scores + self.bias.value
+
+    def flops(self, keys: float) -> float:
+        return 2 * (2 if self.site.lora else 3) * self.count * self.weight.shape[1]
+
+
+class Router(Block):
+    """x -> a Routing. Padding picks no expert."""
+
+    count: int
+    top: int
+    normalised: bool = True  # a token's weights add up to 1
+    has_bias: bool = False
+
+    def build(self, width: int) -> None:
+        self.scores = self.add_part("", Scores(self.count, self.has_bias), width)
+
+    def call(self, x: Array, context: Context) -> Routing:
+        scores, is_real = self.scores(x, context=context), context.is_real[..., None]
+        probabilities = jax.nn.softmax(scores)
+        # Kept with the first activations that are: recomputed, a near tie could put other rows under them.
+        chosen = checkpoint_name(jax.lax.top_k(jax.lax.stop_gradient(scores), self.top)[1], "lora")
+        picked = chosen[..., None] == jnp.arange(self.count)
+        weights = jnp.where(picked, probabilities[..., None, :], 0).sum(-1)
+        context.outputs[PICKS] = (picked.any(-2) & is_real).sum(1, dtype=jnp.float32)
+        context.outputs[PROBABILITIES] = jnp.where(is_real, probabilities, 0).sum(1)
+        weights = weights / weights.sum(-1, keepdims=True) if self.normalised else weights
+        return Routing(jnp.where(is_real, chosen, self.count), weights)
+
+    def kept(self, tensor: int, lanes: int) -> Counter[str]:
+        return Counter(lora=2 * self.top, working=4 * self.count)
+
+
+class Experts(Block):
+    """(x, routing) -> like x. It goes by the name `experts`."""
+
+    count: int
+    top: int
+    size: int
+    activation: str = "silu"
+    has_bias: bool = False
+    transposed: bool = False  # matrices are [experts, inputs, outputs]
+    interleaved: bool = False  # gate and up alternate. Otherwise the gate comes first
+    clamp: tuple[float, float] | None = None  # gpt-oss's activation, by its sigmoid's slope and its limit
+
+    def build(self, width: int) -> None:
+        self.width, self.values, lora = width, {}, self.site.lora
+        self.sizes = dict(zip(MATRICES, [(2 * self.size, width), (width, self.size)], strict=True))
+        self.targets = {f"experts.{name}": name for name in MATRICES}
+        self.adapted = [name for target, name in self.targets.items() if lora and target in lora.targets]
+
+        def declare(name: str, *shape: int, **flags: bool) -> None:
+            axes = ("experts", *[None] * len(shape))
+            self.values[name] = self.declare(name, (self.count, *shape), axes, **flags)
+
+        for name, (outputs, inputs) in self.sizes.items():
+            declare(name, *self.sizes[name][:: -1 if self.transposed else 1], is_transposed=self.transposed)
+            if self.has_bias:
+                declare(f"{name}_bias", outputs)
+            if lora and name in self.adapted:
+                declare(f"{name}.lora_A", lora.rank, inputs, in_adapter=True)
+                declare(f"{name}.lora_B", outputs, lora.rank, in_adapter=True)
+
+    def call(self, x: Array, context: Context, routing: Routing) -> Array:
+        mesh = context.attention.mesh
+        weights = {name: variable.value for name, variable in self.values.items()}
+        experts = partial(self._sorted_rows, Kernel.for_device(first_device(mesh), x.dtype))
+        owners = expert_owners(self.count, mesh.shape, as_stored=context.slot is not None)
+        return through_experts(experts, weights, x, routing, mesh, owners)
+
+    def _sorted_rows(
+        self, kernel: Kernel, weights: dict[str, Array], x: Array, shares: Array, sizes: Array
+    ) -> Array:
+        """x [picks, width] in the order of their experts, and their routing weights [picks, 1]."""
+
+        def project(name: str, x: Array, bias_share: Array | float) -> Array:
+            y = grouped_matmul(x, weights[name], sizes, self.transposed, kernel)
+            if self.has_bias:
+                expert = (jnp.cumsum(sizes) <= jnp.arange(len(x))[:, None]).sum(1)
+                bias = weights[f"{name}_bias"].astype(jnp.float32).at[expert].get(mode="fill", fill_value=0)
+                y += (bias * bias_share).astype(y.dtype)
+            if self.site.lora and name in self.adapted:
+                narrow = grouped_matmul(x, weights[f"{name}.lora_A"], sizes, False, kernel)
+                narrow = checkpoint_name(narrow * self.site.lora.scale, "lora")
+                # With the rank last, a TPU would pad B to its 128 lanes.
+                y += grouped_matmul(narrow, weights[f"{name}.lora_B"].swapaxes(1, 2), sizes, True, kernel)
+            return y
+
+        # Weighted before the last product, whose result the gradient then never needs.
+        gated = self._gated(checkpoint_name(project("gate_up_proj", x, 1.0), "up")) * shares
+        return project("down_proj", gated.astype(x.dtype), shares)
+
+    def _gated(self, both: Array) -> Array:
+        halves = (
+            jnp.unstack(both.reshape(-1, self.size, 2), axis=2) if self.interleaved else jnp.split(both, 2, 1)
+        )
+        gate, up = (half.astype(jnp.float32) for half in halves)
+        if self.clamp is None:
+            return ACTIVATIONS[self.activation](gate) * up
+        slope, limit = self.clamp
+        gate = jnp.minimum(gate, limit)
+        return gate * jax.nn.sigmoid(slope * gate) * (jnp.clip(up, -limit, limit) + 1)
+
+    def flops(self, keys: float) -> float:
+        return 2 * (2 if self.site.lora else 3) * self.top * 3 * self.size * self.width
+
+    def kept(self, tensor: int, lanes: int) -> Counter[str]:
+        picks, rank = -(-self.top // tensor), self.site.lora.rank if self.site.lora else 0
+        return Counter(
+            lora=picks * len(self.adapted) * -(-rank // lanes) * lanes,
+            up=picks * 2 * self.size,
+            working=picks * (3 * self.width + 5 * self.size),
+        )
+
+
+class SparseMlp(Block):
+    router: Router
+    experts: Experts
+    router_name: str = "gate"
+    shared: GatedMlp | None = None  # every token takes it too, behind a sigmoid
+
+    def build(self, width: int) -> None:
+        self.route = self.add_part(self.router_name, self.router, width)
+        self.mix = self.add_part("experts", self.experts, width)
+        if self.shared:
+            self.shared_expert = self.add_part("shared_expert", self.shared, width)
+            self.shared_gate = self.add_part("shared_expert_gate", Scores(1), width)
+
+    def call(self, x: Array, context: Context) -> Array:
+        y = self.mix(x, context=context, routing=self.route(x, context=context))
+        if self.shared:
+            share = jax.nn.sigmoid(self.shared_gate(x, context=context))
+            y += (share * self.shared_expert(x, context=context)).astype(x.dtype)
+        return y

@@ -1,0 +1,130 @@
+"""Tokens to their experts and back. No token is dropped, and every sort is of one device's own tokens."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.sharding import Mesh, PartitionSpec
+
+from kithara_lite.parallel.sharding import ROWS, TOKENS, padded, row_shards
+
+SLACK = 2  # one exchange has room for this many times an even share of a device's picks
+
+# (weights, x [picks, width] sorted by expert, routing weights [picks, 1], picks for each expert) -> like x
+Experts = Callable[[Any, Array, Array, Array], Array]
+
+
+class Routing(NamedTuple):
+    chosen: Array  # [..., top]: experts' numbers. Their count, one past the last, stands for none
+    weights: Array  # [..., top] in float32
+
+
+def through_experts(
+    experts: Experts, weights: Any, x: Array, routing: Routing, mesh: Mesh, owners: tuple[str, ...]
+) -> Array:
+    """x [rows, seq, width] -> the sum of each token's experts' results.
+
+    Every weight is [experts, ...]. They stay split over the mesh axes `owners`, and tokens travel to them.
+    """
+    (rows, length), count = x.shape[:2], len(jax.tree.leaves(weights)[0])
+    devices = math.prod(mesh.shape[axis] for axis in owners)
+
+    def even(array: Array) -> Array:
+        return padded(padded(array, 0, row_shards(mesh)), 1, mesh.shape["context"])
+
+    def own_share(array: Array) -> Array:
+        """The tensor axis has the same tokens throughout, so here it splits them."""
+        flat = padded(array.reshape(-1, array.shape[-1]), 0, parts := mesh.shape["tensor"])
+        return flat.reshape(parts, -1, array.shape[-1])[lax.axis_index("tensor")] if parts > 1 else flat
+
+    def on_device(weights: Any, x: Array, from_none: Array, shares: Array) -> Array:
+        own = own_share(x), Routing(own_share(from_none) + count, own_share(shares))
+        local = partial(_locally, partial(experts, weights), count // devices)
+        result = _exchanged(local, count, owners, *own) if devices > 1 else local(*own)
+        return lax.all_gather(result, "tensor", tiled=True)[: math.prod(x.shape[:2])].reshape(x.shape)
+
+    tokens = PartitionSpec(ROWS, "context")
+    arrays = (x, routing.chosen - count, routing.weights)  # so that padding with zeros picks no expert
+    return jax.shard_map(
+        on_device,
+        mesh=mesh,
+        in_specs=(PartitionSpec(owners or None), tokens, tokens, tokens),
+        out_specs=tokens,
+        check_vma=False,
+    )(weights, *map(even, arrays))[:rows, :length]
+
+
+def _locally(experts: Callable[..., Array], count: int, x: Array, routing: Routing) -> Array:
+    """For x [tokens, width], through `count` experts that are all on this device."""
+    order, places, sizes = _sorted(routing.chosen, count)
+    places = jnp.where(routing.chosen < count, places, len(order))
+    rows, weights = _sent(x, routing.weights, order, places)
+    return _moved(experts(rows, weights, sizes), places, order[:, None] // places.shape[1])
+
+
+def _exchanged(
+    local: Callable[..., Array], count: int, owners: tuple[str, ...], x: Array, routing: Routing
+) -> Array:
+    """Each pick goes to its expert's device and back. A buffer for the worst case would be mostly empty, so
+    the picks that a smaller one has no room for go in further rounds, which are skipped if there are none."""
+    devices, (tokens, top) = lax.axis_size(owners), routing.chosen.shape
+    each, picks = count // devices, tokens * top
+    most = tokens * min(top, each)  # for one device
+    room = min(-(-SLACK * picks // devices), most)
+    owner = routing.chosen // each
+    order, places, sizes = _sorted(owner, devices)
+    starts = jnp.cumsum(sizes) - sizes
+    trade = partial(lax.all_to_all, axis_name=owners, split_axis=0, concat_axis=0, tiled=True)
+
+    def one_round(first: Array | int) -> Array:
+        rank, ranks = places - starts[owner] - first, first + jnp.arange(room)
+        slots = jnp.where(
+            (owner < devices) & (rank >= 0) & (rank < room), owner * room + rank, devices * room
+        )
+        held = jnp.where(ranks < sizes[:, None], order[starts[:, None] + ranks], picks).ravel()
+        chosen = (routing.chosen.ravel() % each).at[held].get(mode="fill", fill_value=each)
+        rows, weights = _sent(x, routing.weights, held, slots)
+        results = local(trade(rows), Routing(trade(chosen[:, None]), trade(weights)))
+        return _moved(trade(results), slots, held[:, None] // top)
+
+    if room == most:
+        return one_round(0)
+    longest = lax.pmax(sizes.max(), (*TOKENS, "tensor"))  # every device takes the same branch
+
+    @jax.checkpoint  # or the gradient would keep every round's buffers
+    def if_needed(first: Array) -> Array:
+        return lax.cond(first < longest, one_round, lambda _: jnp.zeros_like(x), first)
+
+    firsts = jnp.arange(0, most, room)
+    return lax.scan(lambda total, first: (total + if_needed(first), None), jnp.zeros_like(x), firsts)[0]
+
+
+def _sorted(keys: Array, count: int) -> tuple[Array, Array, Array]:
+    """The picks in the order of their keys [tokens, top], each one's place there, and how many have each."""
+    order = jnp.argsort(keys.ravel())
+    sizes = (keys.reshape(-1, 1) == jnp.arange(count)).sum(0, dtype=jnp.int32)
+    return order, jnp.argsort(order).reshape(keys.shape), sizes
+
+
+def _sent(x: Array, weights: Array, picks: Array, places: Array) -> tuple[Array, Array]:
+    """A row of x and a routing weight for each of `picks`. `places` [tokens, top] is their inverse."""
+    rows = _moved(x, picks[:, None] // places.shape[1], places)
+    return rows, _moved(weights.reshape(-1, 1), picks[:, None], places.reshape(-1, 1))
+
+
+@jax.custom_vjp
+def _moved(x: Array, sources: Array, inverse: Array) -> Array:
+    """Row i is the sum of x's rows `sources[i]`, where one past the end is zero. `inverse[j]` lists the rows
+    that x's row j is in, so that the gradient is a gather too: TPUs scatter slowly."""
+    rows = x.at[sources.T].get(mode="fill", fill_value=0)
+    return rows[0] if len(rows) == 1 else rows.sum(0, dtype=jnp.float32).astype(x.dtype)
+
+
+_moved.defvjp(
+    lambda x, sources, inverse: (_moved(x, sources, inverse), (inverse, sources)),
+    lambda tables, d_out: (_moved(d_out, *tables), None, None),
+)
