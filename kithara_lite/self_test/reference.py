@@ -43,6 +43,37 @@ def attention(
     return [out, d_q, d_k, d_v] + ([] if sinks is None else [d_sinks])
 
 
+def delta_rule(
+    q: ndarray, k: ndarray, v: ndarray, log_decay: ndarray, beta: ndarray, d_out: ndarray, starts: ndarray
+) -> list[ndarray]:
+    """One row, a token at a time. q, k [seq, heads, size]; v, d_out [seq, heads, group, size]; log_decay,
+    beta [seq, heads, group] -> the memory after each token, the output, and the five inputs' gradients."""
+    q_norm, k_norm = (np.sqrt((x**2).sum(-1, keepdims=True) + 1e-6) for x in (q, k))
+    q, k, scale = q / q_norm, k / k_norm, q.shape[-1] ** -0.5
+    decay = (np.exp(log_decay) * ~starts[:, None, None])[..., None, None]
+    memories = np.zeros((len(v) + 1, *beta.shape[1:], k.shape[-1], v.shape[-1]), v.dtype)
+    errors, d_v, d_k, d_decay, d_beta = (np.zeros_like(x) for x in (v, v, k, beta, beta))
+    for t in range(len(v)):
+        faded = memories[t] * decay[t]
+        errors[t] = v[t] - np.einsum("hk,hgkv->hgv", k[t], faded)
+        memories[t + 1] = faded + np.einsum("hk,hg,hgv->hgkv", k[t], beta[t], errors[t])
+    d_memory = np.zeros_like(memories[0])
+    for t in reversed(range(len(v))):
+        faded = memories[t] * decay[t]
+        d_memory += np.einsum("hk,hgv->hgkv", scale * q[t], d_out[t])
+        d_change = np.einsum("hk,hgkv->hgv", k[t], d_memory)
+        d_beta[t], d_v[t] = (d_change * errors[t]).sum(-1), d_change * beta[t, ..., None]
+        d_k[t] = np.einsum("hgkv,hg,hgv->hk", d_memory, beta[t], errors[t])
+        d_k[t] -= np.einsum("hgkv,hgv->hk", faded, d_v[t])
+        d_memory -= np.einsum("hk,hgv->hgkv", k[t], d_v[t])
+        d_decay[t] = (d_memory * faded).sum((-2, -1))
+        d_memory *= decay[t]
+    out = scale * np.einsum("thk,thgkv->thgv", q, memories[1:])
+    d_q = scale * np.einsum("thgkv,thgv->thk", memories[1:], d_out)
+    d_q, d_k = (d - unit * (unit * d).sum(-1, keepdims=True) for d, unit in ((d_q, q), (d_k, k)))
+    return [memories[1:], out, d_q / q_norm, d_k / k_norm, d_v, d_decay, d_beta]
+
+
 def cross_entropy(
     hidden: ndarray, table: ndarray, targets: ndarray, weights: ndarray, cap: float | None
 ) -> list[ndarray]:

@@ -9,7 +9,13 @@ import jax
 from kithara_lite.config.schema import DistributedConfig
 from kithara_lite.console import say
 from kithara_lite.parallel.startup import start_runtime
-from kithara_lite.self_test.kernels import attention, chunked_loss, quantized_product, skipped_blocks
+from kithara_lite.self_test.kernels import (
+    attention,
+    chunked_delta_rule,
+    chunked_loss,
+    quantized_product,
+    skipped_blocks,
+)
 from kithara_lite.self_test.training import mesh_axis, one_device, save_and_restore
 from kithara_lite.self_test.trial import Check, Row, run_check
 
@@ -30,6 +36,7 @@ CHECKS: dict[str, Check] = {
         attention, kernel="xla", size=64, length=1024, window=200, cap=50.0
     ),
     "XLA attention: sinks": partial(attention, kernel="xla", size=64, length=1024, has_sinks=True),
+    "chunked delta rule": partial(chunked_delta_rule, length=400, size=128),
     "chunked loss": partial(chunked_loss, positions=10_000),
     "chunked loss: sparse, cap": partial(chunked_loss, positions=4000, sparse=True, cap=5.0),
     "int8 product": partial(quantized_product, scheme="int8"),

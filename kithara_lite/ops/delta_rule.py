@@ -1,0 +1,154 @@
+"""The gated delta rule (Yang, Kautz and Hatamizadeh, 2024), a chunk of tokens at a time.
+
+A head's memory is a float32 matrix [key size, value size]. Each token fades it, moves what it holds for the
+token's key towards the token's value, and reads it with the query: `delta_step` is that definition. Within a
+chunk the same numbers come from matrix products, and only the memory goes from chunk to chunk.
+"""
+
+from functools import partial
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.ad_checkpoint import checkpoint_name
+from jax.sharding import Mesh, PartitionSpec
+
+from kithara_lite.parallel.mesh import first_device
+from kithara_lite.parallel.sharding import ROWS, padded
+
+CHUNK, TPU_CHUNK = 64, 128  # a TPU would pad a smaller chunk's matrices to 128 columns
+FORGOTTEN = -1e4  # a log-decay whose exponential is exactly 0, and whose products are finite
+
+_product = partial(jnp.matmul, preferred_element_type=jnp.float32)
+
+
+class DeltaInputs(NamedTuple):
+    """Each key head serves a group of value heads. Queries and keys are normalised here."""
+
+    q: Array  # [rows, seq, key heads, key size]
+    k: Array
+    v: Array  # [rows, seq, key heads, group, value size]
+    log_decay: Array  # [rows, seq, key heads, group], float32, at most 0
+    beta: Array  # likewise, from 0 to 1: how far the memory moves towards the value
+
+    def afresh_at(self, starts: Array) -> "DeltaInputs":
+        """With nothing remembered from before the tokens where `starts` [rows, seq] is set."""
+        kept = jnp.maximum(self.log_decay, FORGOTTEN)
+        return self._replace(log_decay=jnp.where(starts[..., None, None], FORGOTTEN, kept))
+
+
+def delta_step(memory: Array, tokens: DeltaInputs) -> tuple[Array, Array]:
+    """One token a row. memory [rows, key heads, group, key size, value size] -> the output, as v, and it."""
+    q, k, v, log_decay, beta = (x[:, 0] for x in tokens)
+    q, k = (x[:, :, None, :, None] for x in _normalised(q, k))
+    memory = memory * jnp.exp(log_decay)[..., None, None]
+    change = beta[..., None] * (v - (k * memory).sum(-2))
+    memory = memory + k * change[..., None, :]
+    return (q * memory).sum(-2)[:, None].astype(v.dtype), memory
+
+
+def delta_rule(tokens: DeltaInputs, mesh: Mesh, ends: Array | None = None) -> tuple[Array, Array | None]:
+    """Whole rows, from an empty memory -> the outputs, shaped as v, and the memories after the columns `ends`
+    [rows, n], as [rows, n, key heads, group, key size, value size].
+
+    A device needs whole rows, so the context axis takes heads here, as the tensor axis does. Where the key
+    heads don't divide among them, heads of zeros fill the last devices.
+    """
+    length, heads = tokens.q.shape[1:3]
+    chunk = min(length, TPU_CHUNK if first_device(mesh).platform == "tpu" else CHUNK)
+    parts, by_heads = mesh.shape["tensor"] * mesh.shape["context"], (ROWS, None, ("tensor", "context"))
+    tokens = jax.tree.map(lambda x: padded(padded(x, 2, parts), 1, chunk), tokens)
+
+    each_value_head = jax.vmap(partial(_one_head, chunk), (DeltaInputs(None, None, 1, 1, 1), None), 1)  # type: ignore[arg-type]
+    results = jax.shard_map(
+        jax.vmap(jax.vmap(each_value_head, (1, None), 1)),
+        mesh=mesh,
+        in_specs=(PartitionSpec(*by_heads), PartitionSpec(ROWS)),
+        out_specs=PartitionSpec(*by_heads),
+        check_vma=False,
+    )(tokens, ends)
+    out, memories = jax.tree.map(lambda x: x[:, :, :heads], results)
+    return out[:, :length], memories
+
+
+def _one_head(size: int, tokens: DeltaInputs, ends: Array | None) -> tuple[Array, Array | None]:
+    """One value head of one row. The backward pass has only each chunk's first memory and its inverse."""
+
+    @partial(
+        jax.checkpoint, prevent_cse=False, policy=jax.checkpoint_policies.save_only_these_names("inverse")
+    )
+    def advance(memory: Array, chunk: DeltaInputs) -> tuple[Array, tuple[Array, Array]]:
+        out, after = _one_chunk(memory, chunk)
+        return after, (out, memory)
+
+    def memory_after(end: Array) -> Array:
+        chunk = jax.tree.map(lambda x: x[end // size], chunks)
+        counts = np.arange(size) <= end % size
+        chunk = chunk._replace(log_decay=chunk.log_decay * counts, beta=chunk.beta * counts)
+        return _one_chunk(before[end // size], chunk)[1]
+
+    chunks = jax.tree.map(lambda x: x.reshape(-1, size, *x.shape[1:]), tokens)
+    empty = jnp.zeros((tokens.k.shape[-1], tokens.v.shape[-1]), jnp.float32)
+    _, (out, before) = lax.scan(advance, empty, chunks)
+    return out.reshape(tokens.v.shape), None if ends is None else jax.vmap(memory_after)(ends)
+
+
+def _one_chunk(memory: Array, chunk: DeltaInputs) -> tuple[Array, Array]:
+    """-> the outputs [chunk, value size], and the memory after them."""
+    v, beta, dtype = chunk.v, chunk.beta[:, None], chunk.v.dtype
+    q, k = (x.astype(dtype) for x in _normalised(chunk.q, chunk.k))
+    fine = lax.Precision.HIGHEST if dtype == jnp.float32 else lax.Precision.HIGH
+    # What is left at token i of token j's change, and of the memory. Each exponent is summed for itself: the
+    # difference of two running sums would lose a small decay that comes after a large one.
+    causal = np.tri(len(v), dtype=np.float32)
+    up_to = causal * chunk.log_decay
+    left = causal * jnp.exp(jnp.matmul(up_to, np.tril(causal, -1), precision=fine))
+    memory_left = jnp.exp(up_to.sum(-1, keepdims=True))
+
+    # A token's change depends on the earlier ones in the chunk: (1 + overlaps) @ changes = errors.
+    narrow_memory = memory.astype(dtype)
+    errors = beta * (v - memory_left * _product(k, narrow_memory))
+    overlaps = jnp.tril(beta * left * _product(k, k.T), -1)
+    changes = _product(_inverse(overlaps, fine).astype(dtype), errors.astype(dtype))
+
+    scores = (left * _product(q, k.T)).astype(dtype)
+    out = memory_left * _product(q, narrow_memory) + _product(scores, changes.astype(dtype))
+    added = _product(k.T, (left[-1][:, None] * changes).astype(dtype))
+    return out.astype(dtype), memory_left[-1] * memory + added
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(1,))
+def _inverse(lower: Array, precision: lax.Precision) -> Array:
+    """Of 1 + a strictly lower triangle, by joining the inverses of diagonal blocks two at a time.
+
+    The series (1 - L)(1 + L^2)(1 + L^4)... is as short, but where keys are alike its terms reach 1e17.
+    """
+    apart = np.bitwise_xor.outer(*[np.arange(len(lower), dtype=np.int32)] * 2)
+
+    def join(level: Array, inverse: Array) -> Array:
+        return inverse - _between(inverse, jnp.where(apart >> level == 1, lower, 0), precision)
+
+    pairs = np.eye(len(lower), dtype=np.float32) - jnp.where(apart == 1, lower, 0)
+    return lax.fori_loop(1, (len(lower) - 1).bit_length(), join, pairs)
+
+
+@_inverse.defjvp
+def _inverse_jvp(precision: lax.Precision, given: tuple[Array], changes: tuple[Array]) -> tuple[Array, Array]:
+    inverse = checkpoint_name(_inverse(*given, precision), "inverse")
+    return inverse, -_between(inverse, changes[0], precision)
+
+
+def _between(outer: Array, inner: Array, precision: lax.Precision) -> Array:
+    return jnp.matmul(jnp.matmul(outer, inner, precision=precision), outer, precision=precision)
+
+
+def _normalised(q: Array, k: Array) -> tuple[Array, Array]:
+    """In float32: keys of length 1, and queries of length 1 / sqrt(key size)."""
+
+    def unit(x: Array) -> Array:
+        wide = x.astype(jnp.float32)
+        return wide * lax.rsqrt(jnp.square(wide).sum(-1, keepdims=True) + 1e-6)
+
+    return unit(q) * q.shape[-1] ** -0.5, unit(k)
