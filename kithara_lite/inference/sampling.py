@@ -1,25 +1,28 @@
-"""Choosing the next token."""
+"""Choosing the next token, with no sort of the vocabulary and few random numbers."""
 
+import math
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from kithara_lite.errors import UserError
+
+_GROUP = 128  # tokens; a TPU's lanes
 
 
 class Sampling(NamedTuple):
     """Values and not constants of the program, so changing them compiles nothing."""
 
     temperature: float
-    top_k: int
-    top_p: float
+    top_k: int | None
+    top_p: float | None
 
 
 def choose_sampling(temperature: float | None, top_k: int | None, top_p: float | None) -> Sampling | None:
     """None means greedy, which is what no setting or a temperature of 0 asks for."""
-    if temperature is not None and not temperature >= 0:
+    if temperature is not None and not 0 <= temperature < math.inf:
         raise UserError(f"temperature is {temperature}. Give 0 for greedy decoding, or a positive number.")
     if top_k is not None and top_k < 1:
         raise UserError(f"top_k is {top_k}. Give 1 or more.")
@@ -27,22 +30,52 @@ def choose_sampling(temperature: float | None, top_k: int | None, top_p: float |
         raise UserError(f"top_p is {top_p}. Give a number above 0 and up to 1.")
     if temperature == 0 or (temperature, top_k, top_p) == (None, None, None):
         return None
-    return Sampling(float(temperature or 1), min(top_k or 2**31, 2**31 - 1), float(top_p or 1))
+    coldest = 1e-20  # as good as greedy, and logits divided by it are still within float32
+    return Sampling(
+        max(float(temperature or 1), coldest),
+        top_k and min(top_k, 2**31 - 1),
+        None if top_p in (None, 1) else max(top_p or 0.0, coldest),
+    )
+
+
+def next_tokens(logits: Array, sampling: Sampling | None, keys: Array) -> tuple[Array, Array]:
+    """logits [rows, vocab] and a key a row -> the tokens and their log-probabilities, each [rows]."""
+    if sampling is None:
+        tokens = logits.argmax(-1)
+    else:
+        logits = logits / sampling.temperature
+        tokens = jax.vmap(_draw)(keys, allowed_logits(logits, sampling))
+    chosen = jnp.take_along_axis(logits, tokens[:, None], axis=-1)[:, 0]
+    return tokens, chosen - jax.nn.logsumexp(logits, axis=-1)
 
 
 def allowed_logits(logits: Array, sampling: Sampling) -> Array:
-    """[rows, vocab] after temperature, then top-k, then top-p, with -inf for the tokens left out."""
-    logits = logits / sampling.temperature
-    ranked = jnp.sort(logits, axis=-1, descending=True)
-    in_top_k = jnp.arange(ranked.shape[-1]) < sampling.top_k
-    probs = jax.nn.softmax(jnp.where(in_top_k, ranked, -jnp.inf))
-    in_top_p = (jnp.cumsum(probs, axis=-1) - probs < sampling.top_p) | (sampling.top_p == 1)
-    lowest = jnp.where(in_top_k & in_top_p, ranked, jnp.inf).min(-1, keepdims=True)
-    return jnp.where(logits >= lowest, logits, -jnp.inf)
+    """[rows, vocab] after top-k and then top-p, with -inf for the tokens left out."""
+    if sampling.top_k is not None:
+        logits = _likeliest(logits, 1, sampling.top_k)
+    if sampling.top_p is not None:
+        logits = _likeliest(logits, jax.nn.softmax(logits), sampling.top_p)
+    return logits
 
 
-def next_tokens(logits: Array, sampling: Sampling | None, keys: Array) -> Array:
-    """`keys` has one key a row."""
-    if sampling is None:
-        return logits.argmax(-1)
-    return jax.vmap(jax.random.categorical)(keys, allowed_logits(logits, sampling))
+def _likeliest(logits: Array, weights: Array | int, total: float) -> Array:
+    """Keep each token whose betters weigh less than `total`. The lowest of them is found a bit at a time."""
+    bits = lax.bitcast_convert_type(jnp.asarray(logits, jnp.float32), jnp.uint32)
+    ranks = jnp.where(bits >> 31, ~bits, bits | jnp.uint32(2**31))  # in the order of the floats
+
+    def try_bit(number: Array, lowest: Array) -> Array:
+        higher = lowest | (jnp.uint32(2**31) >> number.astype(jnp.uint32))
+        is_enough = jnp.where(ranks >= higher, weights, 0).sum(-1, keepdims=True) >= total
+        return jnp.where(is_enough, higher, lowest)
+
+    lowest = lax.fori_loop(0, 32, try_bit, jnp.zeros((len(logits), 1), jnp.uint32))
+    return jnp.where(ranks >= lowest, logits, -jnp.inf)
+
+
+def _draw(key: Array, logits: Array) -> Array:
+    """A group of tokens by its total, and then a token in it. Both by Gumbel's trick, where a rounding error
+    seldom changes the winner; in a cumulative sum it would move every later token's border."""
+    groups = jnp.pad(logits, (0, -len(logits) % _GROUP), constant_values=-jnp.inf).reshape(-1, _GROUP)
+    first, second = jax.random.split(key)
+    group = jax.random.categorical(first, jax.nn.logsumexp(groups, axis=-1))
+    return group * _GROUP + jax.random.categorical(second, groups[group])

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.sharding import Mesh
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from kithara_lite.config.schema import ModelConfig
 from kithara_lite.console import warn
@@ -17,11 +17,13 @@ from kithara_lite.models.blocks.attention import SelfAttention
 from kithara_lite.models.blocks.base import Context, WeightInfo
 from kithara_lite.models.blocks.basic import scaled
 from kithara_lite.models.blocks.experts import Experts
+from kithara_lite.models.blocks.state import Paging, State
 from kithara_lite.models.network import Batch, Weights
+from kithara_lite.models.pages import HIDDEN, page_table
 from kithara_lite.models.precision import compute_dtype, resolve_precision
 from kithara_lite.models.remat import NARROW, unrolls
 from kithara_lite.models.spec import LoraSpec, ModelSpec
-from kithara_lite.models.stack import Stack, State
+from kithara_lite.models.stack import Stack
 from kithara_lite.models.tuning import tuning_for
 from kithara_lite.ops.attention import Attention
 from kithara_lite.ops.embedding import look_up
@@ -29,7 +31,7 @@ from kithara_lite.ops.loss import Head
 from kithara_lite.ops.quantization import quantize
 from kithara_lite.parallel.mesh import first_device
 from kithara_lite.parallel.replicas import replica_mesh
-from kithara_lite.parallel.sharding import abstract_array, expert_owners, gathered
+from kithara_lite.parallel.sharding import TOKENS, abstract_array, by_rows, expert_owners, gathered
 
 
 @dataclass(frozen=True)
@@ -128,14 +130,28 @@ class Decoder:
         x, _, outputs = stack.bound(weights, context)(self._embed(weights, batch["tokens"]), {})
         return replace(self._finish(weights, x, batch), layer_outputs=outputs)
 
-    def empty_state(self, rows: int, slots: int) -> State:
-        return Stack(self.spec, self.lora, self.dtype).empty_state(rows, slots)
+    def abstract_state(self, rows: int, paging: Paging) -> dict[str, jax.ShapeDtypeStruct]:
+        table = page_table(self.spec, self.dtype.name, paging)
+        return {
+            key: jax.ShapeDtypeStruct(
+                (table.counts[key], rows, *info.page_shape(paging.page)),
+                info.dtype,
+                sharding=NamedSharding(self.mesh, PartitionSpec(None, TOKENS, *info.split(self.mesh.shape))),
+            )
+            for key, info in table.infos.items()
+        }
 
-    def advance(self, weights: Weights, tokens: Array, context: Context, state: State) -> tuple[Array, State]:
-        """Add tokens [rows, seq] to the decoding state -> the next token's logits [rows, vocab]."""
-        layers = Stack(self.spec, self.lora, self.dtype).bound(weights, context)
-        x, state, _ = layers(self._embed(weights, tokens), state)
-        return self._finish(weights, x[:, -1:], {}).logits()[:, 0], state
+    def advance(self, weights: Weights, tokens: Array, context: Context, state: State) -> State:
+        """Prefill or decode: add tokens [rows, seq] to the decoding state."""
+        stack = Stack(self.spec, self.lora, self.dtype)
+        x, state, _ = stack.bound(weights, context)(self._embed(weights, tokens), state)
+        last = stack.layer_state(state, context, 0)
+        last.write(HIDDEN, x[:, 0] if context.is_decode else last.last(x, 1)[:, :, 0])
+        return last.arrays
+
+    def next_logits(self, weights: Weights, state: State) -> Array:
+        """[rows, vocab], in float32."""
+        return self._finish(weights, by_rows(state[HIDDEN][0][:, None], self.mesh), {}).logits()[:, 0]
 
     def without_adapter(self) -> "Decoder | None":
         return replace(self, lora=None) if self.lora else None

@@ -10,9 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from kithara_lite.models.blocks.base import Context, LayerState
+from kithara_lite.models.blocks.base import Context
 from kithara_lite.models.blocks.layer import Layer
+from kithara_lite.models.blocks.state import LayerState, State
 from kithara_lite.models.network import Weights
+from kithara_lite.models.pages import page_table
 from kithara_lite.models.remat import rematerialised
 from kithara_lite.models.rope_config import Rope
 from kithara_lite.models.spec import LoraSpec, ModelSpec
@@ -20,7 +22,6 @@ from kithara_lite.ops.quantization import Quantized, dequantize
 from kithara_lite.ops.rope import rope_table
 from kithara_lite.parallel.sharding import Axes, by_rows, gathered
 
-State = dict[str, dict[str, Array]]  # for each stack, what its blocks have declared, [layers, rows, ...]
 Named = dict[str, Any]
 
 
@@ -34,16 +35,6 @@ class Stack:
     offloads_input: bool = False
     gathers_late: bool = False  # for the weights that allow it
     longest_example: int | None = None
-
-    def empty_state(self, rows: int, slots: int) -> State:
-        sizes: dict[str | None, int] = {"rows": rows, "slots": slots}
-        return {
-            prefix: {
-                name: jnp.zeros((len(numbers), *map(sizes.get, info.axes, info.shape)), self.dtype)
-                for name, info in layer.site.state.items()
-            }
-            for prefix, (layer, numbers) in self.spec.stacks().items()
-        }
 
     def bound(self, weights: Weights, context: Context) -> Callable[..., tuple[Array, State, Named]]:
         """`(x, state, inputs) -> (x, state, outputs)`, with x [rows, seq, hidden]. Training has no state.
@@ -75,6 +66,16 @@ class Stack:
 
         return run
 
+    def layer_state(self, state: State, context: Context, number: Array | int) -> LayerState:
+        assert context.paging
+        table = page_table(self.spec, self.dtype.name, context.paging)
+        first_pages, reach = jax.tree.map(
+            lambda one: jnp.asarray(one)[number], (table.first_pages, table.reaches)
+        )
+        return LayerState(
+            dict(state), table.infos, first_pages, reach, context.attention.mesh, context.packed
+        )
+
     def _member(
         self, prefix: str, layer: Layer, numbers: range, weights: Weights, context: Context
     ) -> tuple[Callable[..., tuple[Array, State, Named, Named]], tuple]:
@@ -87,9 +88,7 @@ class Stack:
         def run(
             x: Array, state: State, shared: Named, own: Weights, number: Array, rope: Array, window: Array
         ) -> tuple:
-            keys, mine = context.dropout_keys, None
-            if state:
-                mine = LayerState(dict(state[prefix]), (number - numbers.start) // numbers.step)
+            keys, mine = context.dropout_keys, self.layer_state(state, context, number) if state else None
             here = replace(
                 context,
                 dropout_keys=None if keys is None else jax.vmap(jax.random.fold_in, (0, None))(keys, number),
@@ -102,7 +101,7 @@ class Stack:
             )
             x = self._call(layer, own, x, here)
             new = {name: one for name, one in here.shared.items() if one is not shared.get(name)}
-            return x, state | {prefix: mine.stacks} if mine else state, new, here.outputs
+            return x, mine.arrays if mine else state, new, here.outputs
 
         in_scan = not self.unrolled and len(numbers) > 1  # a scan of one turn leaves no loop
         wrapped = rematerialised(run, self.remat, self.offloads_input, in_scan)
@@ -115,7 +114,7 @@ class Stack:
 
         def gather(part: Array, axes: Axes) -> Array:
             # In decode, one token is far smaller than the weights, so they stay where they are.
-            return gathered(part, axes, mesh) if context.slot is None else part
+            return part if context.is_decode else gathered(part, axes, mesh)
 
         def for_use(name: str, value: Any) -> Array:
             info = layer.site.weights[name]
@@ -161,7 +160,7 @@ def _rope_table(rope: Rope, context: Context) -> Array:
     table = partial(rope_table, context.positions, amplitude=rope.amplitude)
     if rope.short_length is None:
         return table(rope.frequencies)
-    if context.slot is None:  # the last position of each token's own example
+    if not context.is_decode:  # the last position of each token's own example
         ends = jnp.where(segments != jnp.roll(segments, -1, 1), jnp.arange(last.shape[1]), last.shape[1] - 1)
         last = jnp.take_along_axis(last, jax.lax.cummin(ends, axis=1, reverse=True), axis=1)
     return jnp.where(

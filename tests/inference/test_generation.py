@@ -4,7 +4,7 @@ import pytest
 
 from kithara_lite import Model, UserError
 from kithara_lite.data.packing import empty_batch
-from kithara_lite.inference.engine import _generate
+from kithara_lite.inference.programs import decode
 from kithara_lite.inference.sampling import allowed_logits, choose_sampling, next_tokens
 from tests.support.compiler import hasty_compiler  # noqa: F401
 from tests.support.tiny_models import tiny_model
@@ -43,7 +43,7 @@ def test_log_probs_are_the_trained_targets_own(model):
 
 def test_stops_limits_and_other_lengths_reuse_the_program(model):
     answers = new_ids(model, PROMPTS)
-    programs = _generate._cache_size()
+    programs = decode._cache_size()
     stop = answers[0][4]
     expected = [answer[: answer.index(stop) + 1] if stop in answer else answer for answer in answers]
     assert new_ids(model, PROMPTS, stop_token_ids=[stop]) == expected
@@ -51,7 +51,7 @@ def test_stops_limits_and_other_lengths_reuse_the_program(model):
     assert model.generate("Hello", max_length=9)[0].startswith("Hello")
     chat = model.generate("Hi", chat=True, max_new_tokens=1, skip_special_tokens=False)[0]
     assert "<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\n" in chat
-    assert _generate._cache_size() == programs
+    assert decode._cache_size() == programs
 
 
 def test_sampling_is_seeded_and_top_k_of_one_is_greedy(model):
@@ -72,7 +72,9 @@ def test_top_k_comes_before_top_p(top_k, top_p, kept):
 
 def test_tokens_are_drawn_at_their_tempered_rates():
     logits = np.tile(np.log([0.2, 0.8]), (4000, 1))
-    drawn = next_tokens(logits, choose_sampling(2.0, None, None), jax.random.split(jax.random.key(0), 4000))
+    drawn, _ = next_tokens(
+        logits, choose_sampling(2.0, None, None), jax.random.split(jax.random.key(0), 4000)
+    )
     assert drawn.mean() == pytest.approx(2 / 3, abs=0.025)
 
 

@@ -39,13 +39,13 @@ class Echo(Block):
         self.inward = self.add_part("in_proj", Linear(self.size, ("mlp", "hidden")), width)
         self.gain = self.declare("gain", (self.size,), ("mlp",))
         self.outward = self.add_part("out_proj", Linear(width, ("hidden", "mlp")), self.size)
-        self.last = self.declare_state("last", (1, 1, self.size), ("rows", None, "mlp"))
+        self.last = self.declare_state("last", (self.size,), ("mlp",))
 
     def call(self, x, context):
         now = self.inward(x, context=context)
-        before = jnp.roll(now, 1, axis=1) if context.slot is None else context.state[self.last]
-        if context.state:
-            context.state.write(self.last, now[:, -1:], (0, 0, 0))
+        before = context.state[self.last][:, None] if context.is_decode else jnp.roll(now, 1, axis=1)
+        if state := context.state:
+            state.write(self.last, now[:, 0] if context.is_decode else state.last(now, 1)[:, :, 0])
         before = jnp.where(context.positions[..., None] > 0, before, 0)
         return self.outward(jnp.tanh(now + self.gain.value * before), context=context)
 

@@ -7,13 +7,12 @@ from functools import partial
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 from jax.ad_checkpoint import checkpoint_name
 
 from kithara_lite.models.blocks.base import Block, Context
 from kithara_lite.models.blocks.basic import Linear, RMSNorm, scaled
-from kithara_lite.ops.blockwise_attention import MASKED
+from kithara_lite.models.blocks.kv_cache import KvCache
 from kithara_lite.ops.heads import fills_tiles, join_heads, split_heads
 from kithara_lite.ops.rope import rotate, rotate_by_product
 
@@ -46,8 +45,7 @@ class SelfAttention(Block):
         ]
         self.o = self.add_part("o_proj", Linear(width, ("hidden", "heads"), self.output_bias), sizes["q"])
         self.sinks = self.declare("sinks", (self.heads,), ("heads",), "float32") if self.has_sinks else None
-        cache = (1, self.kv_heads, 1, self.head_size), ("rows", "heads", "slots", None)
-        self.keys, self.values = self.declare_state("keys", *cache), self.declare_state("values", *cache)
+        self.cache = self.add_part("cache", KvCache(self.kv_heads, self.head_size), width)
 
     def call(self, x: Array, context: Context) -> Array:
         positions = x.shape[1] / context.attention.mesh.shape["context"]
@@ -92,29 +90,15 @@ class SelfAttention(Block):
 
     def _attend(self, q: Array, k: Array, v: Array, context: Context) -> Array:
         """Each is [rows, its heads, seq, head_size]."""
-        state, slot = context.state, context.slot
         sinks = None if self.sinks is None else self.sinks.value
-        if state:
-            state.write(self.keys, k, start := (0, 0, 0 if slot is None else slot, 0))
-            state.write(self.values, v, start)
-        if state is None or slot is None:
-            # Each position of padding is an example of its own, so that a row's empty part costs little.
-            segments = jnp.where(context.segments > 0, context.segments, -jnp.arange(q.shape[2]))
-            kernel = partial(replace(context.attention, cap=self.cap), segments=segments, sinks=sinks)
-            choices = [partial(kernel, window=window) for window in context.windows]
-            return jax.lax.switch(context.window_choice, choices, q, k, v)
-        slots = np.arange(context.segments.shape[1])
-        window = jnp.array([window or len(slots) for window in context.windows])[context.window_choice]
-        visible = (context.segments > 0) & (slots > slot - window)
-        grouped = q.reshape(len(q), self.kv_heads, -1, self.head_size)
-        scores = jnp.einsum("rhgd,rhsd->rhgs", grouped, state[self.keys], preferred_element_type=jnp.float32)
-        scores = scores if self.cap is None else self.cap * jnp.tanh(scores / self.cap)
-        scores = jnp.where(visible[:, None, None], scores, MASKED)
-        weights = jax.nn.softmax(scores)
-        if sinks is not None:
-            left = jax.nn.logsumexp(scores, axis=-1, keepdims=True) - sinks.reshape(self.kv_heads, -1, 1)
-            weights *= jax.nn.sigmoid(left)
-        return jnp.einsum("rhgs,rhsd->rhgd", weights.astype(v.dtype), state[self.values]).reshape(q.shape)
+        self.cache.write(k, v, context)
+        if context.is_decode:
+            return self.cache.attend(q, context, self.cap, sinks)
+        # Each position of padding is an example of its own, so that a row's empty part costs little.
+        segments = jnp.where(context.segments > 0, context.segments, -jnp.arange(q.shape[2]))
+        kernel = partial(replace(context.attention, cap=self.cap), segments=segments, sinks=sinks)
+        choices = [partial(kernel, window=window) for window in context.windows]
+        return jax.lax.switch(context.window_choice, choices, q, k, v)
 
 
 def _rotated(x: Array, context: Context, scale: float = 1.0) -> Array:

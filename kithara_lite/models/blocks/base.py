@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar, dataclass_transform
 import jax
 from jax import Array
 
+from kithara_lite.models.blocks.state import LayerState, Packed, Paging, StateInfo
 from kithara_lite.models.keras_backend import keras
 from kithara_lite.ops.attention import Attention
 from kithara_lite.ops.heads import row_major
@@ -44,29 +45,16 @@ class WeightInfo:
         return self.is_stacked and len(self.shape) == 3 + ("experts" in self.axes) and not self.is_exact
 
 
-@dataclass
-class LayerState:
-    """One layer's part of the stacked decoding state. Writes are in place, so a step copies no cache."""
-
-    stacks: dict[str, Array]
-    index: Array
-
-    def __getitem__(self, name: str) -> Array:
-        return self.stacks[name][self.index]
-
-    def write(self, name: str, value: Array, start: tuple[Array | int, ...]) -> None:
-        self.stacks[name] = jax.lax.dynamic_update_slice(self.stacks[name], value[None], (self.index, *start))
-
-
 @dataclass(frozen=True)
 class Context:
     """What a block may need besides its input and its weights."""
 
     attention: Attention  # the kernel, which knows the mesh
     positions: Array  # [rows, seq]
-    segments: Array  # [rows, seq], 0 for padding. In decode [rows, slots], 1 for the row's tokens so far
+    segments: Array  # [rows, seq], 0 for padding
     dropout_keys: Array | None = None  # one a row, so that a row's noise doesn't depend on the mesh
-    slot: Array | None = None  # in decode, where the one new token goes
+    paging: Paging | None = None  # in prefill and decode
+    packed: Packed | None = None  # in prefill
     row_major: bool = False  # see models/tuning.py
     # The stack sets the rest for each layer.
     state: LayerState | None = None  # in prefill and decode
@@ -81,7 +69,12 @@ class Context:
     @property
     def is_real(self) -> Array:
         """[rows, seq]: false for padding."""
-        return self.segments != 0 if self.slot is None else self.positions >= 0
+        return self.segments != 0
+
+    @property
+    def is_decode(self) -> bool:
+        """Then each row has one new token, at a position of its own."""
+        return self.paging is not None and self.packed is None
 
     def shard(self, x: Array, *axes: str | None) -> Array:
         """Give an activation its logical axes."""
@@ -101,7 +94,7 @@ class Site:
     path: str = ""
     variables: dict[str, keras.Variable] = field(default_factory=dict)
     weights: dict[str, WeightInfo] = field(default_factory=dict)
-    state: dict[str, WeightInfo] = field(default_factory=dict)
+    state: dict[str, StateInfo] = field(default_factory=dict)
 
 
 @dataclass_transform()
@@ -129,10 +122,13 @@ class Block(keras.layers.Layer):
         self.site.weights[self.site.path + name] = WeightInfo(shape, axes, **flags)
         return variable
 
-    def declare_state(self, name: str, shape: tuple[int, ...], axes: Axes) -> str:
-        """Decoding state, at first zero, and its key in `context.state`. Give "rows" and "slots" size 1."""
-        self.site.state[self.site.path + name] = WeightInfo(shape, axes)
-        return self.site.path + name
+    def declare_state(
+        self, name: str, shape: tuple[int, ...], axes: Axes, dtype: str | None = None, borrowed: bool = False
+    ) -> str:
+        """One text's decoding state, and its key in `context.state`. See state.py."""
+        key = f"{self.site.path}{name}{list(shape)}"  # layers with the same key share an array
+        self.site.state[key] = StateInfo(shape, axes, dtype or self.site.dtype, borrowed)
+        return key
 
     def add_part(self, name: str, block: B, width: int) -> B:
         """A block inside this one, whose weights' names start with `name`, if it has one."""

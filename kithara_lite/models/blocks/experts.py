@@ -99,7 +99,7 @@ class Experts(Block):
         mesh = context.attention.mesh
         weights = {name: variable.value for name, variable in self.values.items()}
         experts = partial(self._sorted_rows, Kernel.for_device(first_device(mesh), x.dtype))
-        owners = expert_owners(self.count, mesh.shape, as_stored=context.slot is not None)
+        owners = expert_owners(self.count, mesh.shape, as_stored=context.is_decode)
         return through_experts(experts, weights, x, routing, mesh, owners)
 
     def _sorted_rows(

@@ -1,0 +1,176 @@
+"""Continuous batching: which text has which row. Every host runs it alike, on the same numbers."""
+
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import jax
+import numpy as np
+
+from kithara_lite.inference import programs
+from kithara_lite.inference.layout import PACKED_PROMPTS, Shape, switches
+from kithara_lite.inference.requests import Answer, Decoding, Request
+from kithara_lite.models.blocks.state import Packed
+from kithara_lite.models.decoder import Decoder
+from kithara_lite.models.network import Weights
+from kithara_lite.parallel.sharding import row_shards
+
+STEPS_BETWEEN_CHECKS = 8  # of `stops_after`, which runs on the host
+
+
+@dataclass
+class _Text:
+    request: Request
+    sample: int
+    tokens: list[int] = field(default_factory=list)
+    log_probs: list[float] = field(default_factory=list)
+    finish_reason: Literal["stop", "length"] | None = None
+
+    @property
+    def length(self) -> int:
+        return len(self.request.prompt) + len(self.tokens)
+
+
+_Group = list[_Text]  # texts that are equal so far, and so are prefilled once
+
+
+class Batcher:
+    """For one stream of requests. `watch` is shown an answer's tokens each time that it gains one."""
+
+    def __init__(
+        self,
+        decoder: Decoder,
+        weights: Weights,
+        shape: Shape,
+        decoding: Decoding,
+        watch: Callable[[list[int]], None] | None = None,
+    ) -> None:
+        self._program: tuple[Any, ...] = (decoder, shape.paging)
+        self._weights, self._shape, self._decoding, self._watch = weights, shape, decoding, watch
+        self._replicas, self._switches = row_shards(decoder.mesh), switches(decoder)
+        self._most_samples = min(PACKED_PROMPTS, shape.rows // self._replicas)
+        is_stop = np.isin(np.arange(decoder.spec.vocab_size), list(decoding.stop_ids))
+        numbers = (np.uint32(number % 2**32) for number in (decoding.seed, decoding.step))
+        self._rules: Any = programs.Rules(is_stop, decoding.sampling, *numbers)  # type: ignore[arg-type]
+        self._steps = 1 if watch else STEPS_BETWEEN_CHECKS if decoding.stops_after else programs.MOST_STEPS
+        self._state = programs.empty_state(*self._program, shape.rows)
+        self._rows: list[_Text | None] = [None] * shape.rows
+        self._waiting: deque[_Group] = deque()
+
+    def answers(self, requests: Iterable[Request]) -> Iterator[Answer]:
+        """In the requests' order. No more are read ahead than could be started at once."""
+        groups, unsent = self._groups(requests), deque[_Text]()
+        while True:
+            while len(self._waiting) <= len(self._rows) and (group := next(groups, None)):
+                self._waiting.append(group)
+                unsent.extend(group)
+            if not unsent:
+                break
+            while self._waiting and self._prefill():
+                pass
+            self._decode()
+            while unsent and (reason := unsent[0].finish_reason):
+                text = unsent.popleft()
+                yield Answer(text.request.index, text.sample, text.tokens, text.log_probs, reason)
+        while self._can_halve():  # so that the first stream compiles all that a later one could need
+            self._decode()
+
+    def _groups(self, requests: Iterable[Request]) -> Iterator[_Group]:
+        for request in requests:
+            length, shape = len(request.prompt), self._shape
+            if not (0 < length <= shape.width and 0 < request.limit <= shape.paging.slots - length):
+                raise ValueError(f"{length} tokens and {request.limit} new ones don't fit {shape}.")
+            for first in range(0, len(request.samples), self._most_samples):
+                yield [_Text(request, one) for one in request.samples[first : first + self._most_samples]]
+
+    def _prefill(self) -> bool:
+        """Start the first waiting texts, in one packed row a replica, unless that would be mostly padding."""
+        size, width = len(self._rows) // self._replicas, self._shape.width
+        free = [
+            [place for place in range(size) if self._rows[replica * size + place] is None]
+            for replica in range(self._replicas)
+        ]
+        could_wait = 8 * sum(map(len, free)) < len(self._rows)
+        batch = {name: np.zeros((len(free), width), np.int32) for name in ("tokens", "positions", "segments")}
+        packed: Any = np.zeros((3, len(free), self._most_samples), np.int32)
+        columns, entries, started, taken = [0] * len(free), [0] * len(free), {}, 0
+        for group in self._waiting:
+            length = group[0].length
+            with_rows = [replica for replica, places in enumerate(free) if len(places) >= len(group)]
+            with_room = [
+                replica
+                for replica in with_rows
+                if columns[replica] + length <= width and entries[replica] + len(group) <= self._most_samples
+            ]
+            if not with_room:
+                if not with_rows and could_wait:
+                    return False
+                break
+            replica, taken = max(with_room, key=lambda replica: len(free[replica])), taken + 1
+            span = replica, slice(columns[replica], columns[replica] + length)
+            batch["tokens"][span] = [*group[0].request.prompt, *group[0].tokens]
+            batch["positions"][span], batch["segments"][span] = np.arange(length), taken
+            columns[replica] += length
+            for text in group:
+                place = free[replica].pop(0)
+                packed[:, replica, entries[replica]] = columns[replica] - 1, length, place
+                started[replica * size + place] = text
+                entries[replica] += 1
+        for row, text in started.items():
+            self._rows[row] = text
+        for _ in range(taken):
+            self._waiting.popleft()
+        if taken:
+            self._state = programs.prefill(*self._program, self._weights, self._state, batch, Packed(*packed))
+        return bool(taken)
+
+    def _decode(self) -> None:
+        """Until there is room for waiting texts, or the rows can be halved."""
+        if self._can_halve():
+            kept = sorted(range(len(self._rows)), key=lambda row: self._rows[row] is None)
+            kept = kept[: len(kept) // 2]
+            self._state = programs.only_rows(*self._program, self._state, np.int32(kept))
+            self._rows = [self._rows[row] for row in kept]
+        live = {row: text for row, text in enumerate(self._rows) if text}
+        rows: Any = np.zeros((len(programs.Rows._fields), len(self._rows)), np.int32)
+        for row, text in live.items():
+            rows[:, row] = text.length, self._wanted(text), text.request.index, text.sample, len(text.tokens)
+        if self._waiting:
+            few = len(live) - max(1, len(self._rows) // 32)
+        else:
+            few = len(self._rows) // 2 if len(self._rows) > self._shape.fewest_rows else 0
+        until = np.int32(self._steps), np.int32(max(few, 0))
+        self._state, results = programs.decode(
+            *self._program, self._weights, self._state, programs.Rows(*rows), self._rules, *until
+        )
+        tokens, log_probs, counts = (one.T.tolist() for one in jax.device_get(results))
+        for row, text in live.items():
+            is_spent = counts[row] == self._wanted(text)
+            self._extend(text, tokens[row][: counts[row]], log_probs[row])
+            if text.finish_reason or is_spent:
+                self._rows[row] = None
+            if is_spent and not text.finish_reason:
+                self._waiting.appendleft([text])
+
+    def _can_halve(self) -> bool:
+        is_half_empty = 2 * self._rows.count(None) >= len(self._rows) > self._shape.fewest_rows
+        return is_half_empty and not self._waiting
+
+    def _wanted(self, text: _Text) -> int:
+        """A text that passes LongRoPE's short length changes from its start, so it waits for a prefill."""
+        to_switches = (one + 1 - text.length for one in self._switches if text.length <= one)
+        return min([text.request.limit - len(text.tokens), *to_switches])
+
+    def _extend(self, text: _Text, tokens: list[int], log_probs: list[float]) -> None:
+        stops_after = self._decoding.stops_after
+        for token, log_prob in zip(tokens, log_probs, strict=False):
+            text.tokens.append(token)
+            text.log_probs.append(log_prob)
+            if self._watch:
+                self._watch(text.tokens)
+            if self._rules.is_stop[token] or (stops_after and stops_after(text.tokens)):
+                text.finish_reason = "stop"
+                return
+        if len(text.tokens) == text.request.limit:
+            text.finish_reason = "length"

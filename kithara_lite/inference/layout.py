@@ -1,0 +1,200 @@
+"""Where the weights and the cache go while generating, and the shapes that are compiled."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import psutil
+from jax.sharding import Mesh
+
+from kithara_lite.console import format_bytes
+from kithara_lite.errors import UserError
+from kithara_lite.inference.requests import Load
+from kithara_lite.models.blocks.attention import SelfAttention
+from kithara_lite.models.blocks.state import Paging
+from kithara_lite.models.decoder import Decoder
+from kithara_lite.models.network import Weights
+from kithara_lite.models.pages import page_table
+from kithara_lite.models.spec import ModelSpec
+from kithara_lite.parallel.hosts import gather_from_hosts
+from kithara_lite.parallel.mesh import first_device
+from kithara_lite.parallel.sharding import GATHERED, ROWS, TOKENS, bytes_per_device, shardings_of
+
+COPY_BYTES = 4 * 2**30  # the most that a device spends on a copy of the weights: a quarter of a v5e
+FREE_SHARE = 0.6  # of the free memory, for the cache; the rest is for prefill's activations and the logits
+MOST_ROWS = 256  # a replica's; by then the products are no longer waiting on the weights
+FEWEST_ROWS = 4
+PACKED_TOKENS, PACKED_PROMPTS = 1024, 32  # what a prefill's row aims at, and its most samples
+PAGE, CPU_PAGE = 256, 64
+# A CPU pays for empty rows, so it halves them as the last answers end, if they are long enough to repay that.
+CPU_HALVES_TO, CPU_LONG_ANSWER = 32, 64
+
+
+@dataclass(frozen=True)
+class Shape:
+    """All that the programs' shapes depend on."""
+
+    rows: int  # texts that are decoded together
+    paging: Paging
+    width: int  # tokens in a row of prefill
+    fewest_rows: int
+
+
+def decoding_sizes(spec: ModelSpec, mesh: Mapping[str, int], number_bytes: int) -> dict[str, int]:
+    """The mesh on which no weight moves: as much tensor parallelism as the key heads allow, then replicas.
+
+    If that leaves a device too much, `context` splits each matrix's other side too, and partial sums travel.
+    If no copy is small enough, the weights stay as they are stored: `context` splits them as `fsdp` does.
+    """
+    devices, total = math.prod(mesh.values()), number_bytes * sum(one.size for one in spec.weights().values())
+    in_replica = devices // mesh["data"]
+    tensor = math.gcd(in_replica, *(block.kv_heads for block in spec.blocks(SelfAttention)))
+    for context in range(1, in_replica // tensor + 1):
+        if in_replica % (tensor * context) == 0 and total / (tensor * context) <= COPY_BYTES:
+            data = devices // (tensor * context)
+            return dict.fromkeys(mesh, 1) | {"data": data, "context": context, "tensor": tensor}
+    return {**mesh, **dict.fromkeys(GATHERED, 1), "context": in_replica // mesh["tensor"]}
+
+
+def for_decoding(decoder: Decoder) -> Decoder:
+    """On the same devices in the same order, and with nothing that is only for training."""
+    old = decoder.mesh
+    sizes = decoding_sizes(decoder.spec, old.shape, decoder.dtype.itemsize)
+    mesh = Mesh(old.devices.reshape(*sizes.values()), old.axis_names, axis_types=old.axis_types)
+    attention = replace(decoder.attention, mesh=mesh, long_examples=False)
+    return Decoder(decoder.spec, decoder.lora, mesh, decoder.precision, attention, decoder.quantize)
+
+
+def abstract_layout(decoder: Decoder) -> Weights:
+    """The weights as a decoder from `for_decoding` takes them: matrices in the compute type, if that fits."""
+    trained, frozen = decoder.abstract_weights()
+    infos = decoder.spec.weights(decoder.lora)
+    narrow = {
+        name: like.update(dtype=decoder.dtype)
+        for name, like in trained.items()
+        if infos[name].is_layer_matrix or "vocab" in infos[name].axes
+    }
+    return frozen | trained | (narrow if bytes_per_device(narrow) <= COPY_BYTES else {})
+
+
+def laid_out(decoder: Decoder, weights: Weights) -> Weights:
+    """From device to device. A weight that is already in its place and type isn't copied."""
+    wanted = abstract_layout(decoder)
+    moving = _moving(weights, wanted)
+    likes, structure = jax.tree.flatten({name: wanted[name] for name in moving})
+    moved = _move(jax.tree.leaves(moving), *map(tuple, ([x.dtype for x in likes], shardings_of(likes))))
+    staying = {name: jax.tree.map(_renamed, weights[name], wanted[name]) for name in wanted.keys() - moving}
+    return staying | jax.tree.unflatten(structure, moved)
+
+
+def choose_shape(decoder: Decoder, weights: Weights, load: Load) -> Shape:
+    """For a decoder from `for_decoding`, before the weights are laid out."""
+    mesh, wanted = decoder.mesh, abstract_layout(decoder)
+    on_cpu = first_device(mesh).platform == "cpu"
+    paging, shards = _paging(load, on_cpu), math.prod(mesh.shape[axis] for axis in TOKENS)
+    each = _row_bytes(decoder.spec, mesh.shape, decoder.dtype.name, paging)
+    free = _free_bytes(mesh) - bytes_per_device([wanted[name] for name in _moving(weights, wanted)])
+    if each > free:
+        raise UserError(
+            f"The cache for a text of {load.longest_text:,} tokens takes {format_bytes(each)} a device, and "
+            f"{format_bytes(max(free, 0))} is free. Ask for fewer new tokens, or use more devices."
+        )
+    rows = _wanted_rows(load, mesh.shape)
+    while rows > shards and rows // shards * each > FREE_SHARE * free:
+        rows //= 2
+    # A text that passes LongRoPE's short length is prefilled again.
+    longest = max([load.longest_prompt, *(one + 1 for one in switches(decoder) if one < load.longest_text)])
+    refill = longest * rows // (4 * math.prod(mesh.shape[axis] for axis in ROWS))
+    halves = on_cpu and mesh.size == 1 and load.longest_text - load.longest_prompt >= CPU_LONG_ANSWER
+    width = _bucket(max(longest, min(refill, PACKED_TOKENS)))
+    return Shape(rows, paging, width, min(rows, CPU_HALVES_TO) if halves else rows)
+
+
+def generation_bytes(
+    spec: ModelSpec, mesh: Mapping[str, int], number_bytes: int, load: Load
+) -> tuple[int, int]:
+    """For the planner: a device's weights while it decodes, and its cache if memory doesn't limit the rows.
+
+    The weights are a copy, unless they are over COPY_BYTES or are stored in that very place and type.
+    """
+    sizes = decoding_sizes(spec, mesh, number_bytes)
+    weights = number_bytes * sum(info.size for info in spec.weights().values())
+    rows = _wanted_rows(load, sizes) // math.prod(sizes[axis] for axis in TOKENS)
+    each = _row_bytes(spec, sizes, "float32" if number_bytes == 4 else "bfloat16", _paging(load, False))
+    return weights * sizes["data"] // math.prod(sizes.values()), rows * each
+
+
+def switches(decoder: Decoder) -> list[int]:
+    """The lengths past which a text's positions are turned otherwise from its start."""
+    return sorted({kind.rope.short_length for kind in decoder.spec.layers if kind.rope.short_length})
+
+
+def _moving(weights: Weights, wanted: Weights) -> Weights:
+    def is_in_place(array: Any, like: Any) -> bool:
+        return array.dtype == like.dtype and array.sharding.is_equivalent_to(like.sharding, array.ndim)
+
+    return {
+        name: weights[name]
+        for name in wanted
+        if not jax.tree.all(jax.tree.map(is_in_place, weights[name], wanted[name]))
+    }
+
+
+def _renamed(array: jax.Array, like: Any) -> jax.Array:
+    """The same memory, as part of the other mesh."""
+    shards = [shard.data for shard in array.addressable_shards]
+    return jax.make_array_from_single_device_arrays(array.shape, like.sharding, shards)
+
+
+def _move(arrays: list, dtypes: tuple, shardings: tuple) -> list:
+    return jax.jit(_cast, static_argnums=1, out_shardings=list(shardings))(arrays, dtypes) if arrays else []
+
+
+def _cast(arrays: list, dtypes: tuple) -> list:
+    return [array.astype(dtype) for array, dtype in zip(arrays, dtypes, strict=True)]
+
+
+def _paging(load: Load, on_cpu: bool) -> Paging:
+    slots = _bucket(load.longest_text)
+    return Paging(slots, min(slots, CPU_PAGE if on_cpu else PAGE))
+
+
+def _wanted_rows(load: Load, mesh: Mapping[str, int]) -> int:
+    shards = math.prod(mesh[axis] for axis in TOKENS)
+    a_shard = _power_of_two(math.ceil(max(load.answers, FEWEST_ROWS) / shards))
+    return shards * min(a_shard, _power_of_two(math.ceil(MOST_ROWS / mesh["context"])))
+
+
+def _row_bytes(spec: ModelSpec, mesh: Mapping[str, int], dtype: str, paging: Paging) -> int:
+    """Of one text's state, on a device that has it."""
+    table = page_table(spec, dtype, paging)
+    return sum(
+        table.counts[key]
+        * math.prod(info.page_shape(paging.page))
+        * jnp.dtype(info.dtype).itemsize
+        // math.prod(mesh[axis] for axis in info.split(mesh) if axis)
+        for key, info in table.infos.items()
+    )
+
+
+def _free_bytes(mesh: Mesh) -> int:
+    """On the fullest device of any host, so that all choose the same shapes."""
+    if first_device(mesh).platform == "cpu":
+        free = psutil.virtual_memory().available // len(mesh.local_devices)
+    else:
+        stats = [device.memory_stats() for device in mesh.local_devices]
+        free = min(one["bytes_limit"] - one["bytes_in_use"] for one in stats)
+    return min(gather_from_hosts(free))
+
+
+def _power_of_two(size: int) -> int:
+    return 1 << (size - 1).bit_length()
+
+
+def _bucket(size: int) -> int:
+    """Rounded up, so that few programs are compiled: 64, 128, 256, 384, 512, 768, 1024, 1536, ..."""
+    above = max(64, _power_of_two(size))
+    return above * 3 // 4 if above >= 512 and size <= above * 3 // 4 else above

@@ -1,0 +1,108 @@
+"""What the devices run while generating. Each takes the state and gives it back, in the same memory."""
+
+from functools import partial
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from kithara_lite.inference.sampling import Sampling, next_tokens
+from kithara_lite.models.blocks.base import Context
+from kithara_lite.models.blocks.state import Packed, Paging, State
+from kithara_lite.models.decoder import Decoder
+from kithara_lite.models.network import Batch, Weights
+from kithara_lite.models.precision import matmul_precision
+from kithara_lite.parallel.sharding import replicated, shardings_of
+
+MOST_STEPS = 32  # in one call of `decode`
+
+
+class Rows(NamedTuple):
+    """Each is [rows]."""
+
+    lengths: Array  # of the text so far
+    wanted: Array  # how many more tokens it may take; 0 for an empty row
+    indices: Array  # these three name the next token, and so choose its random numbers
+    samples: Array
+    earlier: Array
+
+
+class Rules(NamedTuple):
+    is_stop: Array  # [vocab]
+    sampling: Sampling | None
+    seed: Array
+    step: Array
+
+
+def empty_state(decoder: Decoder, paging: Paging, rows: int) -> State:
+    places = shardings_of(decoder.abstract_state(rows, paging))
+    return jax.jit(_zeros, static_argnums=(0, 1, 2), out_shardings=places)(decoder, paging, rows)
+
+
+@partial(jax.jit, static_argnums=(0, 1), donate_argnums=3)
+def prefill(
+    decoder: Decoder, paging: Paging, weights: Weights, state: State, batch: Batch, packed: Packed
+) -> State:
+    """batch has tokens, positions and segments, with one packed row for each replica."""
+    context = Context(decoder.attention, batch["positions"], batch["segments"], paging=paging, packed=packed)
+    with matmul_precision(decoder.precision, decoder.mesh):
+        return _placed(decoder, paging, decoder.advance(weights, batch["tokens"], context, state))
+
+
+@partial(jax.jit, static_argnums=(0, 1), donate_argnums=3)
+def decode(
+    decoder: Decoder,
+    paging: Paging,
+    weights: Weights,
+    state: State,
+    rows: Rows,
+    rules: Rules,
+    steps: Array,
+    few: Array,
+) -> tuple[State, tuple[Array, Array, Array]]:
+    """Up to `steps` tokens for each row, until only `few` rows want more.
+
+    Gives the tokens and their log-probabilities, each [MOST_STEPS, rows], and how many each row has.
+    """
+    fold = jax.vmap(jax.random.fold_in)
+    root = jax.random.fold_in(jax.random.key(rules.seed), rules.step)
+    keys = fold(jax.vmap(partial(jax.random.fold_in, root))(rows.indices), rows.samples)
+
+    def goes_on(carry: tuple) -> Array:
+        number, *_, counts = carry
+        return (number < steps) & ((counts > number).sum() > few)
+
+    def add_token(carry: tuple) -> tuple:
+        number, state, tokens, log_probs, counts = carry
+        logits = decoder.next_logits(weights, state)
+        new, new_log_probs = next_tokens(logits, rules.sampling, fold(keys, rows.earlier + number))
+        counts = jnp.where(rules.is_stop[new], jnp.minimum(counts, number + 1), counts)
+        is_live = (counts > number + 1)[:, None]
+        positions = jnp.where(is_live, rows.lengths[:, None] + number, 0)
+        context = Context(decoder.attention, positions, is_live.astype(jnp.int32), paging=paging)
+        state = _placed(decoder, paging, decoder.advance(weights, new[:, None], context, state))
+        return number + 1, state, tokens.at[number].set(new), log_probs.at[number].set(new_log_probs), counts
+
+    nothing = (jnp.zeros((MOST_STEPS, len(keys)), dtype) for dtype in (jnp.int32, jnp.float32))
+    with matmul_precision(decoder.precision, decoder.mesh):
+        done, state, *new, counts = lax.while_loop(goes_on, add_token, (0, state, *nothing, rows.wanted))
+    results = lax.with_sharding_constraint((*new, jnp.minimum(counts, done)), replicated(decoder.mesh))
+    return _placed(decoder, paging, state), results
+
+
+@partial(jax.jit, static_argnums=(0, 1))
+def only_rows(decoder: Decoder, paging: Paging, state: State, rows: Array) -> State:
+    def taken(array: Array) -> Array:
+        return array[jnp.arange(len(array))[:, None], rows]  # `array[:, rows]` would transpose it first
+
+    return _placed(decoder, paging, jax.tree.map(taken, state))
+
+
+def _zeros(decoder: Decoder, paging: Paging, rows: int) -> State:
+    return jax.tree.map(lambda like: jnp.zeros(like.shape, like.dtype), decoder.abstract_state(rows, paging))
+
+
+def _placed(decoder: Decoder, paging: Paging, state: State) -> State:
+    rows = next(iter(state.values())).shape[1]
+    return lax.with_sharding_constraint(state, shardings_of(decoder.abstract_state(rows, paging)))

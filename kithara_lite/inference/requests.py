@@ -1,0 +1,50 @@
+"""What goes into the engine and what comes out. It is all token ids."""
+
+from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Literal, Self
+
+from kithara_lite.inference.sampling import Sampling
+
+
+@dataclass(frozen=True)
+class Request:
+    index: int  # with the sample's number, it chooses the answer's random numbers
+    prompt: Sequence[int]
+    limit: int  # of new tokens
+    samples: range = range(1)
+
+
+@dataclass(frozen=True)
+class Answer:
+    index: int
+    sample: int
+    token_ids: list[int]  # the stop token included
+    log_probs: list[float]  # at the sampling temperature, and before top-k and top-p
+    finish_reason: Literal["stop", "length"]
+
+
+@dataclass(frozen=True)
+class Decoding:
+    stop_ids: Collection[int] = ()
+    sampling: Sampling | None = None  # None is greedy
+    seed: int = 0
+    step: int = 0  # another step draws other random numbers
+    stops_after: Callable[[list[int]], bool] | None = None  # asked of an answer at each of its tokens
+
+
+@dataclass(frozen=True)
+class Load:
+    """What the engine must know of the requests before it sees them."""
+
+    answers: int
+    longest_prompt: int
+    longest_text: int  # a prompt and its limit together
+
+    @classmethod
+    def of(cls, requests: Iterable[Request]) -> Self:
+        answers = prompt = text = 0
+        for one in requests:
+            answers += len(one.samples)
+            prompt, text = max(prompt, len(one.prompt)), max(text, len(one.prompt) + one.limit)
+        return cls(answers, prompt, text)

@@ -1,0 +1,136 @@
+"""What blocks keep between tokens, and how a layer reads and writes its own part.
+
+Each kind of state is one array [pages, rows, ...] for the whole model, so layers that keep different amounts
+still share a scan. A row is one text's place. A layer has one page of a recurrent state, and of a state with
+a "slots" axis as many as its window needs. All writes are in place and on the row's own device.
+"""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.sharding import Mesh, PartitionSpec
+
+from kithara_lite.parallel.sharding import ACTIVATION_RULES, ROWS, TOKENS, Axes
+
+State = dict[str, Array]
+
+
+@dataclass(frozen=True)
+class StateInfo:
+    shape: tuple[int, ...]  # of one row of one page, with 1 for "slots"
+    axes: Axes
+    dtype: str
+    borrowed: bool = False  # it is that of the last layer before it that keeps such state for the same window
+
+    def page_shape(self, slots: int) -> tuple[int, ...]:
+        return tuple(
+            slots if axis == "slots" else size for size, axis in zip(self.shape, self.axes, strict=True)
+        )
+
+    def split(self, mesh_shape: Mapping[str, int]) -> tuple[str | None, ...]:
+        """The mesh axis that splits each of its axes."""
+        places = zip(self.shape, map(ACTIVATION_RULES.get, self.axes), strict=True)
+        return tuple(axis if axis and size % mesh_shape[axis] == 0 else None for size, axis in places)
+
+
+@dataclass(frozen=True)
+class Paging:
+    slots: int  # the longest text that a row holds
+    page: int  # slots a page
+
+    def reach(self, window: int | None) -> int:
+        return min(window or self.slots, self.slots)
+
+    def pages(self, info: StateInfo, window: int | None) -> int:
+        return math.ceil(self.reach(window) / self.page) if "slots" in info.axes else 1
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Packed:
+    """The prompts in a prefill's rows. Each array is [rows, prompts]; a prompt is there once a sample."""
+
+    ends: Array  # the column of its last token
+    lengths: Array  # 0 where there is none
+    places: Array  # its row of the state, among those of the replica that has this packed row
+
+
+@dataclass
+class LayerState:
+    arrays: State
+    infos: Mapping[str, StateInfo]
+    first_pages: Mapping[str, Any]
+    reach: Any  # how many positions this layer keeps
+    mesh: Mesh
+    packed: Packed | None  # in prefill
+
+    @property
+    def ends(self) -> Array:
+        """In prefill, [rows, prompts]: the column of each prompt's last token."""
+        assert self.packed
+        return self.packed.ends
+
+    def last(self, x: Array, count: int) -> Array:
+        """In prefill, [rows, seq, ...] -> [rows, prompts, count, ...], with zeros before a prompt's start."""
+        assert self.packed
+        back = jnp.arange(count)[::-1]
+        taken = jax.vmap(lambda row, columns: row[columns])(x, jnp.maximum(self.ends[..., None] - back, 0))
+        is_own = back < self.packed.lengths[..., None]
+        return jnp.where(jnp.expand_dims(is_own, range(3, taken.ndim)), taken, 0)
+
+    def __getitem__(self, key: str) -> Array:
+        """In decode, [rows, ...]."""
+        return self.arrays[key][self.first_pages[key]]
+
+    def write(self, key: str, value: Array) -> None:
+        """In decode, value is [rows, ...]. In prefill, [rows, prompts, ...]: each prompt's last state."""
+        array, value = self.arrays[key], value.astype(self.arrays[key].dtype)
+        if self.packed is None:
+            self.arrays[key] = lax.dynamic_update_index_in_dim(array, value, self.first_pages[key], 0)
+        else:
+            spec = PartitionSpec(ROWS, None, *self.split(key))
+            self.write_pages(key, value, spec, lambda length: 1, lambda row, prompt, *_: row[prompt])
+
+    def write_pages(
+        self,
+        key: str,
+        source: Array,
+        source_spec: PartitionSpec,
+        count: Callable[[Array], Any],
+        make: Callable[..., Array],
+    ) -> None:
+        """Give each prompt `count(length)` pages, each `make(source's row, prompt, end, length, page)`."""
+
+        def on_device(array: Array, source: Array, packed: Packed) -> Array:
+            def put_prompt(prompt: Array, array: Array) -> Array:
+                end, length = packed.ends[0, prompt], packed.lengths[0, prompt]
+                row = packed.places[0, prompt] - lax.axis_index("context") * array.shape[1]
+
+                def put_page(page: Array, array: Array) -> Array:
+                    value = make(source[0], prompt, end, length, page)
+                    start = (self.first_pages[key] + page, row, *[0] * value.ndim)
+                    return lax.dynamic_update_slice(array, value[None, None], start)
+
+                is_here = (length > 0) & (row >= 0) & (row < array.shape[1])
+                return lax.fori_loop(0, jnp.where(is_here, count(length), 0), put_page, array)
+
+            return lax.fori_loop(0, packed.ends.shape[1], put_prompt, array)
+
+        specs = (self.spec(key), source_spec, PartitionSpec(ROWS))
+        self.arrays[key] = self.on_devices(on_device, specs, specs[0])(self.arrays[key], source, self.packed)
+
+    def split(self, key: str) -> tuple[str | None, ...]:
+        return self.infos[key].split(self.mesh.shape)
+
+    def spec(self, key: str) -> PartitionSpec:
+        return PartitionSpec(None, TOKENS, *self.split(key))
+
+    def on_devices(
+        self, function: Callable[..., Array], ins: tuple, out: PartitionSpec
+    ) -> Callable[..., Array]:
+        return jax.shard_map(function, mesh=self.mesh, in_specs=ins, out_specs=out, check_vma=False)

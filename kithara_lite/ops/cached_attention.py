@@ -1,0 +1,54 @@
+"""One new token a row against a cache of [pages, rows, kv_heads, slots a page, size], on one device."""
+
+from functools import partial
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from kithara_lite.ops.blockwise_attention import MASKED
+
+_einsum = partial(jnp.einsum, preferred_element_type=jnp.float32)
+
+
+def page_of_prompt(x: Array, end: Array, length: Array, page: Array, slots: int, reach: Array) -> Array:
+    """A packed row [kv_heads, seq, size] -> a page [kv_heads, slots, size] of the prompt ending at `end`."""
+    age = (length - 1 - page * slots - jnp.arange(slots)) % reach
+    return x[:, end - jnp.minimum(age, length - 1)]
+
+
+def with_token(cache: Array, new: Array, positions: Array, first_page: Array, reach: Array) -> Array:
+    """new is [rows, kv_heads, size], and positions [rows]."""
+    rows, heads = jnp.indices(new.shape[:2])  # with every leading axis indexed, XLA transposes nothing
+    page, slot = jnp.divmod(positions[:, None] % reach, cache.shape[3])
+    return cache.at[first_page + page, rows, heads, slot].set(
+        new, unique_indices=True, mode="promise_in_bounds"
+    )
+
+
+def attend_to_pages(
+    q: Array,
+    keys: Array,
+    values: Array,
+    filled: Array,
+    sinks: Array | None,
+    first_page: Array,
+    cap: float | None,
+) -> Array:
+    """q is [rows, kv_heads, group, size]. A row sees its first `filled` slots. No later page is read."""
+    slots = keys.shape[3]
+
+    def add_page(page: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        out, row_max, row_sum = carry
+        scores = _einsum("rhgd,rhsd->rhgs", q, keys[first_page + page])
+        scores = scores if cap is None else cap * jnp.tanh(scores / cap)
+        scores = jnp.where(page * slots + jnp.arange(slots) < filled[:, None, None, None], scores, MASKED)
+        new_max = jnp.maximum(row_max, scores.max(-1, keepdims=True))
+        weights, decay = jnp.exp(scores - new_max), jnp.exp(row_max - new_max)
+        out = out * decay + _einsum("rhgs,rhsd->rhgd", weights.astype(q.dtype), values[first_page + page])
+        return out, new_max, row_sum * decay + weights.sum(-1, keepdims=True)
+
+    zeros = jnp.zeros((*q.shape[:-1], 1), jnp.float32)
+    start = (zeros + MASKED, zeros) if sinks is None else (zeros + sinks[..., None], zeros + 1)
+    pages = -(-filled.max() // slots)
+    out, _, row_sum = lax.fori_loop(0, pages, add_page, (jnp.zeros(q.shape, jnp.float32), *start))
+    return (out / row_sum).astype(q.dtype)
