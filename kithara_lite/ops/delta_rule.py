@@ -21,6 +21,7 @@ from kithara_lite.parallel.sharding import ROWS, padded
 CHUNK, TPU_CHUNK = 64, 128  # a TPU would pad a smaller chunk's matrices to 128 columns
 FORGOTTEN = -1e4  # a log-decay whose exponential is exactly 0, and whose products are finite
 
+_KEEP_INVERSE = jax.checkpoint_policies.save_only_these_names("inverse")
 _product = partial(jnp.matmul, preferred_element_type=jnp.float32)
 
 
@@ -76,29 +77,27 @@ def delta_rule(tokens: DeltaInputs, mesh: Mesh, ends: Array | None = None) -> tu
 def _one_head(size: int, tokens: DeltaInputs, ends: Array | None) -> tuple[Array, Array | None]:
     """One value head of one row. The backward pass has only each chunk's first memory and its inverse."""
 
-    @partial(
-        jax.checkpoint, prevent_cse=False, policy=jax.checkpoint_policies.save_only_these_names("inverse")
-    )
-    def advance(memory: Array, chunk: DeltaInputs) -> tuple[Array, tuple[Array, Array]]:
-        out, after = _one_chunk(memory, chunk)
-        return after, (out, memory)
+    @partial(jax.checkpoint, prevent_cse=False, policy=_KEEP_INVERSE)
+    def advance(memory: Array, chunk: DeltaInputs) -> tuple[Array, tuple[Array, tuple]]:
+        q, k = (x.astype(chunk.v.dtype) for x in _normalised(chunk.q, chunk.k))
+        out, changes = _one_chunk(memory, chunk._replace(q=q, k=k))
+        update = (memory, k, chunk.log_decay, changes)
+        return _updated(*update), (out, update)
 
     def memory_after(end: Array) -> Array:
-        chunk = jax.tree.map(lambda x: x[end // size], chunks)
+        memory, k, log_decay, changes = (x[end // size] for x in updates)
         counts = np.arange(size) <= end % size
-        chunk = chunk._replace(log_decay=chunk.log_decay * counts, beta=chunk.beta * counts)
-        return _one_chunk(before[end // size], chunk)[1]
+        return _updated(memory, k, log_decay * counts, changes * counts[:, None])
 
     chunks = jax.tree.map(lambda x: x.reshape(-1, size, *x.shape[1:]), tokens)
     empty = jnp.zeros((tokens.k.shape[-1], tokens.v.shape[-1]), jnp.float32)
-    _, (out, before) = lax.scan(advance, empty, chunks)
+    _, (out, updates) = lax.scan(advance, empty, chunks)
     return out.reshape(tokens.v.shape), None if ends is None else jax.vmap(memory_after)(ends)
 
 
 def _one_chunk(memory: Array, chunk: DeltaInputs) -> tuple[Array, Array]:
-    """-> the outputs [chunk, value size], and the memory after them."""
-    v, beta, dtype = chunk.v, chunk.beta[:, None], chunk.v.dtype
-    q, k = (x.astype(dtype) for x in _normalised(chunk.q, chunk.k))
+    """-> each token's output, and the change that it writes under its key. Both are [chunk, value size]."""
+    q, k, v, beta, dtype = chunk.q, chunk.k, chunk.v, chunk.beta[:, None], chunk.v.dtype
     fine = lax.Precision.HIGHEST if dtype == jnp.float32 else lax.Precision.HIGH
     # What is left at token i of token j's change, and of the memory. Each exponent is summed for itself: the
     # difference of two running sums would lose a small decay that comes after a large one.
@@ -115,8 +114,13 @@ def _one_chunk(memory: Array, chunk: DeltaInputs) -> tuple[Array, Array]:
 
     scores = (left * _product(q, k.T)).astype(dtype)
     out = memory_left * _product(q, narrow_memory) + _product(scores, changes.astype(dtype))
-    added = _product(k.T, (left[-1][:, None] * changes).astype(dtype))
-    return out.astype(dtype), memory_left[-1] * memory + added
+    return out.astype(dtype), changes
+
+
+def _updated(memory: Array, k: Array, log_decay: Array, changes: Array) -> Array:
+    """The memory after a chunk."""
+    left = jnp.exp((np.tri(len(k), k=-1, dtype=np.float32) * log_decay[:, None]).sum(0))
+    return jnp.exp(log_decay.sum()) * memory + _product(k.T, (left[:, None] * changes).astype(k.dtype))
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(1,))
