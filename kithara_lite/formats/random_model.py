@@ -13,6 +13,7 @@ from kithara_lite.errors import UserError
 from kithara_lite.formats.checkpoint import checkpoint_shapes
 from kithara_lite.formats.tensors import write_shards
 from kithara_lite.locations import CACHE_ADVICE, cache_folder
+from kithara_lite.models.blocks.basic import RMSNorm
 from kithara_lite.models.families import spec_from_config
 
 # Ids 0 to 4. The 256 bytes follow them.
@@ -52,11 +53,13 @@ def write_random_model(
     """
     folder, spec, random = Path(folder), spec_from_config(config), np.random.default_rng(seed)
     shapes = checkpoint_shapes(spec)
+    offsets = {f".{norm.site.path}weight": norm.offset for norm in spec.blocks(RMSNorm)}
 
     def draw(name: str) -> np.ndarray:
         values = random.standard_normal(shapes[name], np.float32)
         values *= gain * values.shape[-1] ** -0.5 if values.ndim > 1 else jitter
-        return values + (1 - spec.norm.offset) if values.ndim == 1 and name.endswith(".weight") else values
+        offset = next((one for end, one in offsets.items() if name.endswith(end)), spec.norm.offset)
+        return values + (1 - offset) if values.ndim == 1 and name.endswith(".weight") else values
 
     folder.mkdir(parents=True, exist_ok=True)
     write_shards(folder, shapes, dtype, map(draw, shapes))

@@ -3,6 +3,7 @@
 import zlib
 from collections import Counter
 from collections.abc import Mapping
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -21,9 +22,11 @@ class Linear(Block):
     axes: tuple[str | None, str | None]  # of W: outputs, inputs
     has_bias: bool = False
     gathers_late: bool = False
+    is_exact: bool = False  # never quantized
 
     def build(self, width: int) -> None:
-        self.weight = self.declare("weight", (self.outputs, width), self.axes, gathers_late=self.gathers_late)
+        flags: dict[str, Any] = {"gathers_late": self.gathers_late, "is_exact": self.is_exact}
+        self.weight = self.declare("weight", (self.outputs, width), self.axes, **flags)
         self.bias = self.declare("bias", (self.outputs,), self.axes[:1]) if self.has_bias else None
         self.target, lora = self.site.path.split(".")[-2], self.site.lora
         self.lora = lora if lora and self.target in lora.targets else None

@@ -95,9 +95,13 @@ def attention(settings: Settings, bias_key: str | None = "attention_bias", **swi
     return SelfAttention(heads, kv_heads, size, **usual | switches)
 
 
+def activation(settings: Settings, key: str = "hidden_act") -> str:
+    return _ACTIVATIONS[settings.choice(key, _ACTIVATIONS)]
+
+
 def mlp(settings: Settings, activation_key: str = "hidden_act", **switches: Any) -> GatedMlp:
-    activation = _ACTIVATIONS[settings.choice(activation_key, _ACTIVATIONS)]
-    return GatedMlp(switches.pop("size", None) or settings.count("intermediate_size"), activation, **switches)
+    size = switches.pop("size", None) or settings.count("intermediate_size")
+    return GatedMlp(size, activation(settings, activation_key), **switches)
 
 
 def sparse_mlp(
@@ -109,8 +113,7 @@ def sparse_mlp(
 ) -> SparseMlp:
     count = settings.count(count_key, most=65536, least=2)
     top = settings.count("num_experts_per_tok", most=count)
-    activation = _ACTIVATIONS[settings.choice("hidden_act", _ACTIVATIONS)]
-    experts = Experts(count, top, settings.count(size_key), activation)
+    experts = Experts(count, top, settings.count(size_key), activation(settings))
     return SparseMlp(Router(count, top, normalised), experts, **switches)
 
 
