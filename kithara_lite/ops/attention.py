@@ -91,7 +91,7 @@ class Attention:
         if self.kernel == "cudnn":
             return 2  # it takes a mask only at even lengths
         reach = (window or length) if self.long_examples else 0
-        return self.block or block_size(length, size * q.dtype.itemsize, reach, device.device_kind)
+        return self.block or block_size(length, size, q.dtype.itemsize, reach, device.device_kind)
 
     def checked(self, head_size: int, dtype: np.dtype, has_sinks: bool = False) -> "Attention":
         """This, if it agrees with the XLA path on a small input, gradients too. Else the XLA path."""

@@ -16,11 +16,13 @@ class Table(NamedTuple):
     visits: Array  # whether to compute with it
 
 
-def block_size(length: int, head_bytes: int, reach: float, device_kind: str = "") -> int:
+def block_size(length: int, head_size: int, number_bytes: int, reach: float, device_kind: str = "") -> int:
     """For tokens that typically see back `reach` positions at most. Large blocks keep the matrix unit busy,
     but must fit in vector memory."""
-    roomy = head_bytes <= 256 and device_kind != "TPU v4"
+    roomy = head_size * number_bytes <= 256 and device_kind != "TPU v4"
     largest = 1024 if roomy and min(reach, length) >= LONG_EXAMPLE else 512
+    if head_size > 256:  # at 512 by 512, the backward kernel's arrays come to about 14 of its 16 MiB
+        largest = 256
     return math.gcd(largest, math.ceil(length / 128) * 128)
 
 

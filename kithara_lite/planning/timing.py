@@ -104,8 +104,8 @@ def _keys_visited(job: Job, layer: Layer, window: int | None, tpu: Slice) -> flo
     sizes = [block.head_size for block in layer.blocks if isinstance(block, SelfAttention)]
     length, typical = job.row_length, job.typical_example or job.seq_len
     window = min(window or length, job.longest_example or job.seq_len)
-    reach, head_bytes = window if typical >= LONG_EXAMPLE else 0, max(sizes, default=0) * job.number_bytes
-    block = block_size(length, head_bytes, reach, tpu.chip.device_kinds[0])
+    reach = window if typical >= LONG_EXAMPLE else 0
+    block = block_size(length, max(sizes, default=0), job.number_bytes, reach, tpu.chip.device_kinds[0])
     return min(most_visits(length, block, window) * block**2 / length, block + typical / 2)
 
 

@@ -29,6 +29,7 @@ CHECKS: dict[str, Check] = {
     "splash, head 64: sinks": partial(
         attention, kernel="splash", size=64, length=1024, window=128, has_sinks=True
     ),
+    "splash, head 512: segments": partial(attention, kernel="splash", size=512, length=768),
     "splash: skipped blocks": partial(skipped_blocks, length=2048),
     "cuDNN, head 128: segments": partial(attention, kernel="cudnn", size=128, length=2048),
     "cuDNN, head 64: window": partial(attention, kernel="cudnn", size=64, length=1024, window=200),
