@@ -31,9 +31,10 @@ class SelfAttention(Block):
     has_sinks: bool = False  # each head has one more score in its softmax, which is learned
     # (gain, span): queries are also multiplied by 1 + gain * log(1 + position // span).
     query_growth: tuple[float, int] | None = None
+    gated: bool = False  # after each head's queries, q_proj makes a sigmoid gate for that head's output
 
     def build(self, width: int) -> None:
-        sizes = {"q": self.heads, "k": self.kv_heads, "v": self.kv_heads}
+        sizes = {"q": self.heads * (1 + self.gated), "k": self.kv_heads, "v": self.kv_heads}
         sizes = {name: heads * self.head_size for name, heads in sizes.items()}
         if norm := self.qk_norm and replace(self.qk_norm, axis=None):
             widths = {name: sizes[name] if self.norm_spans_heads else self.head_size for name in "qk"}
@@ -43,7 +44,8 @@ class SelfAttention(Block):
             self.add_part(f"{name}_proj", Linear(size, ("heads", "hidden"), self.qkv_bias), width)
             for name, size in ({"qkv": sum(sizes.values())} if self.fused else sizes).items()
         ]
-        self.o = self.add_part("o_proj", Linear(width, ("hidden", "heads"), self.output_bias), sizes["q"])
+        output = Linear(width, ("hidden", "heads"), self.output_bias)
+        self.o = self.add_part("o_proj", output, self.heads * self.head_size)
         self.sinks = self.declare("sinks", (self.heads,), ("heads",), "float32") if self.has_sinks else None
         self.cache = self.add_part("cache", KvCache(self.kv_heads, self.head_size), width)
 
@@ -55,20 +57,24 @@ class SelfAttention(Block):
         q, k, v = (split_heads(one, self.head_size, by_tiles) for one in parts)
         if self.qk_norm:  # the norm's gradient needs its input, so that is the thing to keep
             q, k, v = checkpoint_name((q, k, v), "qkv")
+        if self.gated:
+            q, gate = jnp.unstack(q.reshape(len(q), self.heads, 2, *q.shape[2:]), axis=2)
         q = self._normed(self.q_norm, q) if self.qk_norm else q
         q = _rotated(q, self._for_queries(context), self.query_scale)
         k = _rotated(self._normed(self.k_norm, k) if self.qk_norm else k, context)
         if not self.qk_norm:
             q, k, v = checkpoint_name((q, k, v), "qkv")
-        mixed = join_heads(self._attend(q, k, v, context), by_tiles)
-        return self.o(mixed, context=context)
+        mixed = self._attend(q, k, v, context)
+        if self.gated:
+            mixed = (mixed * jax.nn.sigmoid(gate.astype(jnp.float32))).astype(x.dtype)
+        return self.o(join_heads(mixed, by_tiles), context=context)
 
     def flops(self, keys: float) -> float:
         return super().flops(keys) + 12 * self.heads * self.head_size * keys
 
     def kept(self, tensor: int, lanes: int) -> Counter[str]:
         heads = self.heads // tensor
-        all_heads = heads + 2 * self.kv_heads // math.gcd(self.kv_heads, tensor)
+        all_heads = heads * (1 + self.gated) + 2 * self.kv_heads // math.gcd(self.kv_heads, tensor)
         padded = math.ceil(self.head_size / lanes) * lanes
         own = Counter(attention=heads * padded, qkv=all_heads * padded, logsumexp=heads * lanes)
         return super().kept(tensor, lanes) + own + Counter(working=2 * all_heads * self.head_size)
