@@ -91,6 +91,9 @@ class TrainConfig(ObjectiveKeys):
     """Rows an update, over all devices. Accumulation follows from it. `auto` chooses it from the data, and
     shortens the rows of small data, so that there are enough updates. Default: a row for each device,
     or `per_device_batch_size` rows."""
+    router_loss: Literal["auto"] | Annotated[float, Field(ge=0)] = "auto"
+    """The weight of the loss that balances a router's experts; 0 turns it off. `auto` is the model's own
+    `router_aux_loss_coef`. It is logged apart, and is in neither `loss` nor `eval_loss`."""
     steps_per_dispatch: Literal["auto"] | PositiveInt = "auto"
     """Updates that the device makes for each call from the host. It never changes the result."""
     eval_every: PositiveInt | None = None

@@ -120,8 +120,8 @@ def _sent(x: Array, weights: Array, picks: Array, places: Array) -> tuple[Array,
 def _moved(x: Array, sources: Array, inverse: Array) -> Array:
     """Row i is the sum of x's rows `sources[i]`, where one past the end is zero. `inverse[j]` lists the rows
     that x's row j is in, so that the gradient is a gather too: TPUs scatter slowly."""
-    rows = x.at[sources.T].get(mode="fill", fill_value=0)
-    return rows[0] if len(rows) == 1 else rows.sum(0, dtype=jnp.float32).astype(x.dtype)
+    first, *rest = (x.at[column].get(mode="fill", fill_value=0) for column in jnp.unstack(sources, axis=1))
+    return sum(rest, first.astype(jnp.float32)).astype(x.dtype) if rest else first
 
 
 _moved.defvjp(

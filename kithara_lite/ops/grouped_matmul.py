@@ -20,6 +20,7 @@ LANES = 128
 _BLOCK_BYTES = (
     2 * 2**20
 )  # of a matrix. With the rows, the result and second buffers, within 16 MiB of scratch
+_einsum = partial(jnp.einsum, preferred_element_type=jnp.float32)
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,7 @@ class Kernel:
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(3, 4))
+@partial(jax.jit, static_argnums=(3, 4))  # traced once for each shape
 def grouped_matmul(x: Array, matrices: Array, sizes: Array, transposed: bool, kernel: Kernel) -> Array:
     """x [rows, inputs] and matrices [groups, outputs, inputs], or [groups, inputs, outputs] if `transposed`
     -> [rows, outputs]. The first `sizes[0]` rows take the first matrix, and so on.
@@ -44,6 +46,7 @@ def grouped_matmul(x: Array, matrices: Array, sizes: Array, transposed: bool, ke
     return sequential_vmap(partial(product, transposed))(x, matrices, sizes)
 
 
+@partial(jax.jit, static_argnums=(0, 1))
 def _backward(transposed: bool, kernel: Kernel, kept: tuple[Array, ...], d_out: Array) -> tuple:
     x, matrices, sizes = kept
     outer = partial(_megablox_outer, kernel.interpret) if kernel.name == "megablox" else _looped_outer
@@ -91,12 +94,12 @@ def _block(size: int, most: int) -> int:
 def _looped(transposed: bool, x: Array, matrices: Array, sizes: Array) -> Array:
     def one(out: Array, group: Array, start: Array, is_own: Array) -> Array:
         rows, before = (lax.dynamic_slice_in_dim(whole, start, len(is_own)) for whole in (x, out))
-        result = jnp.einsum("ri,io->ro" if transposed else "ri,oi->ro", rows, matrices[group])
+        result = _einsum("ri,io->ro" if transposed else "ri,oi->ro", rows, matrices[group])
         return lax.dynamic_update_slice_in_dim(out, jnp.where(is_own, result, before), start, 0)
 
-    return _over_tiles(
-        one, jnp.zeros((len(x), matrices.shape[2 if transposed else 1]), x.dtype), sizes, len(x)
-    )
+    # In float32: a CPU would convert all of a 16-bit result at every turn.
+    zeros = jnp.zeros((len(x), matrices.shape[2 if transposed else 1]), jnp.float32)
+    return _over_tiles(one, zeros, sizes, len(x)).astype(x.dtype)
 
 
 def _looped_outer(left: Array, right: Array, sizes: Array) -> Array:
@@ -104,9 +107,7 @@ def _looped_outer(left: Array, right: Array, sizes: Array) -> Array:
 
     def one(out: Array, group: Array, start: Array, is_own: Array) -> Array:
         tiles = (lax.dynamic_slice_in_dim(whole, start, len(is_own)) for whole in (left, right))
-        result = jnp.einsum(
-            "rm,rn->mn", *(jnp.where(is_own, tile, 0) for tile in tiles), preferred_element_type=jnp.float32
-        )
+        result = _einsum("rm,rn->mn", *(jnp.where(is_own, tile, 0) for tile in tiles))
         return lax.dynamic_update_index_in_dim(out, out[group] + result, group, 0)
 
     zeros = jnp.zeros((len(sizes), left.shape[1], right.shape[1]), jnp.float32)

@@ -15,6 +15,7 @@ from kithara_lite.errors import UserError
 from kithara_lite.parallel.sharding import row_shards
 from kithara_lite.planning.dispatch import steps_per_dispatch
 from kithara_lite.planning.fitting import fastest_layout
+from kithara_lite.training.balancing import router_weight
 from kithara_lite.training.keras_optimizer import as_optax
 from kithara_lite.training.objective import Objective
 from kithara_lite.training.optimizers import build_optimizer, resolve_optimizer
@@ -102,6 +103,7 @@ class RunSpec:
             is_ours and self.optimizer.offload,
             settings.compiler_options,
             settings.max_skipped_updates,
+            router_weight(settings.router_loss, rows.network),
         )
 
     def identity(self, notes: Mapping[str, Any], keeps_best: bool) -> dict[str, Any]:
@@ -110,12 +112,14 @@ class RunSpec:
         The keys are a stored format, in which an absent one equals None.
         """
         optimizer = self.optimizer if isinstance(self.optimizer, OptimizerConfig) else ()
+        balance = router_weight(self.settings.router_loss, self.model._network)
         identity = {
             **self.model._identity(),
             "data": self.train.dataset.fingerprint,
             "data order": [self.train.shuffle, self.train.seed],
             "train.batch_size": self.rows,
             "train.seed": self.settings.seed,
+            **({} if balance is None else {"train.router_loss": balance}),
             **self.objective.identity(),
             **{f"optimizer.{key}": value for key, value in optimizer if key != "offload"},
         }

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, ClassVar, Self
 
 import jax.numpy as jnp
@@ -29,9 +29,13 @@ class Forward:
     frozen: Weights  # from `Objective.frozen_weights`
     frozen_models: Mapping[str, Trainable]
     dropout_keys: Array | None = None
+    predictions: list[Predictions] = field(default_factory=list)  # of each call, for the router's loss
 
     def __call__(self, batch: Batch) -> Predictions:
-        return self.network.predict(self.frozen["own"] | self.trained, batch, self.dropout_keys)
+        self.predictions.append(
+            self.network.predict(self.frozen["own"] | self.trained, batch, self.dropout_keys)
+        )
+        return self.predictions[-1]
 
     def without_adapter(self, batch: Batch) -> Predictions:
         if (network := self.network.without_adapter()) is None:
@@ -141,5 +145,5 @@ def means(objective: Objective, sums: Mapping[str, Any], counts: Mapping[str, An
 
 _LOGGED_BY_THE_RUN = {
     "step", "tokens", "seconds", "grad_norm", "learning_rate", "loss_scale", "made", "skipped",
-    "skipped_in_a_row",
+    "skipped_in_a_row", "router_loss", "expert_load",
 }  # fmt: skip

@@ -15,6 +15,7 @@ from kithara_lite.models.network import Batch, Network, Weights
 from kithara_lite.models.precision import matmul_precision
 from kithara_lite.parallel.replicas import on_each_replica
 from kithara_lite.parallel.sharding import replicated, shardings_of
+from kithara_lite.training import balancing
 from kithara_lite.training.batch_shape import BatchShape
 from kithara_lite.training.objective import (
     Forward,
@@ -43,6 +44,7 @@ class TrainStep:
     offload_optimizer: bool = False
     compiler_options: Mapping[str, Any] = field(default_factory=dict)
     max_skipped: int = 20  # after so many skipped updates in a row, the state stays as it is
+    router_loss: float | None = None  # its weight, for a model with experts
 
     def update(
         self, state: TrainState, frozen: Weights, batch: Batch, is_trial: Array
@@ -53,6 +55,8 @@ class TrainStep:
         counts = {name: jnp.maximum(count, 1) for name, count in self.objective.counts(batch).items()}
         gradients, sums = self._gradients(state, frozen, batch, scale, counts)
         logged = means(self.objective, sums, counts)
+        if self.router_loss is not None:
+            logged |= balancing.router_metrics(sums, _real_tokens(batch))
         if scales_loss:
             gradients = optax.tree.scale(1 / scale, gradients)
         grad_norm = optax.tree.norm(gradients)
@@ -122,7 +126,12 @@ class TrainStep:
         def loss(weights: Weights, micro_batch: Batch, keys: Array) -> tuple[Array, Sums]:
             model = Forward(network, weights, frozen, self.objective.frozen_models, keys)
             sums = checked_sums(self.objective, model, micro_batch)
-            return scale * means(self.objective, sums, counts)["loss"], sums
+            total = means(self.objective, sums, counts)["loss"]
+            if self.router_loss is not None:
+                sums |= balancing.router_sums(model.predictions[0])
+            if self.router_loss:
+                total += self.router_loss * sums[balancing.LOSS] / _real_tokens(batch)
+            return scale * total, sums
 
         def of_rows(micro_batch: Batch, keys: Array) -> tuple[Weights, Sums]:
             gradients, sums = jax.grad(loss, has_aux=True)(state.weights, micro_batch, keys)
@@ -184,6 +193,10 @@ class TrainStep:
         with matmul_precision(self.network.precision, mesh):
             frozen = abstract_frozen_weights(self.objective, self.network)
             return program.lower(self.abstract_state, frozen, self.shape.abstract(), steps)
+
+
+def _real_tokens(batch: Batch) -> Array:
+    return jnp.maximum(jnp.count_nonzero(batch["segments"]), 1)
 
 
 def _take(batch: Batch, index: Array | int) -> Batch:
