@@ -128,7 +128,8 @@ class ModelSpec:
                     f"{place}: {name} takes no adapter. List the tokens to learn in lora.train_tokens."
                 )
             if name not in known:
-                raise UserError(f"{place}: there is no layer {name}. {suggest(name, known)}")
+                hint = f" Its experts are {' and '.join(dict.fromkeys(of_experts))}." if of_experts else ""
+                raise UserError(f"{place}: there is no layer {name}. {suggest(name, known)}{hint}")
         return known if asked == "all-linear" else stored.in_target_order(asked)
 
 

@@ -80,7 +80,7 @@ def _exchanged(
     starts = jnp.cumsum(sizes) - sizes
     trade = partial(lax.all_to_all, axis_name=owners, split_axis=0, concat_axis=0, tiled=True)
 
-    def one_round(first: Array | int) -> Array:
+    def one_round(first: Array) -> Array:
         rank, ranks = places - starts[owner] - first, first + jnp.arange(room)
         slots = jnp.where(
             (owner < devices) & (rank >= 0) & (rank < room), owner * room + rank, devices * room
@@ -92,7 +92,7 @@ def _exchanged(
         return _moved(trade(results), slots, held[:, None] // top)
 
     if room == most:
-        return one_round(0)
+        return jax.checkpoint(one_round)(jnp.int32(0))  # half of its buffers are empty, so none is kept
     longest = lax.pmax(sizes.max(), (*TOKENS, "tensor"))  # every device takes the same branch
 
     @jax.checkpoint  # or the gradient would keep every round's buffers

@@ -14,7 +14,7 @@ from kithara_lite.models.spec import LoraSpec, ModelSpec
 from kithara_lite.planning.hardware import CHIPS, LANES, SUBLANES, Chip, Slice, slices_of
 from kithara_lite.planning.job import Job
 from kithara_lite.planning.layout import choose_layout
-from kithara_lite.planning.memory import AUTO_LEVELS, estimate, fits
+from kithara_lite.planning.memory import AUTO_LEVELS, estimate, experts_of, fits
 
 GPU_GIGABYTES = (11, 16, 24, 40, 80)
 _GPU_COUNTS = tuple(2**power for power in range(11))
@@ -72,6 +72,15 @@ def kithara_slice(parameters: float, lora: bool, chip: Chip) -> Slice | None:
 
 def parameter_count(spec: ModelSpec) -> int:
     return sum(info.size for info in spec.weights().values())
+
+
+def active_parameter_count(spec: ModelSpec) -> int:
+    """Without the matrices of the experts that a token doesn't pick."""
+    return parameter_count(spec) - sum(
+        len(numbers) * experts.active // experts.top * (experts.count - experts.top)
+        for layer, numbers in spec.stacks().values()
+        for experts in experts_of(layer)
+    )
 
 
 def changes_that_fit(job: Job, capacity: int, known_peak: int = 0) -> list[Change]:

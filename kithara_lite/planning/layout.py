@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from kithara_lite.models.blocks.attention import SelfAttention
+from kithara_lite.models.blocks.experts import Experts
 from kithara_lite.planning.hardware import Slice
 from kithara_lite.planning.job import Job
 from kithara_lite.planning.memory import AUTO_SHARE, estimate, with_remat_chosen
@@ -61,9 +62,11 @@ def _meshes(job: Job, is_tight: bool) -> Iterator[Job]:
     # A row is split where it doesn't fit whole, or where devices would otherwise stand idle.
     has_idle = (job.rows or job.devices) < job.devices
     most = heads if is_tight else min(heads, job.row_length // _LEAST_SPLIT) if has_idle else 1
-    for context, copies in itertools.product(divisors, divisors):
-        if context <= max(most, 1) and devices % (context * copies) == 0:
-            sizes = {"data": copies * job.slices, "fsdp": devices // context // copies, "context": context}
+    experts = math.gcd(*(block.count for block in job.spec.blocks(Experts))) or 1
+    for context, copies, owners in itertools.product(divisors, divisors, divisors):
+        fsdp, left = divmod(devices, context * copies * owners)
+        if context <= max(most, 1) and not left and experts % owners == 0:
+            sizes = {"data": copies * job.slices, "fsdp": fsdp, "expert": owners, "context": context}
             yield replace(job, mesh={**job.mesh, **sizes})
 
 

@@ -6,12 +6,14 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 from kithara_lite.models.blocks.base import WeightInfo
+from kithara_lite.models.blocks.experts import Experts
 from kithara_lite.models.blocks.layer import Layer
 from kithara_lite.models.remat import KEPT
+from kithara_lite.ops.dispatch import SLACK
 from kithara_lite.ops.embedding import goes_by_columns
 from kithara_lite.ops.loss import chunk_size, has_large_chunks
 from kithara_lite.ops.quantization import BLOCK_ROWS
-from kithara_lite.parallel.sharding import TOKENS, partition
+from kithara_lite.parallel.sharding import TOKENS, expert_owners, partition
 from kithara_lite.planning.hardware import LANES
 from kithara_lite.planning.job import Job
 
@@ -92,12 +94,17 @@ def numbers_held(job: Job, weights: Iterable[WeightInfo]) -> int:
 def frozen_bytes(job: Job, info: WeightInfo) -> float:
     if not (job.quantize and info.is_layer_matrix):
         return job.number_bytes
-    return (1 if job.quantize == "int8" else 0.5) + 2 / math.gcd(info.shape[1], BLOCK_ROWS)
+    return (1 if job.quantize == "int8" else 0.5) + 2 / math.gcd(info.shape[-2], BLOCK_ROWS)
 
 
 def _activations(job: Job, layer: Layer) -> Counter[str]:
     """`layer.kept`, in bytes."""
-    numbers = layer.kept(job.mesh["tensor"], LANES if job.platform == "tpu" else 1)
+    tensor, lanes = job.mesh["tensor"], LANES if job.platform == "tpu" else 1
+    numbers = layer.kept(tensor, lanes)
+    for experts in experts_of(layer):
+        if owners(job, experts.count) > 1:  # an exchange keeps nothing, and has larger buffers and two more
+            own, traded = experts.kept(tensor, lanes), 2 * experts.top * experts.width // tensor
+            numbers = numbers - own + Counter(working=SLACK * (own["working"] + traded))
     token_bytes = job.positions_per_device * job.number_bytes
     return Counter({name: count * token_bytes for name, count in numbers.items()})
 
@@ -117,7 +124,23 @@ def _kept(job: Job, layer: Layer) -> float:
 def gathered_bytes(job: Job, layer: Layer) -> float:
     """A layer's own matrices, whole and in the type that they are used in."""
     matrices = [info for info in layer.site.weights.values() if len(info.shape) > 1 and not info.in_adapter]
-    return sum(info.size for info in matrices) * job.number_bytes / job.mesh["tensor"]
+    return sum(size_in_use(job, info) for info in matrices) * job.number_bytes
+
+
+def size_in_use(job: Job, info: WeightInfo) -> float:
+    """How many of a weight's numbers a device has once it is gathered."""
+    if "experts" in info.axes:
+        return info.size / owners(job, info.shape[info.axes.index("experts")])
+    return info.size / job.mesh["tensor"]
+
+
+def experts_of(layer: Layer) -> list[Experts]:
+    return [block for block in layer.walk() if isinstance(block, Experts)]
+
+
+def owners(job: Job, experts: int) -> int:
+    """How many devices hold different ones of this many experts."""
+    return math.prod(job.mesh[axis] for axis in expert_owners(experts, job.mesh))
 
 
 def _table_shard(job: Job) -> tuple[int, int]:

@@ -56,8 +56,10 @@ def plan(
     quote = Quote.of(job, tpu, workload, prices)
 
     parameters = advice.parameter_count(job.spec)
+    active = advice.active_parameter_count(job.spec)
+    used = f" ({active:,} for a token)" if active < parameters else ""
     method = f"LoRA of rank {job.lora.rank}" if job.lora else "full fine-tune"
-    say(f"{config.model.name}: {parameters:,} parameters, {method}", style="bold")
+    say(f"{config.model.name}: {parameters:,} parameters{used}, {method}", style="bold")
     say(f"On {tpu} ({tpu.name}), {job.rows} row(s) of {job.row_length:,} tokens an update.")
     say(f"Layout{' (mesh: auto)' * job.chooses_mesh}: {describe_layout(quote.job)}. Memory a device:")
     result: dict[str, Any] = {"chips": tpu.chips, "devices": tpu.devices, "hosts": tpu.hosts}

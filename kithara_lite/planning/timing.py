@@ -8,10 +8,14 @@ from collections import defaultdict
 from dataclasses import dataclass
 
 from kithara_lite.models.blocks.attention import SelfAttention
+from kithara_lite.models.blocks.base import WeightInfo
 from kithara_lite.models.blocks.basic import Linear
+from kithara_lite.models.blocks.experts import Experts
 from kithara_lite.models.blocks.layer import Layer
 from kithara_lite.models.remat import KEPT
 from kithara_lite.ops.block_tables import LONG_EXAMPLE, block_size, most_visits
+from kithara_lite.ops.dispatch import SLACK
+from kithara_lite.ops.grouped_matmul import tile_rows
 from kithara_lite.parallel.sharding import GATHERED
 from kithara_lite.planning import memory
 from kithara_lite.planning.hardware import Slice
@@ -70,13 +74,22 @@ def least_seconds(job: Job, tpu: Slice) -> dict[str, float]:
     for layer, members in spec.stacks(job.lora).values():
         sizes, linears = layer.kept(tensor, 1), [one for one in layer.walk() if isinstance(one, Linear)]
         forward = sum(2 * math.prod(one.weight.shape) for one in linears)
-        again = _recomputed_flops(layer, kept)
+        forward += sum(2 * experts.active for experts in memory.experts_of(layer))
+        again = _recomputed_flops(job, layer, kept)
         flops["products"] += len(members) * (layer.flops(0) + again + job.reference_passes * forward)
         passes = 1 + (again / forward + job.reference_passes) / 3  # a forward pass is a third of the whole
         numbers["activations"] += len(members) * passes * sizes["working"]
         numbers["adapter"] += (
             len(members) * passes * sum(sum(one.weight.shape) for one in linears if one.lora)
         )
+        for experts in memory.experts_of(layer):
+            flops["products"] += len(members) * passes * experts.flops(0) * _tile_waste(job, experts)
+            ends = sum(sum(experts.sizes[name]) for name in experts.adapted)
+            numbers["adapter"] += len(members) * passes * experts.top * ends / tensor
+            if memory.owners(job, experts.count) > 1:
+                numbers["activations"] += (
+                    len(members) * passes * (SLACK - 1) * experts.kept(tensor, 1)["working"]
+                )
         numbers["stacked"] += 0 if job.is_unrolled else len(members) * sum(sizes[name] for name in kept)
         weights += len(members) * memory.gathered_bytes(job, layer) * job.micro_batches
         kernels = _KERNEL_PRODUCTS + (("attention" not in kept) + job.reference_passes) / 3
@@ -109,11 +122,21 @@ def _keys_visited(job: Job, layer: Layer, window: int | None, tpu: Slice) -> flo
     return min(most_visits(length, block, window) * block**2 / length, block + typical / 2)
 
 
-def _recomputed_flops(layer: Layer, kept: tuple[str, ...]) -> float:
+def _tile_waste(job: Job, experts: Experts) -> float:
+    """Each expert's rows end inside a tile, which is computed whole. As a share of its rows."""
+    rows = job.positions_per_device * experts.top / job.mesh["tensor"]
+    held = experts.count // memory.owners(job, experts.count)
+    return tile_rows(int(rows), held) * held / rows
+
+
+def _recomputed_flops(job: Job, layer: Layer, kept: tuple[str, ...]) -> float:
     """Of a token: the products whose results the backward pass needs, and which were not kept."""
     sizes = layer.kept(1, 1)
     widening = layer.width * sum(sizes[name] for name in ("qkv", "gate", "up") if name not in kept)
     needed = [] if "residual" in kept else layer.blocks[: sizes["residual"] // layer.width]
+    for experts in memory.experts_of(layer):
+        if "up" in kept and memory.owners(job, experts.count) > 1:  # an exchange keeps nothing
+            widening += layer.width * experts.kept(1, 1)["up"]
     linears = [one for block in needed for one in block.walk() if isinstance(one, Linear)]
     return 2 * (widening + sum(math.prod(one.weight.shape) for one in linears if one.axes[0] == "hidden"))
 
@@ -122,11 +145,16 @@ def _bytes_received(job: Job) -> tuple[float, float]:
     """By one device in an update, within its slice: for the layers' weights, and for all else."""
     spec, mesh, tensor = job.spec, job.mesh, job.mesh["tensor"]
     sharers, tokens = math.prod(mesh[axis] for axis in GATHERED), job.positions_per_device
+
+    def received(info: WeightInfo) -> float:
+        among = sharers // mesh["expert"] if "experts" in info.axes else sharers
+        return memory.size_in_use(job, info) * _ring(among)
+
     matrices = [info for info in spec.weights().values() if info.is_layer_matrix]
-    stored = sum(info.size * memory.frozen_bytes(job, info) for info in matrices) / tensor
-    trained = _trained(job) * job.number_bytes / tensor if job.lora else stored
+    stored = sum(received(info) * memory.frozen_bytes(job, info) for info in matrices)
+    trained = sum(map(received, spec.weights(job.lora).values())) * job.number_bytes if job.lora else stored
     # Weights come for the forward pass and again for the backward pass, and their gradients go back.
-    gathers = ((2 + job.reference_passes) * stored + (3 if job.lora else 1) * trained) * _ring(sharers)
+    gathers = (2 + job.reference_passes) * stored + (3 if job.lora else 1) * trained
 
     # Every sharer's hidden states visit the embedding and the head, and their gradients return in float32.
     visits = 2 * (1 + job.trains_tables) + job.head_share * (6 + 2 * (job.pairs + job.reference_passes))
@@ -137,6 +165,14 @@ def _bytes_received(job: Job) -> tuple[float, float]:
         summed = 2 * _ring(tensor) * len(layer.branches) * layer.width
         traded = _ring(mesh["context"]) * (sizes["qkv"] + sizes["attention"])
         others += len(members) * passes * tokens * job.number_bytes * (summed + traded)
+        for experts in memory.experts_of(layer):
+            # Picks go out and back, out again to be recomputed, and so do their gradients. On a torus they
+            # cross more links the more devices there are.
+            devices, trips = memory.owners(job, experts.count), 5 + 2 * job.reference_passes
+            sent = (
+                SLACK * experts.top * layer.width / tensor * _ring(devices) * max(math.sqrt(devices) / 2, 1)
+            )
+            others += len(members) * trips * tokens * job.number_bytes * sent
     replicas = 2 * _ring(mesh["data"] // job.slices) * 4 * _trained(job) / sharers / tensor  # once an update
     return job.micro_batches * gathers, job.micro_batches * others + replicas
 

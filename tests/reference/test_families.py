@@ -1,6 +1,7 @@
 """Each family against live transformers and PEFT, at a length past its window."""
 
 import json
+import math
 
 import jax
 import numpy as np
@@ -139,23 +140,28 @@ def test_rope_scalings_match_at_full_size(scaling):
 
 
 @pytest.mark.parametrize("family", TINY_CONFIGS)
-def test_peft_and_transformers_give_our_loss_after_training_on_a_mesh(family, tmp_path):
+def test_peft_and_transformers_give_our_loss_after_training(family, tmp_path):
     base, rows = tiny_model(tmp_path / "base", family), tmp_path / "rows.jsonl"
     rows.write_text("".join(json.dumps(row) + "\n" for row in ROWS))
     lora = {"rank": 4, "alpha": 12, "rslora": family == "mistral"}
     has_experts = bool(spec_from_config(TINY_CONFIGS[family]).blocks(Experts))
     lora["targets"] = "all-linear" if family in ("llama", "phi3") or has_experts else ["k_proj", "down_proj"]
+    # Every family's gradients are held on a mesh above. One device compiles sooner.
+    mesh = {"llama": {"data": 2, "fsdp": 2, "tensor": 2}, "granitemoe": {"expert": 2}}.get(
+        family, {"fsdp": 1}
+    )
     config = {
         "model": {"name": str(base), "precision": "float32", "remat": "none"},
         "lora": lora | {"train_tokens": ["<eos>", "<bos>"] if family in ("llama", "gemma2") else []},
         "data": {"train": str(rows), "eval": str(rows), "seq_len": 40},
-        "train": {"steps": 3, "compiler_options": {"xla_backend_optimization_level": 0}},  # compiles sooner
+        "train": {"steps": 3, "batch_size": 4, "per_device_batch_size": 1 if family == "llama" else 4},
         "optimizer": {"learning_rate": 1e-2},
-        "mesh": {"data": 2, "fsdp": 2, "tensor": 2},
+        "mesh": mesh,
         "report": {"samples": 0},
         "output_dir": str(tmp_path / "run"),
     }
-    trainer = Trainer.from_config(config)
+    with on_devices(math.prod(mesh.values())):
+        trainer = Trainer.from_config(config)
     ours = trainer.train().eval_loss
     trainer.model.save_in_hf_format(tmp_path / "merged", "float32")
 

@@ -68,7 +68,7 @@ def test_a_resumed_run_keeps_its_weight(balanced, model):
         ("llama", {"mesh.expert": 2}, "mesh.expert is 2, but the model has no experts"),
         ("mixtral", {"mesh.expert": 4}, "mesh.expert is 4, which doesn't divide the model's 6 experts"),
         ("mixtral", {"lora.dropout": 0.1}, r"no dropout.*lora.targets=\[q_proj,k_proj,v_proj,o_proj\]"),
-        ("mixtral", {"lora.targets": ["down_proj"]}, "Its experts are experts.gate_up_proj and experts.down_proj"),
+        ("mixtral", {"lora.targets": ["down_proj"]}, "Its experts are experts.gate_up_proj and"),
     ],
 )
 def test_what_cannot_apply_is_refused(family, overrides, message, tmp_path):

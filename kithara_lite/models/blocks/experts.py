@@ -135,8 +135,13 @@ class Experts(Block):
         gate = jnp.minimum(gate, limit)
         return gate * jax.nn.sigmoid(slope * gate) * (jnp.clip(up, -limit, limit) + 1)
 
+    @property
+    def active(self) -> int:
+        """How many of the matrices' numbers a token uses."""
+        return self.top * 3 * self.size * self.width
+
     def flops(self, keys: float) -> float:
-        return 2 * (2 if self.site.lora else 3) * self.top * 3 * self.size * self.width
+        return 2 * (2 if self.site.lora else 3) * self.active
 
     def kept(self, tensor: int, lanes: int) -> Counter[str]:
         picks, rank = -(-self.top // tensor), self.site.lora.rank if self.site.lora else 0
