@@ -10,9 +10,10 @@ import numpy as np
 from kithara_lite.errors import UserError
 from kithara_lite.formats.folders import Folder
 from kithara_lite.formats.layout import Layout
+from kithara_lite.formats.packed import unpacked
 from kithara_lite.formats.tensors import INDEX, SINGLE_FILE, StoredTensor, check_tensors, read_headers
 from kithara_lite.models.blocks.base import WeightInfo
-from kithara_lite.models.families import family_of, unused_tensors, wrapper_of
+from kithara_lite.models.families import family_of, quantization_of, unused_tensors, wrapper_of
 from kithara_lite.models.spec import EMBEDDING, HEAD, ModelSpec
 
 _PICKLES = (".bin", ".pt", ".pth", ".ckpt", ".pkl")
@@ -45,7 +46,7 @@ def open_checkpoint(folder: Folder, spec: ModelSpec, config: dict[str, Any]) -> 
         for tensor in header.values():
             _add(stored, tensor.name, tensor)
     checkpoint = Checkpoint({}, {}, {})
-    for tensor in stored.values():
+    for tensor in unpacked(stored, quantization_of(config)).values():
         name = wrapper.text_name(tensor.name) if wrapper else tensor.name
         if name is None:
             checkpoint.towers[tensor.name] = tensor

@@ -24,6 +24,8 @@ _MODEL_TYPES = (
     "mixtral",
     "qwen3_moe",
     "granitemoe",
+    "gpt_oss",
+    "ministral3",
 )
 FAMILIES: dict[str, Family] = {name: import_module(f"{__name__}.{name}").FAMILY for name in _MODEL_TYPES}
 
@@ -50,9 +52,10 @@ def spec_from_config(config: dict[str, Any]) -> ModelSpec:
     spec = family.read(settings)
     if settings.get("is_causal") not in (None, True):
         settings.refuse("is_causal", "the decoder is causal")
-    if settings.get("quantization_config"):
+    quantization = settings.mapping("quantization_config")
+    if quantization and (method := quantization.get("quant_method")) not in ("mxfp4", "fp8"):
         raise UserError(
-            "quantization_config is set, and quantized checkpoints can't be read. "
+            f"quantization_config has the method {method!r:.40}, and only mxfp4 and fp8 can be read. "
             "Give the unquantized model, and set model.quantize to hold it in 8 or 4 bits."
         )
     for key in settings.unread(_BOOKKEEPING + family.leftovers):
@@ -80,6 +83,10 @@ def family_of(config: dict[str, Any]) -> Family:
     return _family_and_settings(config)[0]
 
 
+def quantization_of(config: dict[str, Any]) -> dict[str, Any]:
+    return _family_and_settings(config)[1].mapping("quantization_config")
+
+
 def unused_tensors(config: dict[str, Any]) -> tuple[str, ...]:
     family, settings = _family_and_settings(config)
     return family.unused(settings)
@@ -90,6 +97,7 @@ def portable_config(config: dict[str, Any]) -> dict[str, Any]:
     family, settings = _family_and_settings(config)
     portable = _text_config(config) | family.exported(settings)
     portable.pop("auto_map", None)  # it names files of code, which no export has
+    portable.pop("quantization_config", None)  # no export is quantized
     tied = settings.flag("tie_word_embeddings")
     return portable | {"architectures": [family.architecture], "tie_word_embeddings": tied}
 
