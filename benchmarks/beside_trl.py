@@ -2,9 +2,10 @@
 
     python benchmarks/beside_trl.py gsm8k train.jsonl [--full]     # speed and peak memory
     python benchmarks/beside_trl.py banking77 train.csv test.csv   # time and exact match
+    python benchmarks/beside_trl.py experts train.jsonl            # speed on Granite 3.1 1B-A400M
 
-Both train SmolLM2-135M, with no gradient checkpointing in TRL; in float32 on the CPU and bfloat16 on a GPU.
-Run nothing else meanwhile.
+The first two train SmolLM2-135M. All have no gradient checkpointing in TRL; in float32 on the CPU and
+bfloat16 on a GPU. Run nothing else meanwhile.
 """
 
 import argparse
@@ -21,9 +22,14 @@ from pathlib import Path
 from throughput import steady_rate
 
 MODEL = "HuggingFaceTB/SmolLM2-135M"
+EXPERTS_MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 LORA = {"rank": 16, "alpha": 32}
 LENGTH = 512
 WARM_UP = 1
+TRL_BATCHES = {
+    "padded": {"per_device_train_batch_size": 4},
+    "packed": {"per_device_train_batch_size": 2, "packing": True},
+}
 
 
 def write_rows(path, rows):
@@ -59,7 +65,7 @@ def ours(folder, rows, lora, overrides, test_rows=None):
     return figures
 
 
-def trl(folder, rows, lora, settings, test_rows=None):
+def trl(folder, rows, lora, settings, test_rows=None, name=MODEL, targets=None):
     start = time.perf_counter()
     import datasets
     import peft
@@ -87,11 +93,10 @@ def trl(folder, rows, lora, settings, test_rows=None):
         disable_tqdm=True,
         **settings,
     )
-    adapter = peft.LoraConfig(
-        r=LORA["rank"], lora_alpha=LORA["alpha"], target_modules="all-linear", task_type="CAUSAL_LM"
-    )
+    targets = targets or {"target_modules": "all-linear"}
+    adapter = peft.LoraConfig(r=LORA["rank"], lora_alpha=LORA["alpha"], task_type="CAUSAL_LM", **targets)
     trainer = trl.SFTTrainer(
-        transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32),
+        transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32),
         args=arguments,
         train_dataset=datasets.Dataset.from_list(rows),
         peft_config=adapter if lora else None,
@@ -141,19 +146,39 @@ def measure(name, function, *arguments):
     return figures
 
 
+def read_gsm8k(path):
+    records = map(json.loads, Path(path).read_text().splitlines())
+    return [{"prompt": record["question"], "completion": "\n" + record["answer"]} for record in records]
+
+
 def gsm8k(args):
-    records = map(json.loads, Path(args.train).read_text().splitlines())
-    rows = [{"prompt": record["question"], "completion": "\n" + record["answer"]} for record in records]
-    lora, steps = not args.full, {"max_steps": args.steps}
+    rows, lora, steps = read_gsm8k(args.train), not args.full, {"max_steps": args.steps}
     mine = measure(
         "kithara_lite", ours, rows, lora, {"train.steps": args.steps, "train.per_device_batch_size": 2}
     )
-    for name, settings in {
-        "TRL, padded": {"per_device_train_batch_size": 4},
-        "TRL, packed": {"per_device_train_batch_size": 2, "packing": True},
-    }.items():
-        theirs = measure(name, trl, rows, lora, steps | settings)
-        print(f"Speed over {name}: {mine['tokens_per_second'] / theirs['tokens_per_second']:.2f}x")
+    for name, settings in TRL_BATCHES.items():
+        theirs = measure(f"TRL, {name}", trl, rows, lora, steps | settings)
+        print(f"Speed over TRL, {name}: {mine['tokens_per_second'] / theirs['tokens_per_second']:.2f}x")
+
+
+def experts(args):
+    """The same adapter on both sides, and no router loss. PEFT's `all-linear` would skip the experts."""
+    rows, modules = read_gsm8k(args.train)[:400], ["q_proj", "k_proj", "v_proj", "o_proj"]
+    parameters = [] if args.attention_only else ["experts.gate_up_proj", "experts.down_proj"]
+    overrides = {
+        "model.name": args.model,
+        "lora.targets": modules + parameters,
+        "data.chat": False,
+        "train": {"steps": args.steps, "per_device_batch_size": 2, "router_loss": 0},
+    }
+    mine = measure("kithara_lite", ours, rows, True, overrides)
+    targets = {"target_modules": modules, "target_parameters": parameters or None}
+    settings = {"max_steps": args.steps, "router_aux_loss_coef": 0.0}
+    for name in args.trl:
+        theirs = measure(
+            f"TRL, {name}", trl, rows, True, settings | TRL_BATCHES[name], None, args.model, targets
+        )
+        print(f"Speed over TRL, {name}: {mine['tokens_per_second'] / theirs['tokens_per_second']:.2f}x")
 
 
 def banking77(args):
@@ -191,6 +216,13 @@ def main():
     speed.add_argument("--full", action="store_true", help="a full fine-tune instead of LoRA")
     speed.add_argument("--steps", type=int, default=6)
     speed.set_defaults(job=gsm8k)
+    sparse = jobs.add_parser("experts")
+    sparse.add_argument("train")
+    sparse.add_argument("--model", default=EXPERTS_MODEL)
+    sparse.add_argument("--steps", type=int, default=3)
+    sparse.add_argument("--attention-only", action="store_true", help="no adapter on the experts")
+    sparse.add_argument("--trl", nargs="*", choices=TRL_BATCHES, default=list(TRL_BATCHES))
+    sparse.set_defaults(job=experts)
     intents = jobs.add_parser("banking77")
     intents.add_argument("train")
     intents.add_argument("test")

@@ -86,6 +86,26 @@ def cross_entropy(
     return [losses, d_logits @ table, d_logits.T @ hidden]
 
 
+def grouped(x: ndarray, matrices: ndarray, d_out: ndarray, groups: ndarray) -> list[ndarray]:
+    """x [n, inputs] and each row's group; matrices [groups, outputs, inputs] -> the product, d_x and
+    d_matrices. A row of no group gives zeros."""
+    out, d_x, d_matrices = (np.zeros_like(one) for one in (d_out, x, matrices))
+    for group, matrix in enumerate(matrices):
+        own = groups == group
+        out[own], d_x[own], d_matrices[group] = x[own] @ matrix.T, d_out[own] @ matrix, d_out[own].T @ x[own]
+    return [out, d_x, d_matrices]
+
+
+def mixture(
+    x: ndarray, matrices: ndarray, d_out: ndarray, weights: ndarray, chosen: ndarray
+) -> list[ndarray]:
+    """x [..., width] times its `chosen` [..., top] matrices, summed by `weights` -> that, and gradients."""
+    rows, d_rows = (np.repeat(one.reshape(-1, x.shape[-1]), chosen.shape[-1], axis=0) for one in (x, d_out))
+    out, d_x, d_matrices = grouped(rows * weights.reshape(-1, 1), matrices, d_rows, chosen.ravel())
+    summed = [one.reshape(*chosen.shape, -1).sum(-2) for one in (out, d_x * weights.reshape(-1, 1))]
+    return [*summed, d_matrices, (d_x * rows).sum(-1).reshape(chosen.shape)]
+
+
 def rounded(matrix: ndarray, scheme: str) -> ndarray:
     """[rows, columns] as int8 or nf4 holds it: each 64 numbers of a column share a bfloat16 scale."""
     levels = np.arange(-127, 128) if scheme == "int8" else _normal_float_levels()

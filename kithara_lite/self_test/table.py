@@ -9,6 +9,7 @@ import jax
 from kithara_lite.config.schema import DistributedConfig
 from kithara_lite.console import say
 from kithara_lite.parallel.startup import start_runtime
+from kithara_lite.self_test.experts import exchange, grouped_product
 from kithara_lite.self_test.kernels import (
     attention,
     chunked_delta_rule,
@@ -42,11 +43,15 @@ CHECKS: dict[str, Check] = {
     "chunked loss: sparse, cap": partial(chunked_loss, positions=4000, sparse=True, cap=5.0),
     "int8 product": partial(quantized_product, scheme="int8"),
     "nf4 product": partial(quantized_product, scheme="nf4"),
+    "megablox: an expert": partial(grouped_product, kernel="megablox", inputs=2880, outputs=768),
+    "megablox: rank 16": partial(grouped_product, kernel="megablox", inputs=2048, outputs=16),
+    "grouped matmul by a loop": partial(grouped_product, kernel="loop", inputs=256, outputs=384),
     "updates on one device": one_device,
     "mesh: data": partial(mesh_axis, axis="data"),
     "mesh: fsdp": partial(mesh_axis, axis="fsdp"),
     "mesh: tensor": partial(mesh_axis, axis="tensor"),
     "mesh: context": partial(mesh_axis, axis="context"),
+    "mesh: expert": exchange,
     "save and restore": save_and_restore,
 }
 _SETTINGS = ("JAX_PLATFORMS", "XLA_FLAGS", "LIBTPU_INIT_ARGS")
