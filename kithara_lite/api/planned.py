@@ -13,12 +13,15 @@ from kithara_lite.config.schema import Config
 from kithara_lite.console import say
 from kithara_lite.data.datasets import Dataset
 from kithara_lite.data.shapes import Task
+from kithara_lite.formats.adapter_choice import lora_from_config
 from kithara_lite.models.decoder import Decoder
 from kithara_lite.objectives import objective_from_config
 from kithara_lite.parallel.mesh import build_mesh
 from kithara_lite.planning.compiler import Verdict, compile_for
 from kithara_lite.planning.hardware import Slice
+from kithara_lite.planning.published import spec_for_planning
 from kithara_lite.planning.workload import Workload, read_data
+from kithara_lite.training.frozen import NO_ADAPTER, frozen_config
 from kithara_lite.training.step import TrainStep
 
 
@@ -33,7 +36,8 @@ def planned_step(config: Config, workload: Workload, devices: Sequence[Any]) -> 
         config, train, held_out = read_data(config)
     else:
         train, held_out = _WholeRows(objective_from_config(config.train).data, config.data.seq_len), None
-        config = config.model_copy(update={"train": config.train.model_copy(update={"batch_size": job.rows})})
+        rows = job.round.prompts if job.round else job.rows
+        config = config.model_copy(update={"train": config.train.model_copy(update={"batch_size": rows})})
     trainer = Trainer(**spec_arguments(config, model, train, held_out))
     return trainer._run.request.resolved({}).build_step()
 
@@ -45,6 +49,11 @@ class _Unloaded(Model):
 
     def _is_as_pretrained(self) -> bool:
         return not self._config.model.adapter
+
+    def _another(self, **named: Any) -> Model:
+        config, spec = spec_for_planning(frozen_config(self._config, **named))
+        lora = lora_from_config(config, spec) or NO_ADAPTER
+        return _Unloaded(config, Decoder.from_config(config.model, spec, lora, self._network.mesh))
 
     def _accept(self, dataset: Dataset, for_training: bool) -> None:
         """`Job` has counted the token rows that the config names."""

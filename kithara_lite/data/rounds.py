@@ -72,7 +72,7 @@ class RoundLoader(Dataloader):
             held_out,
             answering.prompts_of(loader.batch_size),
         )
-        if not held_out and answering.prompts and loader.batch_size not in (None, self.batch_size):
+        if not held_out and answering.prompts and loader.batch_size not in (None, "auto", self.batch_size):
             warn(f"The batch size isn't used, as an update has {self.batch_size} prompts. Remove it.")
 
     def plan(self, rows_per_step: int, max_examples: int | None = None) -> "RoundPlan":

@@ -20,11 +20,11 @@ from kithara_lite.parallel.mesh import build_mesh, first_device
 from kithara_lite.parallel.sharding import bytes_per_device
 from kithara_lite.planning.advice import change_lines, changes_that_fit
 from kithara_lite.planning.hardware import chip_for_device_kind, slice_count, slice_of
-from kithara_lite.planning.job import Job
+from kithara_lite.planning.job import Frozen, Job
 from kithara_lite.planning.layout import choose_layout
 from kithara_lite.planning.memory import AUTO_LEVELS, estimate, with_remat_chosen
 from kithara_lite.planning.timing import step_time
-from kithara_lite.training.objective import abstract_frozen_weights
+from kithara_lite.training.frozen import StartingModel
 from kithara_lite.training.step import TrainStep
 
 _CGROUPS = Path("/sys/fs/cgroup")
@@ -79,6 +79,11 @@ def planned_seconds(step: TrainStep, plan: BatchPlan) -> float | None:
     if not isinstance(decoder, Decoder) or tpu is None:
         return None
     return step_time(_job_of(step, decoder).with_data(plan), tpu).seconds
+
+
+def passes_beside(step: TrainStep) -> float:
+    """The forward passes beside the trained one, in passes of the trained model."""
+    return _job_of(step, step.network).passes_beside if isinstance(step.network, Decoder) else 0
 
 
 def compile_to_fit(step: TrainStep) -> tuple[TrainStep, jax.stages.Compiled]:
@@ -174,6 +179,10 @@ def _advice(job: Job, capacity: int, needed: int) -> str:
 def _job_of(step: TrainStep, decoder: Decoder) -> Job:
     state, shape, pairs = step.abstract_state, step.shape, step.objective.data == "preference"
     state_bytes = sum(array.size * array.dtype.itemsize for array in jax.tree.leaves(state.optimizer))
+    held = step.objective.frozen_models.values()
+    others = [one for one in held if not isinstance(one, StartingModel)]
+    decoders = [one._network for one in others if isinstance(one._network, Decoder)]
+    custom = [one._abstract_weights() for one in others if not isinstance(one._network, Decoder)]
     return Job(
         spec=decoder.spec,
         lora=decoder.lora,
@@ -190,7 +199,9 @@ def _job_of(step: TrainStep, decoder: Decoder) -> Job:
         rows_per_device=shape.rows_per_device,
         seq_len=shape.row_length // (2 if pairs else 1),
         pairs=pairs,
-        second_model_bytes=bytes_per_device(abstract_frozen_weights(step.objective, decoder)["others"]),
+        others=tuple(Frozen(one.spec, one.lora, one.quantize) for one in decoders),
+        keeps_start=len(others) < len(held),
+        second_model_bytes=bytes_per_device(custom),
         reference_passes=step.objective.reference_passes,
         slices=slice_count(list(decoder.mesh.devices.flat)),
     )

@@ -3,17 +3,30 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any, cast
+from functools import cached_property
+from typing import Any, NamedTuple, cast
 
 from kithara_lite.config.schema import Config, MeshConfig, OptimizerConfig
 from kithara_lite.data.dataloader import BatchPlan
+from kithara_lite.data.rounds import RoundPlan, RoundSize
+from kithara_lite.formats.adapter_choice import lora_from_config
 from kithara_lite.models.remat import unrolls
 from kithara_lite.models.spec import LoraSpec, ModelSpec
 from kithara_lite.objectives import objective_from_config
 from kithara_lite.parallel.mesh import mesh_shape
 from kithara_lite.parallel.sharding import ROWS
+from kithara_lite.planning.published import spec_for_planning
+from kithara_lite.training.frozen import NO_ADAPTER, StartingModel, frozen_config
 
 _SMALLEST_FACTORED = 128  # optax's Adafactor keeps a whole moment for a narrower matrix
+
+
+class Frozen(NamedTuple):
+    """A second model, by the fields of a Job that it has its own values for."""
+
+    spec: ModelSpec
+    lora: LoraSpec | None
+    quantize: str | None
 
 
 @dataclass(frozen=True)
@@ -33,6 +46,13 @@ class _AtStart:
     def _is_as_pretrained(self) -> bool:
         return not self.config.model.adapter
 
+    def _as_decoder(self, method: str) -> "_AtStart":
+        return self
+
+    def _another(self, **named: Any) -> Frozen:
+        config, spec = spec_for_planning(frozen_config(self.config, **named))
+        return Frozen(spec, lora_from_config(config, spec) or NO_ADAPTER, config.model.quantize)
+
 
 @dataclass(frozen=True)
 class Job:
@@ -51,7 +71,10 @@ class Job:
     rows_per_device: int
     seq_len: int
     pairs: bool  # a row holds a chosen and a rejected answer, each up to seq_len
-    second_model_bytes: int = 0  # on one device, of the models that the objective holds
+    others: tuple[Frozen, ...] = ()  # the other decoders that the objective holds
+    keeps_start: bool = False  # a copy of the trained weights, as they began
+    second_model_bytes: int = 0  # on one device, of any other kind of model
+    round: RoundSize | None = None  # where the model writes the answers that it trains on
     reference_passes: int = 0  # forward passes that an update makes beside the trained one
     longest_example: int | None = None
     typical_example: float | None = None
@@ -69,7 +92,9 @@ class Job:
         named = config.lora.train_tokens if config.lora and config.lora.train_tokens != "auto" else []
         if lora and not lora.token_ids:  # with no tokenizer, only their number is known
             lora = replace(lora, token_ids=tuple(range(len({*model.new_tokens, *named}))))
-        return cls(
+        objective = objective.for_run(cast(Any, _AtStart(config, lora)), {})
+        held = objective.frozen_models.values()
+        job = cls(
             spec=spec,
             lora=lora,
             mesh=mesh_shape(MeshConfig(), 1),
@@ -85,9 +110,17 @@ class Job:
             rows_per_device=train.rows_at_once,
             seq_len=config.data.seq_len,
             pairs=objective.data == "preference",
-            reference_passes=objective.for_run(cast(Any, _AtStart(config, lora)), {}).reference_passes,
-            chooses_mesh=config.mesh == "auto",
+            reference_passes=objective.reference_passes,
+            others=tuple(one for one in held if isinstance(one, Frozen)),
+            keeps_start=any(isinstance(one, StartingModel) for one in held),
+            chooses_mesh=config.mesh == "auto" and not held,
             chooses_micro_batch=train.per_device_batch_size == "auto",
+        )
+        if not (answering := objective.answering):
+            return job
+        prompts, longest = answering.prompts_of(train.batch_size), job.seq_len - answering.max_new_tokens
+        return job.with_round(
+            RoundSize(answering, prompts, max(longest, 1), job.seq_len, config.data.packing)
         )
 
     def on(self, mesh: MeshConfig, devices: int, platform: str = "tpu", slices: int = 1) -> "Job":
@@ -101,7 +134,24 @@ class Job:
 
     def with_data(self, plan: BatchPlan) -> "Job":
         job = replace(self, longest_example=plan.longest_example, typical_example=plan.typical_example)
+        job = job.with_round(plan.size) if isinstance(plan, RoundPlan) else job
         return replace(job, head_share=plan.trained_share)
+
+    def with_round(self, size: RoundSize) -> "Job":
+        return replace(self, round=size, rows=size.rows, seq_len=size.row_length)
+
+    @property
+    def other_jobs(self) -> list["Job"]:
+        """Each other decoder, on the same rows and mesh."""
+        return [replace(self, **one._asdict()) for one in self.others]
+
+    @cached_property
+    def passes_beside(self) -> float:
+        """`reference_passes`, with another decoder's counted by its size."""
+        if not self.others:
+            return self.reference_passes
+        own, *others = (sum(x.size for x in one.spec.weights().values()) for one in (self, *self.others))
+        return self.reference_passes + sum(size / own - 1 for size in others)
 
     @property
     def devices(self) -> int:

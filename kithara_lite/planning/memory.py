@@ -5,6 +5,8 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
+from kithara_lite.inference.layout import COPY_BYTES, generation_bytes
+from kithara_lite.inference.requests import Load
 from kithara_lite.models.blocks.base import WeightInfo
 from kithara_lite.models.blocks.experts import Experts
 from kithara_lite.models.blocks.layer import Layer
@@ -21,6 +23,7 @@ from kithara_lite.planning.job import Job
 AUTO_LEVELS = ("full", "attention", "qkv", "residual", "gate", "matmuls")
 # How full `auto` lets a device get. A GPU's allocator fragments, and a host has other things to hold.
 AUTO_SHARE = {"tpu": 0.95, "gpu": 0.8, "cpu": 0.5}
+_ROOMY_CACHE = 4 * 2**30  # a device's. The engine answers in turns if it has to, so no more is set aside
 
 
 @dataclass(frozen=True)
@@ -32,6 +35,7 @@ class Memory:
     optimizer: int
     activations: int
     loss: int
+    generation: int  # the cache and a copy of the weights, between steps
     peak: int
 
 
@@ -39,8 +43,9 @@ def estimate(job: Job) -> Memory:
     """`auto` counts as `full`: see `with_remat_chosen`."""
     base, trained = job.spec.weights(), job.spec.weights(job.lora)
     gradients = 4 * numbers_held(job, trained.values())
-    frozen = sum(numbers_held(job, [info]) * frozen_bytes(job, info) for info in base.values() if job.lora)
-    weights = frozen + job.second_model_bytes + gradients  # a trained weight is as large as its gradient
+    frozen = sum(map(_frozen_weights, (job, *job.other_jobs))) + job.second_model_bytes
+    frozen += gradients * (1 if job.lora else job.number_bytes / 4) if job.keeps_start else 0
+    weights = frozen + gradients  # a trained weight is as large as its gradient
     optimizer = job.optimizer_bytes * gradients / 4
     running_sum = gradients if job.accumulates else 0
 
@@ -62,11 +67,39 @@ def estimate(job: Job) -> Memory:
         kept += sum(numbers_held(job, [info]) * frozen_bytes(job, info) for info in matrices)
         in_layers = max(kept + working, 2 * gradients)
     in_micro_batch = max(kept + loss, in_layers, gradients + _embedding(job))
+    for other in job.other_jobs:  # it runs first, and its last hidden states wait for the loss
+        layers = [layer for layer, _ in other.spec.stacks(other.lora).values()]
+        forward = max(_activations(other, one)["working"] + gathered_bytes(other, one) for one in layers)
+        loss += job.positions_per_device * other.spec.hidden_size * job.number_bytes
+        in_micro_batch = max(in_micro_batch, forward, kept + loss)
     # Offloaded state visits a weight at a time, and its old and new values are there together.
     visiting = 2 * job.optimizer_bytes * max(numbers_held(job, [info]) for info in trained.values())
     resident, in_update = (0, visiting) if job.offload_optimizer else (optimizer, 0)
-    peak = weights + resident + max(running_sum + in_micro_batch, gradients + in_update)
-    return Memory(*map(round, (weights, gradients + running_sum, resident, kept + working, loss, peak)))
+    copy, cache, _ = generation(job)
+    generating = cache + (copy if copy <= COPY_BYTES else 0)
+    peak = weights + resident + max(running_sum + in_micro_batch, gradients + in_update, generating)
+    return Memory(
+        *map(round, (weights, gradients + running_sum, resident, kept + working, loss, generating, peak))
+    )
+
+
+def generation(job: Job) -> tuple[int, int, int]:
+    """A device's weights and cache while it writes a round's answers, and in how many turns it does."""
+    if not (size := job.round):
+        return 0, 0, 0
+    answers = size.answers
+    while True:
+        load = Load(answers, size.longest_prompt, size.longest_text)
+        weights, cache = generation_bytes(job.spec, job.mesh, job.number_bytes, load)
+        if cache <= _ROOMY_CACHE or answers <= job.devices:
+            return weights, cache, math.ceil(size.answers / answers)
+        answers = math.ceil(answers / 2)
+
+
+def generating_peak(job: Job) -> int:
+    """What a device holds between steps. The compiler, asked about the step, doesn't count it."""
+    memory = estimate(job)
+    return memory.weights + memory.optimizer + memory.generation if job.round else 0
 
 
 def with_remat_chosen(job: Job, capacity: int) -> Job:
@@ -89,6 +122,11 @@ def numbers_held(job: Job, weights: Iterable[WeightInfo]) -> int:
         // math.prod(job.mesh[axis] for axes in partition(info.shape, info.axes, job.mesh) for axis in axes)
         for info in weights
     )
+
+
+def _frozen_weights(job: Job) -> float:
+    base = job.spec.weights().values() if job.lora else ()
+    return sum(numbers_held(job, [info]) * frozen_bytes(job, info) for info in base)
 
 
 def frozen_bytes(job: Job, info: WeightInfo) -> float:

@@ -9,7 +9,7 @@ from kithara_lite.models.decoder import Decoder
 from kithara_lite.models.network import Network
 
 
-def needed_flops_per_token(network: Network, dataset: Dataset, reference_passes: int) -> float:
+def needed_flops_per_token(network: Network, dataset: Dataset, reference_passes: float) -> float:
     """For a real token, on average. Padding and recomputation count for nothing, attention counts within
     an example, and the head counts for trained positions."""
     if not isinstance(network, Decoder):

@@ -19,7 +19,7 @@ from kithara_lite.planning.cycles import compiled_time
 from kithara_lite.planning.hardware import CHIPS, Slice, create_command, parse_slice, slices_of
 from kithara_lite.planning.job import Job
 from kithara_lite.planning.layout import choose_layout, describe_layout
-from kithara_lite.planning.memory import estimate
+from kithara_lite.planning.memory import estimate, generating_peak
 from kithara_lite.planning.prices import given_prices
 from kithara_lite.planning.published import spec_for_planning
 from kithara_lite.planning.quote import Quote, quotes, show_rankings
@@ -61,6 +61,8 @@ def plan(
     method = f"LoRA of rank {job.lora.rank}" if job.lora else "full fine-tune"
     say(f"{config.model.name}: {parameters:,} parameters{used}, {method}", style="bold")
     say(f"On {tpu} ({tpu.name}), {job.rows} row(s) of {job.row_length:,} tokens an update.")
+    if size := job.round:
+        say(f"They hold {size.answers:,} answers, of up to {size.longest_text:,} tokens with the prompt.")
     say(f"Layout{' (mesh: auto)' * job.chooses_mesh}: {describe_layout(quote.job)}. Memory a device:")
     result: dict[str, Any] = {"chips": tpu.chips, "devices": tpu.devices, "hosts": tpu.hosts}
     result |= {"hbm_bytes_per_chip": capacity} | _show_estimate(quote.job, capacity)
@@ -94,6 +96,7 @@ def _default_slice(found: list[Quote], mesh: MeshConfig) -> Slice:
 
 def _show_estimate(job: Job, capacity: int) -> dict[str, Any]:
     parts = asdict(estimate(job))
+    parts = {name: size for name, size in parts.items() if name != "generation" or job.round}
     filled, empty = "#." if console.options.ascii_only else "█░"
     for name, size in parts.items():
         bar = (filled * min(round(_BAR_WIDTH * size / capacity), _BAR_WIDTH)).ljust(_BAR_WIDTH, empty)
@@ -106,7 +109,7 @@ def _show_compiled(verdict: "Verdict", quote: Quote, hlo_path: str | None) -> tu
     """The compiler's figures, and the quote for the program that it made."""
     mesh, rows = dict(verdict.shape.mesh.shape), verdict.shape.rows_per_device
     quote = replace(quote, job=replace(quote.job, remat=verdict.remat, mesh=mesh, rows_per_device=rows))
-    result = {"source": "compiler", "peak_bytes_per_chip": verdict.peak}
+    result = {"source": "compiler", "peak_bytes_per_chip": max(verdict.peak, generating_peak(quote.job))}
     if verdict.hlo is None:
         if hlo_path:
             warn(f"{hlo_path} was not written: the compiler made no program.")
@@ -117,8 +120,9 @@ def _show_compiled(verdict: "Verdict", quote: Quote, hlo_path: str | None) -> tu
     time = compiled_time(verdict.hlo, quote.tpu)
     cycles = round(time.compute * quote.tpu.chip.clock_hz)
     say(f"The compiler counts {cycles / 1e6:,.0f}M cycles an update. That is an estimate and no timing.")
-    result |= {"fits": True, "cycles": cycles, "estimated_step_seconds": time.compute}
-    return result, replace(quote, time=time)
+    fits = generating_peak(quote.job) <= quote.tpu.chip.hbm_bytes
+    result |= {"fits": fits, "cycles": cycles, "estimated_step_seconds": time.compute}
+    return result, replace(quote, time=replace(time, generating=quote.time.generating))
 
 
 def _show_verdict(job: Job, capacity: int, result: dict[str, Any]) -> dict[str, Any]:

@@ -71,6 +71,8 @@ class Quote:
             f"({time.compute:.3g} computing, {time.attention:.3g} in attention, {time.waiting:.3g} waiting "
             "for other chips)."
         )
+        if time.generating:
+            say(f"Writing the answers is {time.generating:.3g} s of that, if each runs to its limit.")
         length = f"{self.updates:,} updates" if self.updates else "A billion tokens"
         source = f"the list price in {DATE}; --price changes it" if is_list_price else "from --price"
         say(f"{length}: {self._totals()}, at ${self.price:.2f} a chip and hour ({source}).")

@@ -45,6 +45,7 @@ class StepTime:
     attention: float
     blocking: float  # traffic that the chip waits for
     overlapped: float  # traffic that runs beside the work
+    generating: float = 0.0  # its share of the round of answers that it trains on
 
     @property
     def waiting(self) -> float:
@@ -52,7 +53,7 @@ class StepTime:
 
     @property
     def seconds(self) -> float:
-        return self.compute + self.attention + self.waiting
+        return self.compute + self.attention + self.waiting + self.generating
 
 
 def step_time(job: Job, tpu: Slice) -> StepTime:
@@ -61,7 +62,20 @@ def step_time(job: Job, tpu: Slice) -> StepTime:
     across = _ring(job.slices) * 2 * 4 * _trained(job) * job.slices / job.devices / _BETWEEN_SLICES
     hidden = gathers * _OVERLAPPED_SHARE
     compute = sum(COSTS[name] * least[name] for name in COSTS)
-    return StepTime(compute, least["attention"], gathers - hidden + others + across, hidden)
+    return StepTime(
+        compute, least["attention"], gathers - hidden + others + across, hidden, _generating(job, tpu)
+    )
+
+
+def _generating(job: Job, tpu: Slice) -> float:
+    """Every answer runs to its limit. Each token waits for the weights, and for a cache that is half full."""
+    if not (size := job.round):
+        return 0.0
+    (weights, cache, turns), tokens = memory.generation(job), size.longest_text - size.longest_prompt
+    reading = turns * tokens * (weights + cache / 2) / tpu.chip.hbm_bandwidth
+    flops = 2 * sum(info.size for info in job.spec.weights().values()) / job.devices / tpu.chip.flops
+    seconds = size.prompts * size.longest_prompt * flops + max(reading, size.answers * tokens * flops)
+    return seconds / size.answering.iterations
 
 
 def least_seconds(job: Job, tpu: Slice) -> dict[str, float]:
@@ -76,8 +90,8 @@ def least_seconds(job: Job, tpu: Slice) -> dict[str, float]:
         forward = sum(2 * math.prod(one.weight.shape) for one in linears)
         forward += sum(2 * experts.active for experts in memory.experts_of(layer))
         again = _recomputed_flops(job, layer, kept)
-        flops["products"] += len(members) * (layer.flops(0) + again + job.reference_passes * forward)
-        passes = 1 + (again / forward + job.reference_passes) / 3  # a forward pass is a third of the whole
+        flops["products"] += len(members) * (layer.flops(0) + again + job.passes_beside * forward)
+        passes = 1 + (again / forward + job.passes_beside) / 3  # a forward pass is a third of the whole
         numbers["activations"] += len(members) * passes * sizes["working"]
         numbers["adapter"] += (
             len(members) * passes * sum(sum(one.weight.shape) for one in linears if one.lora)
@@ -92,13 +106,13 @@ def least_seconds(job: Job, tpu: Slice) -> dict[str, float]:
                 )
         numbers["stacked"] += 0 if job.is_unrolled else len(members) * sum(sizes[name] for name in kept)
         weights += len(members) * memory.gathered_bytes(job, layer) * job.micro_batches
-        kernels = _KERNEL_PRODUCTS + (("attention" not in kept) + job.reference_passes) / 3
+        kernels = _KERNEL_PRODUCTS + (("attention" not in kept) + job.passes_beside) / 3
         for number in members:
             keys = _keys_visited(job, layer, spec.layers[number].window, tpu)
             flops["attention"] += kernels * (layer.flops(keys) - layer.flops(0))
     logits = spec.vocab_size * job.head_share
     flops["products"] += (
-        2 * (2 + job.trains_tables + job.pairs + job.reference_passes) * logits * spec.hidden_size
+        2 * (2 + job.trains_tables + job.pairs + job.passes_beside) * logits * spec.hidden_size
     )
 
     rate = tpu.chip.flops * tensor / (_FLOAT32_PASSES if job.number_bytes == 4 else 1)
@@ -154,12 +168,12 @@ def _bytes_received(job: Job) -> tuple[float, float]:
     stored = sum(received(info) * memory.frozen_bytes(job, info) for info in matrices)
     trained = sum(map(received, spec.weights(job.lora).values())) * job.number_bytes if job.lora else stored
     # Weights come for the forward pass and again for the backward pass, and their gradients go back.
-    gathers = (2 + job.reference_passes) * stored + (3 if job.lora else 1) * trained
+    gathers = (2 + job.passes_beside) * stored + (3 if job.lora else 1) * trained
 
     # Every sharer's hidden states visit the embedding and the head, and their gradients return in float32.
-    visits = 2 * (1 + job.trains_tables) + job.head_share * (6 + 2 * (job.pairs + job.reference_passes))
+    visits = 2 * (1 + job.trains_tables) + job.head_share * (6 + 2 * (job.pairs + job.passes_beside))
     others = tokens * spec.hidden_size * (sharers - 1) * visits
-    passes = 2 + (job.remat in ("auto", "full")) + job.reference_passes
+    passes = 2 + (job.remat in ("auto", "full")) + job.passes_beside
     for layer, members in spec.stacks(job.lora).values():
         sizes = layer.kept(tensor, 1)
         summed = 2 * _ring(tensor) * len(layer.branches) * layer.width
@@ -168,7 +182,7 @@ def _bytes_received(job: Job) -> tuple[float, float]:
         for experts in memory.experts_of(layer):
             # Picks go out and back, out again to be recomputed, and so do their gradients. On a torus they
             # cross more links the more devices there are.
-            devices, trips = memory.owners(job, experts.count), 5 + 2 * job.reference_passes
+            devices, trips = memory.owners(job, experts.count), 5 + 2 * job.passes_beside
             sent = (
                 SLACK * experts.top * layer.width / tensor * _ring(devices) * max(math.sqrt(devices) / 2, 1)
             )

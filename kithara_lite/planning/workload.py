@@ -11,8 +11,9 @@ from kithara_lite.config.schema import Config
 from kithara_lite.console import format_bytes, say
 from kithara_lite.data.as_trained import datasets_as_trained
 from kithara_lite.data.batch_size import choose_batch, shortened
-from kithara_lite.data.dataloader import Dataloader
+from kithara_lite.data.dataloader import BatchPlan, Dataloader
 from kithara_lite.data.datasets import Dataset
+from kithara_lite.data.rounds import RoundLoader
 from kithara_lite.data.sources import locate
 from kithara_lite.errors import TemporaryError, UserError
 from kithara_lite.formats.adapter_choice import open_model
@@ -55,7 +56,7 @@ def workload_from_data(config: Config, job: Job, reads_all: bool = False) -> Wor
 
 def with_accumulation(job: Job) -> Job:
     """The costlier case for a batch that isn't known yet."""
-    return replace(job, rows=2 * job.rows_per_micro_batch)
+    return job if job.round else replace(job, rows=2 * job.rows_per_micro_batch)
 
 
 def read_data(config: Config) -> tuple[Config, Dataset, Dataset | None]:
@@ -73,6 +74,9 @@ def read_data(config: Config) -> tuple[Config, Dataset, Dataset | None]:
 def _workload(config: Config, job: Job, train: Dataset, held_out: Dataset | None, scale: float) -> Workload:
     """`scale` is how many times larger the whole data is than `train`."""
     epochs = config.train.epochs or 1
+    if job.round:
+        plan: BatchPlan = RoundLoader(Dataloader(train), job.round.answering).plan(job.round.prompts)
+        return Workload(job.with_data(plan), config.train.steps, epochs, round(plan.row_count * scale))
     if config.train.batch_size == "auto":
         rows, seq_len = choose_batch(train, held_out, round(epochs * scale))
         at_once = 1 if job.chooses_micro_batch else job.rows_per_device * job.seq_len // seq_len

@@ -11,7 +11,7 @@ from kithara_lite.models.network import Weights
 from kithara_lite.ops.quantization import Quantized
 from kithara_lite.parallel.mesh import first_device
 from kithara_lite.parallel.sharding import bytes_per_device
-from kithara_lite.planning.fitting import planned_seconds
+from kithara_lite.planning.fitting import passes_beside, planned_seconds
 from kithara_lite.planning.hardware import chip_for_device_kind
 from kithara_lite.planning.needed import needed_flops_per_token
 from kithara_lite.reporting.events import RunInfo, TrainResult
@@ -37,7 +37,7 @@ def run_info(spec: RunSpec, step: TrainStep, first_step: int, last_step: int) ->
             f"tokens, for every {answering.iterations} update(s)"
         )
     else:
-        flops = needed_flops_per_token(step.network, spec.train.dataset, spec.objective.reference_passes)
+        flops = needed_flops_per_token(step.network, spec.train.dataset, passes_beside(step))
     planned = planned_seconds(step, spec.train.plan(spec.rows)) if chip else None
     return RunInfo(first_step, last_step, summary, data, flops, peak_flops, planned)
 

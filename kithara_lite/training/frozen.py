@@ -23,7 +23,7 @@ def frozen_config(config: Config, **named: Any) -> Config:
     """A run's config for another model, given by its `name`, `revision`, `adapter` and `quantize`."""
     kept = {key: getattr(config.model, key) for key in ("precision", "attention", "attention_block")}
     model = type(config.model)(**kept | named, remat="full", unroll=False)
-    return config.model_copy(update={"model": model, "lora": None})
+    return config.model_copy(update={"model": model, "lora": None, "mesh": "auto"})
 
 
 class StartingModel(Trainable):
