@@ -14,6 +14,7 @@ from kithara_lite.data.dialects import dialects
 from kithara_lite.data.messages import link_results_to_calls, read_messages, read_tools
 from kithara_lite.data.records import BrokenRecord, Conversation, Dropped, Message, Note, kept_token, unused
 from kithara_lite.data.spans import MARK, TAG, Span, find_spans, is_trained, with_marks
+from kithara_lite.data.template_gaps import REASONING_PROBE, Gaps
 from kithara_lite.data.tokenizer import PieceTokenizer, opening_ids
 from kithara_lite.errors import UserError
 
@@ -79,6 +80,20 @@ class ChatTemplate:
         variables: Mapping[str, Any] | None = None,
     ) -> str:
         """With `ask`, the text ends in the generation prompt."""
+        return self._gaps.filled(partial(self._stock_text, tools=tools, variables=variables), messages, ask)
+
+    @cached_property
+    def _gaps(self) -> Gaps:
+        without_thinking = partial(self._stock_text, variables={"enable_thinking": False})
+        return Gaps.of(self._text(None), self._stock_text, without_thinking)
+
+    def _stock_text(
+        self,
+        messages: list[Message],
+        ask: bool,
+        tools: Any = None,
+        variables: Mapping[str, Any] | None = None,
+    ) -> str:
         try:
             return self._tokenizer.apply_chat_template(
                 messages,
@@ -109,6 +124,15 @@ class ChatTemplate:
         if twice and earlier.startswith(twice[0]) and re.search("end|eo[st]", twice[1], re.IGNORECASE):
             return [twice[1]]
         return list(dict.fromkeys(found[0] for tail in (last, earlier) if (found := re.search(tag, tail))))
+
+    @cached_property
+    def stop_tags(self) -> list[str]:
+        """Those of `end_of_turn` that generation stops at. gpt-oss's <|end|> also closes its reasoning."""
+        try:
+            _, text, [(start, end)] = self._locate(Conversation(REASONING_PROBE), note=lambda remark: None)
+        except BrokenRecord:
+            return self.end_of_turn
+        return [tag for tag in self.end_of_turn if tag not in text[start:end].removesuffix(tag)]
 
     @cached_property
     def end_of_call(self) -> list[str]:

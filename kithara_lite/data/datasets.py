@@ -225,7 +225,7 @@ class Dataset:
         added, stops = self.tokenizer.get_added_vocab(), []
         if self.chat_template:
             chat = self._encoder.chat
-            stops = [added[tag] for tag in chat.end_of_turn if tag in added]
+            stops = [added[tag] for tag in chat.stop_tags if tag in added]
             stops += [added[tag] for tag in chat.end_of_call if added.get(tag) in self.store.token_ids]
         if not stops or (self.store.index["kind"] != CHAT).any():
             stops.append(self.tokenizer.eos_token_id)

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from kithara_lite.data.cells import as_json, as_list, as_object, as_text, parse_cell, plain
-from kithara_lite.data.records import BrokenRecord, Message, Note, excerpt, is_missing, unused
+from kithara_lite.data.records import BrokenRecord, Message, Note, excerpt, is_missing, note_media, unused
 
 MAX_MESSAGES = 2000
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
@@ -69,6 +69,7 @@ def _take(keys: dict[str, Any], *names: str) -> Any:
 
 
 def _name_the_rest(keys: dict[str, Any], owner: str, note: Note) -> None:
+    note_media(keys, note)
     for key in keys:
         note(unused(f"{owner} key", key))
 
@@ -98,6 +99,13 @@ def _read_message(speaker: str, keys: dict[str, Any], what: str, note: Note) -> 
     if role == "tool" and isinstance(content, Mapping | list) and not _is_parts(content):
         content = as_json(content)
 
+    if role == "assistant" and isinstance(content, list) and keys.keys().isdisjoint(REASONING_KEYS):
+        thoughts = [part for part in content if isinstance(part, Mapping) and part.get("type") == "thinking"]
+        if thoughts:  # Mistral's form
+            texts = (
+                as_text(one.get("thinking") or one.get("text"), f"{what}'s thinking") for one in thoughts
+            )
+            keys[REASONING_KEYS[0]], content = "".join(texts), [one for one in content if one not in thoughts]
     flag = _take_flag(keys, what)
     parts = [] if calls and content is None else _read_parts(content, what, note)
     message: Message = {"role": role, "content": "".join(text for text, _ in parts)}

@@ -1,7 +1,7 @@
 """What readers hand on: records, the examples made of them, and notes on what was done to them."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sized
 from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -11,6 +11,8 @@ from typing import Any, NamedTuple
 Message = dict[str, Any]
 Note = Callable[[str], None]  # takes a remark on the row in hand, for the summary
 UNUSED = "isn't used"
+WITH_MEDIA = "Rows with an image, a sound or a video, which the model isn't shown"
+_MEDIA_KEY = re.compile(r"(image|audio|video)(s|_urls?|_paths?)?")
 
 
 class BrokenRecord(Exception):
@@ -78,6 +80,13 @@ class Notes:
 
 def unused(kind: str, name: object) -> str:
     return f"Rows whose {kind} {str(name)[:40]} {UNUSED}"
+
+
+def note_media(unread: Mapping[Any, Any], note: Note) -> None:
+    """Among the columns or keys that go unused. Sets that mix in rows of text give those an empty list."""
+    media = [value for key, value in unread.items() if _MEDIA_KEY.fullmatch(column_key(key))]
+    if any(not isinstance(value, Sized) or len(value) for value in media):
+        note(WITH_MEDIA)
 
 
 def kept_token(token: str) -> str:

@@ -20,6 +20,7 @@ from kithara_lite.data.records import (
     column_key,
     excerpt,
     is_missing,
+    note_media,
     unused,
 )
 from kithara_lite.errors import UserError, suggest
@@ -124,6 +125,8 @@ class Shaper:
             raise BrokenRecord(f"a record should be an object with named columns, but is {excerpt(row)}")
         layout = self._layout(row)
         cells = {part: row[column] for part, column in layout.columns.items()}
+        if layout.unused and not layout.fields:  # templates say which columns are meant
+            note_media({column: row[column] for column in layout.unused}, note)
         for part, template in (("prompt", self.prompt), ("completion", self.completion)):
             if template is not None and layout.fields.keys() >= {*template_fields(template)}:
                 cells[part] = fill(template, row, layout.fields)

@@ -13,12 +13,12 @@ from kithara_lite.data.dialects import with_function
 from kithara_lite.data.messages import REASONING_KEYS
 from kithara_lite.data.records import BrokenRecord, Message
 
-MARK = re.compile(r"qzMark(\d+)([ct])zq")  # letters and digits pass through every filter unchanged
+MARK = re.compile(r"qzMark(\d+)(c|t\d+)zq")  # letters and digits pass through every filter unchanged
 TAG = r"<[^<>\s]+>|\[/?[A-Z_]+\]"
 _ATOM = re.compile(rf"{TAG}|\w+|.", re.DOTALL)
 
 Span = tuple[int, int]
-Marks = dict[int, list[tuple[int, str]]]  # for each message: a position, and "c" (content) or "t" (tool)
+Marks = dict[int, list[tuple[int, str]]]  # for each message: a position, and "c" (content) or "t0" (a call)
 Render = Callable[[list[Message], bool], str]  # messages, and whether to end in the generation prompt
 
 
@@ -27,7 +27,7 @@ def find_spans(
 ) -> tuple[str, list[Span]]:
     """The rendered text, and the ranges of characters in it that are trained. `closers` can end a turn."""
     marked = with_marks(messages)
-    text, marks = _remove_marks(render(marked, False), messages)
+    text, marks = _remove_marks(render(marked, False))
     _check_nothing_is_lost(messages, text, marks, remarks)
     if text != render(messages, False):
         raise BrokenRecord("the chat template rewrites its text, so the assistant's turns can't be found")
@@ -38,15 +38,19 @@ def find_spans(
 
     spans: list[Span] = []
     after_user = None  # the generation prompt after a user's turn is the same all through a conversation
+    spoken = 0  # the assistant's last mark so far
     for index, message in enumerate(messages):
+        if message["role"] != "assistant":
+            continue
+        own = [position for position, _ in marks.get(index, ())]
+        earlier, spoken = spoken, max([spoken, *own])
         if not is_trained(message):
             continue
-        own = [position for position, _ in marks[index]]
         if index - 1 in marks:
             follows_user = messages[index - 1]["role"] == "user"
             lead = after_user if follows_user and after_user else tail(index, True)
             after_user = lead if follows_user else after_user
-            start = _follow(text, marks[index - 1][-1][0], lead)
+            start = _follow(text, max(marks[index - 1][-1][0], earlier), lead)
         else:
             start = text.rfind(message["content"].strip(), 0, own[0])
         if not (spans[-1][1] if spans else 0) <= start < own[0]:
@@ -54,7 +58,14 @@ def find_spans(
 
         limit = marks[index + 1][0][0] if index + 1 in marks else len(text)
         ends = [at + len(tag) for tag in closers if (at := text.find(tag, own[-1], limit)) >= 0]
-        if ends:
+        if own[0] < limit < own[-1]:  # Gemma 4 prints the text beside a call after the call's result
+            rest = MARK.split(render([*marked[:index], marked[index] | {"content": ""}], False))[-1]
+            spans.append((start, _follow(text, own[-2], rest.rstrip())))
+            start = text.rfind(message["content"].strip(), limit, own[-1])
+            if start < 0:
+                raise BrokenRecord(f"the chat template moves and rewrites the text of message {index + 1}")
+            end = own[-1] + max((len(tag) for tag in closers if text.startswith(tag, own[-1])), default=0)
+        elif ends:
             end = min(ends)
         else:  # a tool call may close with a token of its own, and a bare template with none
             end = _follow(text, own[-1], tail(index + 1, False).rstrip())
@@ -108,23 +119,22 @@ def with_marks(messages: list[Message]) -> list[Message]:
             copy["content"] = f"{body}qzMark{index}czq{content[len(body) :]}"
         if "tool_calls" in message:
             copy["tool_calls"] = [
-                with_function(call, name=f"{call['function']['name']}qzMark{index}tzq")
-                for call in message["tool_calls"]
+                with_function(call, name=f"{call['function']['name']}qzMark{index}t{number}zq")
+                for number, call in enumerate(message["tool_calls"])
             ]
         copies.append(copy)
     return copies
 
 
-def _remove_marks(marked_text: str, messages: list[Message]) -> tuple[str, Marks]:
+def _remove_marks(marked_text: str) -> tuple[str, Marks]:
     parts = MARK.split(marked_text)
     marks: Marks = {}
     position = 0
     for before, number, kind in zip(parts[::3], parts[1::3], parts[2::3], strict=False):
         position += len(before)
         own = marks.setdefault(int(number), [])
-        calls = len(messages[int(number)].get("tool_calls", ())) if int(number) < len(messages) else 0
         # Some templates name the tool again over its result. That isn't a part of the call.
-        if kind == "c" or sum(earlier == "t" for _, earlier in own) < calls:
+        if kind == "c" or all(kind != earlier for _, earlier in own):
             own.append((position, kind))
     return "".join(parts[::3]), marks
 
@@ -144,8 +154,9 @@ def _check_nothing_is_lost(messages: list[Message], text: str, marks: Marks, rem
     for index, message in enumerate(messages):
         kinds = [kind for _, kind in marks.get(index, [])]
         content = message["content"].strip()
-        if kinds.count("t") < len(message.get("tool_calls", ())):
-            raise BrokenRecord(f"the chat template leaves out the call in message {index + 1}")
+        if (printed := len(kinds) - kinds.count("c")) < len(message.get("tool_calls", ())):
+            which = f"all but {printed} of the calls" if printed else "the call"
+            raise BrokenRecord(f"the chat template leaves out {which} in message {index + 1}")
         if content and "c" not in kinds:
             if "tool_calls" not in message:
                 raise BrokenRecord(f"the chat template leaves out message {index + 1} ({message['role']})")

@@ -1,0 +1,118 @@
+"""What some stock templates leave out of a conversation, though the model reads or writes it.
+
+Each gap is found by probing the template, and is filled around it, so the template stays unedited.
+"""
+
+import contextlib
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from kithara_lite.data.cells import as_json
+from kithara_lite.data.messages import REASONING_KEYS
+from kithara_lite.data.records import BrokenRecord, Message
+from kithara_lite.data.spans import TAG, Render
+
+_THOUGHT, _WORD = "qzThoughtzq", "qzWordzq"
+_QUESTION: Message = {"role": "user", "content": "Hi"}
+_ANSWER: Message = {"role": "assistant", "content": _WORD}
+_FUNCTION = {"name": _WORD, "arguments": {}}
+_CALL = _ANSWER | {
+    "content": "",
+    "tool_calls": [{"id": "call00001", "type": "function", "function": _FUNCTION}],
+}
+_RESULT: Message = {"role": "tool", "content": "Hi", "tool_call_id": "call00001"}
+_GRANITE_CALL = "<|tool_call|>"
+
+REASONING_PROBE = [_QUESTION, _ANSWER | {REASONING_KEYS[0]: _THOUGHT}]
+
+
+@dataclass(frozen=True)
+class Gaps:
+    # gpt-oss and Ministral 3 take reasoning only in a form of their own.
+    with_reasoning: Callable[[Message, str], Message] | None = None
+    # Granite 3 asks for calls in its system prompt, and prints nothing but content.
+    writes_calls: bool = False
+    # GLM ends an answer, or a call, by writing the next speaker's tag, so its last turn has no end.
+    next_speakers: tuple[str, str] | None = None
+    # The larger Gemma 4s put an empty thought in the generation prompt, but not in the conversation.
+    prefill: str = ""
+
+    @classmethod
+    def of(cls, source: str, render: Render, without_thinking: Render) -> "Gaps":
+        writes_calls = _GRANITE_CALL in source and "tool_calls" not in source
+        return cls(_reasoning_form(render), writes_calls, _next_speakers(render), _prefill(without_thinking))
+
+    def filled(self, render: Render, messages: list[Message], ask: bool) -> str:
+        given = list(map(self._as_taken, messages))
+        text = self._prefilled(render, given, render(given, ask)) if self.prefill else render(given, ask)
+        if self.next_speakers and not ask and messages[-1]["role"] == "assistant":
+            text += self.next_speakers["tool_calls" in messages[-1]]
+        return text
+
+    def _as_taken(self, message: Message) -> Message:
+        if self.writes_calls and "tool_calls" in message:
+            calls = as_json([call["function"] for call in message["tool_calls"]])
+            message = message | {"content": message["content"] + _GRANITE_CALL + calls}
+        reasoning = next(filter(None, map(message.get, REASONING_KEYS)), None)
+        if self.with_reasoning and reasoning and message["role"] == "assistant":
+            return self.with_reasoning(message, reasoning)
+        return message
+
+    def _prefilled(self, render: Render, messages: list[Message], text: str) -> str:
+        """In the turn that answers the last question, unless it has a thought of its own."""
+        asked = max((count for count, one in enumerate(messages, 1) if one["role"] == "user"), default=0)
+        if not 0 < asked < len(messages):
+            return text
+        prompt = render(messages[:asked], True)
+        head = prompt.removesuffix(self.prefill)
+        has_thought = text.startswith(self.prefill.split()[0], len(head))
+        return prompt + text[len(head) :] if text.startswith(head) and not has_thought else text
+
+
+def _as_key(message: Message, reasoning: str) -> Message:
+    return message | {"thinking": reasoning}
+
+
+def _as_part(message: Message, reasoning: str) -> Message:
+    parts = [{"type": "thinking", "thinking": reasoning}, {"type": "text", "text": message["content"]}]
+    return message | {"content": parts}
+
+
+def _reasoning_form(render: Render) -> Callable[[Message, str], Message] | None:
+    def is_printed(messages: list[Message]) -> bool:
+        text = _tried(render, messages)
+        return _THOUGHT in text and not re.search("['\"]type['\"]", text)  # and not as a list's own text
+
+    if is_printed(REASONING_PROBE):
+        return None
+    return next((one for one in (_as_key, _as_part) if is_printed([_QUESTION, one(_ANSWER, _THOUGHT)])), None)
+
+
+def _next_speakers(render: Render) -> tuple[str, str] | None:
+    def tail(*turns: Message) -> str | None:
+        _, word, rest = _tried(render, [_QUESTION, *turns]).partition(_WORD)
+        return rest if word else None
+
+    def follower(turn: Message, reply: Message) -> str | None:
+        found = (own := tail(turn)) is not None and re.match(
+            f"{re.escape(own)}({TAG})", tail(turn, reply) or ""
+        )
+        return found[1] if found else None
+
+    if tail(_ANSWER) != "":
+        return None
+    user, tool = follower(_ANSWER, _QUESTION), follower(_CALL, _RESULT)
+    return (user, tool) if user and tool else None
+
+
+def _prefill(render: Render) -> str:
+    head = _tried(render, [_QUESTION, _ANSWER]).partition(_WORD)[0]
+    rest = _tried(render, [_QUESTION], ask=True).removeprefix(head)
+    return rest if head and re.fullmatch(rf"(?:{TAG})\w*\s+(?:{TAG})\s*", rest) else ""
+
+
+def _tried(render: Render, messages: list[Message], ask: bool = False) -> str:
+    with contextlib.suppress(BrokenRecord):
+        return render(messages, ask)
+    return ""
