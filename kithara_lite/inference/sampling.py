@@ -41,7 +41,9 @@ def choose_sampling(temperature: float | None, top_k: int | None, top_p: float |
 def next_tokens(logits: Array, sampling: Sampling | None, keys: Array) -> tuple[Array, Array]:
     """logits [rows, vocab] and a key a row -> the tokens and their log-probabilities, each [rows]."""
     if sampling is None:
-        tokens = logits.argmax(-1)
+        groups = _in_groups(logits)  # a CPU's argmax is far slower than its max
+        group = groups.max(-1).argmax(-1)
+        tokens = group * _GROUP + groups[jnp.arange(len(groups)), group].argmax(-1)
     else:
         logits = logits / sampling.temperature
         tokens = jax.vmap(_draw)(keys, allowed_logits(logits, sampling))
@@ -75,7 +77,14 @@ def _likeliest(logits: Array, weights: Array | int, total: float) -> Array:
 def _draw(key: Array, logits: Array) -> Array:
     """A group of tokens by its total, and then a token in it. Both by Gumbel's trick, where a rounding error
     seldom changes the winner; in a cumulative sum it would move every later token's border."""
-    groups = jnp.pad(logits, (0, -len(logits) % _GROUP), constant_values=-jnp.inf).reshape(-1, _GROUP)
+    groups = _in_groups(logits)
     first, second = jax.random.split(key)
     group = jax.random.categorical(first, jax.nn.logsumexp(groups, axis=-1))
     return group * _GROUP + jax.random.categorical(second, groups[group])
+
+
+def _in_groups(logits: Array) -> Array:
+    """[..., vocab] -> [..., groups, _GROUP]."""
+    *rows, vocab = logits.shape
+    whole = jnp.pad(logits, [(0, 0)] * len(rows) + [(0, -vocab % _GROUP)], constant_values=-jnp.inf)
+    return whole.reshape(*rows, -1, _GROUP)

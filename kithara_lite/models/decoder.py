@@ -135,7 +135,7 @@ class Decoder:
         return {
             key: jax.ShapeDtypeStruct(
                 (table.counts[key], rows, *info.page_shape(paging.page)),
-                info.dtype,
+                info.stored_type(first_device(self.mesh).platform),
                 sharding=NamedSharding(self.mesh, PartitionSpec(None, TOKENS, *info.split(self.mesh.shape))),
             )
             for key, info in table.infos.items()
@@ -151,7 +151,8 @@ class Decoder:
 
     def next_logits(self, weights: Weights, state: State) -> Array:
         """[rows, vocab], in float32."""
-        return self._finish(weights, by_rows(state[HIDDEN][0][:, None], self.mesh), {}).logits()[:, 0]
+        x = by_rows(state[HIDDEN][0][:, None].view(self.dtype), self.mesh)
+        return self._finish(weights, x, {}).logits()[:, 0]
 
     def without_adapter(self) -> "Decoder | None":
         return replace(self, lora=None) if self.lora else None

@@ -7,6 +7,10 @@ from jax import Array, lax
 
 from kithara_lite.ops.blockwise_attention import MASKED
 
+# A CPU copies a page before it multiplies. For a few rows of like length, that copy stays in its cache, and
+# short rows don't read as far as the longest.
+CPU_ROWS = 16
+
 _einsum = partial(jnp.einsum, preferred_element_type=jnp.float32)
 
 
@@ -33,22 +37,31 @@ def attend_to_pages(
     sinks: Array | None,
     first_page: Array,
     cap: float | None,
+    on_cpu: bool,
 ) -> Array:
     """q is [rows, kv_heads, group, size]. A row sees its first `filled` slots. No later page is read."""
     slots = keys.shape[3]
 
-    def add_page(page: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        out, row_max, row_sum = carry
-        scores = _einsum("rhgd,rhsd->rhgs", q, keys[first_page + page])
-        scores = scores if cap is None else cap * jnp.tanh(scores / cap)
-        scores = jnp.where(page * slots + jnp.arange(slots) < filled[:, None, None, None], scores, MASKED)
-        new_max = jnp.maximum(row_max, scores.max(-1, keepdims=True))
-        weights, decay = jnp.exp(scores - new_max), jnp.exp(row_max - new_max)
-        out = out * decay + _einsum("rhgs,rhsd->rhgd", weights.astype(q.dtype), values[first_page + page])
-        return out, new_max, row_sum * decay + weights.sum(-1, keepdims=True)
+    def attend(rows: Array | slice) -> Array:
+        def add_page(page: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+            out, row_max, row_sum = carry
+            scores = _einsum("rhgd,rhsd->rhgs", own, keys[first_page + page, rows].view(q.dtype))
+            scores = scores if cap is None else cap * jnp.tanh(scores / cap)
+            scores = jnp.where(page * slots + jnp.arange(slots) < ends[:, None, None, None], scores, MASKED)
+            new_max = jnp.maximum(row_max, scores.max(-1, keepdims=True))
+            weights, decay = jnp.exp(scores - new_max), jnp.exp(row_max - new_max)
+            seen = values[first_page + page, rows].view(q.dtype)
+            mixed = _einsum("rhgs,rhsd->rhgd", weights.astype(q.dtype), seen)
+            return out * decay + mixed, new_max, row_sum * decay + weights.sum(-1, keepdims=True)
 
-    zeros = jnp.zeros((*q.shape[:-1], 1), jnp.float32)
-    start = (zeros + MASKED, zeros) if sinks is None else (zeros + sinks[..., None], zeros + 1)
-    pages = -(-filled.max() // slots)
-    out, _, row_sum = lax.fori_loop(0, pages, add_page, (jnp.zeros(q.shape, jnp.float32), *start))
-    return (out / row_sum).astype(q.dtype)
+        own, ends = q[rows], filled[rows]
+        zeros = jnp.zeros((*own.shape[:-1], 1), jnp.float32)
+        start = (zeros + MASKED, zeros) if sinks is None else (zeros + sinks[..., None], zeros + 1)
+        pages = -(-ends.max() // slots)
+        out, _, row_sum = lax.fori_loop(0, pages, add_page, (jnp.zeros(own.shape, jnp.float32), *start))
+        return (out / row_sum).astype(q.dtype)
+
+    if not on_cpu or len(q) % CPU_ROWS or len(q) == CPU_ROWS:
+        return attend(slice(None))
+    order = jnp.argsort(filled)
+    return lax.map(attend, order.reshape(-1, CPU_ROWS)).reshape(q.shape)[jnp.argsort(order)]

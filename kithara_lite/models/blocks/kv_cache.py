@@ -8,6 +8,7 @@ from jax.sharding import PartitionSpec
 
 from kithara_lite.models.blocks.base import Block, Context
 from kithara_lite.ops.cached_attention import attend_to_pages, page_of_prompt, with_token
+from kithara_lite.parallel.mesh import first_device
 from kithara_lite.parallel.sharding import ROWS, TOKENS
 
 
@@ -27,7 +28,8 @@ class KvCache(Block):
         if (state := context.state) is None or self.borrowed:
             return
         heads, page = state.split(self.keys)[0], state.arrays[self.keys].shape[3]
-        for key, new in ((self.keys, k), (self.values, v)):
+        for key, value in ((self.keys, k), (self.values, v)):
+            new = state.as_stored(key, value)
             if context.is_decode:
                 put = partial(with_token, first_page=state.first_pages[key], reach=state.reach)
                 specs = (state.spec(key), PartitionSpec(TOKENS, heads), PartitionSpec(TOKENS))
@@ -48,8 +50,8 @@ class KvCache(Block):
         state = context.state
         assert state
         heads, cache = state.split(self.keys)[0], state.spec(self.keys)
-        by_row = PartitionSpec(TOKENS, heads)
-        attend = partial(attend_to_pages, first_page=state.first_pages[self.keys], cap=cap)
+        by_row, on_cpu = PartitionSpec(TOKENS, heads), first_device(state.mesh).platform == "cpu"
+        attend = partial(attend_to_pages, first_page=state.first_pages[self.keys], cap=cap, on_cpu=on_cpu)
         specs = (by_row, cache, cache, PartitionSpec(TOKENS), PartitionSpec(heads))
         return state.on_devices(attend, specs, by_row)(
             q.reshape(len(q), self.kv_heads, -1, self.head_size),

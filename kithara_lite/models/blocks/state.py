@@ -32,6 +32,10 @@ class StateInfo:
             slots if axis == "slots" else size for size, axis in zip(self.shape, self.axes, strict=True)
         )
 
+    def stored_type(self, platform: str) -> str:
+        """To write one number of a bfloat16 array, XLA's CPU backend would convert all of it and back."""
+        return "uint16" if (self.dtype, platform) == ("bfloat16", "cpu") else self.dtype
+
     def split(self, mesh_shape: Mapping[str, int]) -> tuple[str | None, ...]:
         """The mesh axis that splits each of its axes."""
         places = zip(self.shape, map(ACTIVATION_RULES.get, self.axes), strict=True)
@@ -85,11 +89,11 @@ class LayerState:
 
     def __getitem__(self, key: str) -> Array:
         """In decode, [rows, ...]."""
-        return self.arrays[key][self.first_pages[key]]
+        return self.arrays[key][self.first_pages[key]].view(self.infos[key].dtype)
 
     def write(self, key: str, value: Array) -> None:
         """In decode, value is [rows, ...]. In prefill, [rows, prompts, ...]: each prompt's last state."""
-        array, value = self.arrays[key], value.astype(self.arrays[key].dtype)
+        array, value = self.arrays[key], self.as_stored(key, value)
         if self.packed is None:
             self.arrays[key] = lax.dynamic_update_index_in_dim(array, value, self.first_pages[key], 0)
         else:
@@ -123,6 +127,9 @@ class LayerState:
 
         specs = (self.spec(key), source_spec, PartitionSpec(ROWS))
         self.arrays[key] = self.on_devices(on_device, specs, specs[0])(self.arrays[key], source, self.packed)
+
+    def as_stored(self, key: str, value: Array) -> Array:
+        return value.astype(self.infos[key].dtype).view(self.arrays[key].dtype)
 
     def split(self, key: str) -> tuple[str | None, ...]:
         return self.infos[key].split(self.mesh.shape)
