@@ -25,6 +25,16 @@ _LLAMA3_ROPE = {
     "high_freq_factor": 6.0,
     "original_max_position_embeddings": 64,
 }
+_QWEN3_5 = {
+    "num_hidden_layers": 4,
+    "full_attention_interval": 2,
+    "linear_conv_kernel_dim": 3,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 12,
+    "linear_value_head_dim": 10,
+    "partial_rotary_factor": 0.75,
+}
 _CHANGES = {
     "llama": {"rope_scaling": _LLAMA3_ROPE, "attention_bias": True, "mlp_bias": True},
     "mistral": {"sliding_window": 7},
@@ -39,6 +49,27 @@ _CHANGES = {
         "use_sliding_window": True,
         "sliding_window": 11,
         "max_window_layers": 2,
+    },
+    "qwen3_5_text": {
+        **_QWEN3_5,
+        "attention_bias": True,
+        "rope_scaling": {
+            "rope_type": "yarn",
+            "factor": 4.0,
+            "original_max_position_embeddings": 256,
+            "mrope_section": [3, 2, 1],
+            "mrope_interleaved": True,
+        },
+    },
+    "qwen3_5_moe_text": {
+        **_QWEN3_5,
+        "num_hidden_layers": 2,
+        "hidden_act": "gelu",
+        "num_experts": 8,
+        "num_experts_per_tok": 3,
+        "moe_intermediate_size": 20,
+        "shared_expert_intermediate_size": 28,
+        "router_aux_loss_coef": 0.02,
     },
     "gemma": {"hidden_act": "gelu"},
     "gemma2": {

@@ -14,6 +14,8 @@ _MODEL_TYPES = (
     "mistral",
     "qwen2",
     "qwen3",
+    "qwen3_5_text",
+    "qwen3_5_moe_text",
     "gemma",
     "gemma2",
     "gemma3_text",

@@ -1,0 +1,104 @@
+"""Gated DeltaNet: a short convolution and a recurrent memory, in the place of attention."""
+
+import math
+from collections import Counter
+from dataclasses import replace
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.ad_checkpoint import checkpoint_name
+
+from kithara_lite.models.blocks.base import Block, Context
+from kithara_lite.models.blocks.basic import Linear, RMSNorm
+from kithara_lite.models.blocks.mlp import ACTIVATIONS
+from kithara_lite.ops.delta_rule import TPU_CHUNK, DeltaInputs, delta_rule, delta_step
+
+
+class CausalConvolution(Block):
+    """Each channel by itself, over a token and those just before it in its own example."""
+
+    taps: int
+    activation: str
+
+    def build(self, width: int) -> None:
+        self.weight = self.declare("weight", (width, 1, self.taps), ("heads", None, None), "float32")
+        self.recent = self.declare_state("recent", (self.taps, width), (None, "heads"))
+
+    def call(self, x: Array, context: Context) -> Array:
+        state, length = context.state, x.shape[1]
+        if state and context.is_decode:
+            window = jnp.concatenate([state[self.recent][:, 1:], x], axis=1)
+            state.write(self.recent, window)
+        else:
+            window = jnp.pad(x, ((0, 0), (self.taps - 1, 0), (0, 0)))
+            if state:
+                state.write(self.recent, state.last(x, self.taps))
+
+        def tap(number: int) -> Array:
+            is_own = context.positions[..., None] >= self.taps - 1 - number
+            earlier = jnp.where(is_own, window[:, number : number + length], 0)
+            return earlier.astype(jnp.float32) * self.weight.value[:, 0, number]
+
+        return ACTIVATIONS[self.activation](sum(map(tap, range(self.taps)), jnp.float32(0))).astype(x.dtype)
+
+
+class GatedDeltaNet(Block):
+    key_heads: int
+    value_heads: int
+    key_size: int
+    value_size: int
+    convolution: CausalConvolution
+    norm: RMSNorm  # of each head's output
+
+    def build(self, width: int) -> None:
+        keys, values = self.key_heads * self.key_size, self.value_heads * self.value_size
+        sizes = {"qkv": 2 * keys + values, "z": values, "a": self.value_heads, "b": self.value_heads}
+        self.projections = [  # the last two are small, and an error in them would build up in the memory
+            self.add_part(f"in_proj_{name}", Linear(size, ("heads", "hidden"), is_exact=name in "ab"), width)
+            for name, size in sizes.items()
+        ]
+        self.convolve = self.add_part("conv1d", self.convolution, sizes["qkv"])
+        self.log_rate = self.declare("A_log", (self.value_heads,), (None,), "float32")
+        self.step_bias = self.declare("dt_bias", (self.value_heads,), (None,), "float32")
+        self.head_norm = self.add_part("norm", replace(self.norm, axis=None), self.value_size)
+        self.out = self.add_part("out_proj", Linear(width, ("hidden", "heads")), values)
+        shape = (self.key_heads, self.value_heads // self.key_heads, self.key_size, self.value_size)
+        self.memory = self.declare_state("memory", shape, ("heads", None, None, None), "float32")
+
+    def call(self, x: Array, context: Context) -> Array:
+        qkv, gate, step, beta = (checkpoint_name(one(x, context=context), "qkv") for one in self.projections)
+        keys, by_key_head = self.key_heads * self.key_size, (*x.shape[:2], self.key_heads, -1)
+        q, k, v = jnp.split(self.convolve(qkv, context=context), (keys, 2 * keys), axis=-1)
+        step = jax.nn.softplus(step.astype(jnp.float32) + self.step_bias.value)
+        tokens = DeltaInputs(
+            q.reshape(by_key_head),
+            k.reshape(by_key_head),
+            v.reshape(*by_key_head, self.value_size),
+            (-jnp.exp(self.log_rate.value) * step).reshape(by_key_head),
+            jax.nn.sigmoid(beta.astype(jnp.float32)).reshape(by_key_head),
+        )
+        read = self._recur(tokens.afresh_at(context.positions == 0), context)
+        read = context.shard(read, "rows", "positions", "heads", None, None)
+        gated = self.head_norm(read).reshape(gate.shape) * jax.nn.silu(gate.astype(jnp.float32))
+        return self.out(gated.astype(x.dtype), context=context)
+
+    def flops(self, keys: float) -> float:
+        # The memory is read by the key, written, and read by the query. Working in chunks adds to that.
+        return super().flops(keys) + 3 * 6 * self.value_heads * self.key_size * self.value_size
+
+    def kept(self, tensor: int, lanes: int) -> Counter[str]:
+        projected = sum(one.outputs for one in self.projections) // tensor
+        heads = math.ceil(self.key_heads / tensor) * self.value_heads // self.key_heads
+        of_chunks = 2 * heads * (self.key_size * self.value_size // TPU_CHUNK + TPU_CHUNK)  # in float32
+        return super().kept(tensor, lanes) + Counter(qkv=projected, working=3 * projected + of_chunks)
+
+    def _recur(self, tokens: DeltaInputs, context: Context) -> Array:
+        state = context.state
+        if state and context.is_decode:
+            read, memory = delta_step(state[self.memory], tokens)
+        else:
+            read, memory = delta_rule(tokens, context.attention.mesh, state.ends if state else None)
+        if state:
+            state.write(self.memory, memory)
+        return read

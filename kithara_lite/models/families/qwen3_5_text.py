@@ -1,0 +1,81 @@
+"""Qwen 3.5 and 3.6: mostly Gated DeltaNet, and some gated attention with RoPE on part of each head."""
+
+from functools import partial
+from typing import Any
+
+from kithara_lite.models.blocks.base import Block
+from kithara_lite.models.blocks.delta_net import CausalConvolution, GatedDeltaNet
+from kithara_lite.models.blocks.layer import Branch, Layer
+from kithara_lite.models.families import common
+from kithara_lite.models.rope_config import FULL, Rope, build_rope, rope_parameters
+from kithara_lite.models.settings import Settings
+from kithara_lite.models.spec import ModelSpec
+
+LINEAR = "linear_attention"
+SIZES = {
+    "vocab_size": 248320, "num_attention_heads": 16, "head_dim": 256, "max_position_embeddings": 32768,
+    "hidden_act": "silu", "rms_norm_eps": 1e-6, "rope_theta": 10000.0, "partial_rotary_factor": 0.25,
+    "linear_conv_kernel_dim": 4, "linear_key_head_dim": 128, "linear_value_head_dim": 128,
+    "linear_num_key_heads": 16, "linear_num_value_heads": 32, "full_attention_interval": 4,
+    "attn_output_gate": True, "output_gate_type": "silu",
+}  # fmt: skip
+DEFAULTS = SIZES | {
+    "hidden_size": 4096, "intermediate_size": 12288, "num_hidden_layers": 32, "num_key_value_heads": 4,
+}  # fmt: skip
+# `mtp` is a layer that drafts tokens for speculative decoding. It isn't trained, and exports carry it.
+family = partial(common.Family, leftovers=("mtp_*",), unused=lambda settings: ("mtp.*",))
+
+
+def read(settings: Settings) -> ModelSpec:
+    return model(settings, common.mlp(settings))
+
+
+def model(settings: Settings, mlp: Block, **switches: Any) -> ModelSpec:
+    if not settings.flag("attn_output_gate"):
+        settings.refuse("attn_output_gate", "transformers always gates this family's attention")
+    norm, second = common.norm(settings, offset=1.0), Branch("mlp", mlp, "post_attention_layernorm")
+    firsts = {
+        LINEAR: Branch("linear_attn", _delta_net(settings), "input_layernorm"),
+        FULL: Branch("self_attn", common.attention(settings, qk_norm=norm, gated=True), "input_layernorm"),
+    }
+    layers = {name: Layer((first, second), norm) for name, first in firsts.items()}
+    types = _layer_types(settings)
+    ropes = [_rope(settings)] * len(types)
+    return common.model(settings, *(layers[one] for one in types), layer_ropes=ropes, **switches)
+
+
+def _delta_net(settings: Settings) -> GatedDeltaNet:
+    key_heads, value_heads = (settings.count(f"linear_num_{name}_heads") for name in ("key", "value"))
+    if value_heads % key_heads:
+        settings.refuse("linear_num_key_heads", f"must divide linear_num_value_heads, which is {value_heads}")
+    settings.choice("output_gate_type", ("silu", "swish"))
+    key_size, value_size = (settings.count(f"linear_{name}_head_dim") for name in ("key", "value"))
+    taps = settings.count("linear_conv_kernel_dim", most=64)
+    convolution = CausalConvolution(taps, common.activation(settings))
+    return GatedDeltaNet(key_heads, value_heads, key_size, value_size, convolution, common.norm(settings))
+
+
+def _layer_types(settings: Settings) -> list[str]:
+    depth, interval = common.depth(settings), settings.count("full_attention_interval")
+    if (types := settings.get("layer_types")) is None:
+        return [LINEAR if (number + 1) % interval else FULL for number in range(depth)]
+    if not isinstance(types, list) or len(types) != depth or any(one not in (LINEAR, FULL) for one in types):
+        settings.refuse("layer_types", f"must list {LINEAR} or {FULL} for each of the {depth} layers")
+    return types
+
+
+def _rope(settings: Settings) -> Rope:
+    given, size = rope_parameters(settings)[FULL], common.head_size(settings)
+    rope = Settings(given, {}, "RoPE's ")
+    rope.choice("rope_type", ("default", "linear", "llama3", "yarn"))
+    channels = int(size * rope.number("partial_rotary_factor", 1))
+    if channels % 2 or not 0 < channels <= size:
+        rope.refuse("partial_rotary_factor", "must pick an even number of a head's channels")
+    # M-RoPE deals the frequencies out to an image's time, height and width. In text the three are equal.
+    done = ("partial_rotary_factor", "mrope_section", "mrope_interleaved")
+    rest = {key: value for key, value in given.items() if key not in done}
+    return build_rope(rest, channels, settings.count("max_position_embeddings"))
+
+
+WRAPPER = common.Wrapper("qwen3_5", "qwen3_5_text", "language_model", ("visual",))
+FAMILY = family("Qwen3_5ForCausalLM", DEFAULTS, read, wrapper=WRAPPER)
