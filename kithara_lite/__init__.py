@@ -15,6 +15,7 @@ os.environ.setdefault("EPATH_USE_TF", "false")
 
 if TYPE_CHECKING:
     from kithara_lite.api.custom_model import CustomModel
+    from kithara_lite.api.evaluation import evaluate
     from kithara_lite.api.model import KerasHubModel, Model
     from kithara_lite.api.trainer import Trainer
     from kithara_lite.checkpointing.checkpointer import Checkpointer
@@ -43,6 +44,7 @@ __all__ = [
     "TextCompletionDataset",
     "Trainer",
     "UserError",
+    "evaluate",
     "train_on_ray",
 ]
 
@@ -61,6 +63,7 @@ _HOMES = {
     "TextCompletionDataset": "data.datasets",
     "Trainer": "api.trainer",
     "UserError": "errors",
+    "evaluate": "api.evaluation",
     "train_on_ray": "launch.ray_cluster",
 }
 

@@ -1,6 +1,5 @@
 """From a config to the objects that a script would make by hand."""
 
-import copy
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -9,20 +8,17 @@ from kithara_lite.api.model import Model
 from kithara_lite.checkpointing.run_folder import check_same_run
 from kithara_lite.config.schema import Config
 from kithara_lite.console import say
-from kithara_lite.data.as_trained import FORMAT_KEYS, datasets_as_trained, format_changes
+from kithara_lite.data.as_trained import FORMAT_KEYS, datasets_as_trained
 from kithara_lite.data.dataloader import Dataloader
 from kithara_lite.data.datasets import Dataset
 from kithara_lite.data.from_config import check_training_files
-from kithara_lite.evaluation import Evaluator, evaluate
-from kithara_lite.evaluation.answers import ExactMatch
-from kithara_lite.evaluation.held_out_loss import HeldOutLoss
 from kithara_lite.objectives import objective_from_config
 from kithara_lite.parallel.startup import start_runtime
 from kithara_lite.planning.fitting import refuse_if_too_large
 from kithara_lite.run.outputs import RunOutputs
+from kithara_lite.scoring.scorers import load_scorers
 from kithara_lite.training.objective import Objective
 from kithara_lite.training.profiler import Profiler
-from kithara_lite.training.rows import Rows
 
 # Keys of the `train` section that a script sets through other arguments, or on the Dataloader.
 NOT_TRAINER_SETTINGS = {
@@ -37,7 +33,7 @@ NOT_TRAINER_SETTINGS = {
 
 def open_run(config: Config) -> Model:
     """The config's model, shaped like the checkpoint in its run's folder if there is one."""
-    notes = _latest_notes(config)
+    notes = latest_notes(config)
     model = Model(config, notes.get("model"))
     if "identity" in notes:
         check_same_run(_model_part(notes["identity"]), _model_part(model._identity()))
@@ -45,7 +41,7 @@ def open_run(config: Config) -> Model:
     return model
 
 
-def _latest_notes(config: Config) -> dict[str, Any]:
+def latest_notes(config: Config) -> dict[str, Any]:
     start_runtime(config.distributed)
     return RunOutputs(config).checkpointer().latest_notes() or {}
 
@@ -53,7 +49,8 @@ def _latest_notes(config: Config) -> dict[str, Any]:
 def trainer_arguments(config: Config, objective: Objective | None) -> tuple[dict[str, Any], RunOutputs]:
     """`objective` is a user's own, in place of the config's."""
     check_training_files(config)
-    model = Model(config, _latest_notes(config).get("model"))
+    load_scorers(config.evaluation.metrics, "evaluation.metrics")  # before anything is downloaded
+    model = Model(config, latest_notes(config).get("model"))
     if config.train.check_memory:
         refuse_if_too_large(model._config, model._network)
     shape = (objective or objective_from_config(config.train)).data
@@ -61,13 +58,16 @@ def trainer_arguments(config: Config, objective: Objective | None) -> tuple[dict
     assert train is not None
     if config.lora and (lora := model._network.lora):
         config = config.model_copy(update={"lora": config.lora.model_copy(update={"dropout": lora.dropout})})
-    outputs, report = RunOutputs(config), config.report
+    outputs, report, scoring = RunOutputs(config), config.report, config.evaluation
     trace = (outputs.path / "profile", report.profile_steps, report.profile_after)
     return spec_arguments(config, model, train, held_out) | {
         "objective": objective or config.train.objective,
         "tensorboard_dir": outputs.path / "tensorboard" if report.tensorboard else None,
         "profiler": Profiler(*trace) if report.profile_steps else None,
         "checkpointer": outputs.checkpointer(),
+        "metrics": scoring.metrics,
+        "best_by": scoring.best_by,
+        "eval_max_new_tokens": None if scoring.max_new_tokens == "auto" else scoring.max_new_tokens,
     }, outputs
 
 
@@ -86,33 +86,10 @@ def spec_arguments(config: Config, model: Model, train: Dataset, held_out: Datas
     }
 
 
-def evaluate_run(config: Config, exact_match: bool, overrides: Sequence[str] = ()) -> dict[str, float]:
-    model = open_run(config)
-    # A held-out file is scored without reading the training data.
-    data = (
-        config.data if isinstance(config.data.eval, float) else config.data.model_copy(update={"train": None})
-    )
-    objective = objective_from_config(config.train).for_run(model, _latest_notes(config).get("identity", {}))
-    insisted = insisted_keys(config, overrides)
-    trained = format_changes(config.data, model._trained_format(), insisted)  # the training sources count too
-    config = config.model_copy(update={"data": data})
-    tokenizer = copy.copy(model.tokenizer)
-    tokenizer.chat_template = model._chat_template or tokenizer.chat_template
-    _, _, held_out = datasets_as_trained(config, tokenizer, objective.data, trained, insisted)
-    assert held_out is not None
-    for line in held_out.summary():
-        say(line)
-    rows = Rows(model, Dataloader(held_out, config.train.per_device_batch_size, shuffle=False))
-    evaluators: list[Evaluator] = [HeldOutLoss(rows, objective)]
-    evaluators += [ExactMatch(model, held_out)] if exact_match else []
-    restore_run_or_base(model)
-    return evaluate(evaluators)
-
-
 def insisted_keys(config: Config, overrides: Sequence[str]) -> Sequence[str]:
     """A run knows its own templates better than a file does, which may not have named them when it trained.
     So with a checkpoint, only an override on this very command goes over them."""
-    if not _latest_notes(config):
+    if not latest_notes(config):
         return FORMAT_KEYS
     patterns = {key: rf"data\.{key} *[=.]|data=.*\b{key}:" for key in FORMAT_KEYS}
     return [key for key in FORMAT_KEYS if any(re.match(patterns[key], word) for word in overrides)]

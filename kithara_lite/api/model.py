@@ -187,13 +187,15 @@ class Model(Trainable):
         dtype: str = "auto",
         only_save_adapters: bool = False,
         save_adapters_separately: bool = False,
+        *,
+        scores: Mapping[str, Any] | None = None,
     ) -> None:
         """Write the model, with any adapter merged in. `auto` is the type that the model computes in.
 
         `only_save_adapters` writes a PEFT adapter instead. `save_adapters_separately` writes the base model,
-        and the adapter in `adapter/` inside it.
+        and the adapter in `adapter/` inside it. `scores` are held-out figures for the model card.
         """
-        folder, export = os.fspath(output_dir), self._export()
+        folder, export = os.fspath(output_dir), self._export(scores)
         if folder.startswith("hf://"):
             raise UserError(
                 f"Saving never uploads. Save to a folder, then run: hf upload {folder[5:]} FOLDER"
@@ -226,10 +228,10 @@ class Model(Trainable):
     def _engine(self) -> Engine:
         return Engine(self._network, self.frozen | self.trained)
 
-    def _export(self) -> Export:
+    def _export(self, scores: Mapping[str, Any] | None = None) -> Export:
         text = (self.tokenizer, self._chat_template, self._stop_ids())
         export = Export(self._source, self.trained, self._network.lora, *text, self._prompt_format)
-        return replace(export, export_towers=self._config.model.export_towers)
+        return replace(export, export_towers=self._config.model.export_towers, scores=scores or {})
 
     def _export_dtype(self, dtype: str) -> str:
         return self._network.dtype.name if dtype == "auto" else dtype
@@ -248,17 +250,6 @@ class Model(Trainable):
     def _trained_format(self) -> dict[str, Any]:
         """As keys of `data`, where a null selects the trained chat template."""
         return self._prompt_format | ({"chat_template": None} if self._chat_template else {})
-
-    def _answer(self, prompts: Sequence[list[int]], most_tokens: int, dataset: Dataset) -> list[str]:
-        stops = self._stop_ids() + dataset.stop_token_ids
-        answers = self._engine().generate(prompts, [most_tokens] * len(prompts), stops)
-        text = self._codec(dataset.tokenizer)
-        return [
-            text.decode(
-                prompt, [token for token in answer if token not in stops], True, skip_special_tokens=False
-            )
-            for prompt, answer in zip(prompts, answers, strict=True)
-        ]
 
     def _identity(self) -> dict[str, Any]:
         return {

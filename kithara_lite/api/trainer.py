@@ -10,6 +10,7 @@ import jax
 from kithara_lite.api.custom_model import CustomModel
 from kithara_lite.api.from_config import NOT_TRAINER_SETTINGS, trainer_arguments
 from kithara_lite.checkpointing.checkpointer import Checkpointer
+from kithara_lite.config.evaluation_schema import EvaluationConfig
 from kithara_lite.config.loading import load_config, load_section
 from kithara_lite.config.objectives import OBJECTIVES, USUAL_FOR_PAIRS, readers
 from kithara_lite.config.schema import Config, TrainConfig
@@ -34,6 +35,7 @@ class Trainer:
 
     `objective` is a name or an Objective; by default the data decides. `loss(predictions, batch)` returns
     each position's loss. `settings` are keys of the config's `train` section, such as `beta` and `seed`.
+    `metrics`, `best_by` and `eval_max_new_tokens` are those of its `evaluation` section.
     """
 
     def __init__(
@@ -56,6 +58,9 @@ class Trainer:
         loss: Callable[..., Any] | None = None,
         callbacks: Sequence[Callback] = (),
         wandb_project: str | None = None,
+        metrics: Sequence[str | Callable[..., Any]] = (),
+        best_by: str = "eval_loss",
+        eval_max_new_tokens: int | None = None,
         **settings: Any,
     ) -> None:
         if hasattr(self, "loss_fn") or hasattr(self, "compute_loss"):  # how Kithara takes a custom loss
@@ -85,6 +90,15 @@ class Trainer:
                 raise UserError(f"Trainer's {name} is {count!r}. Give a whole number above zero.")
         held_out_only["early_stopping"] = settings.get("early_stopping")
         held_out_only["keep_best"] = checkpointer is not None and checkpointer.keep_best
+        held_out_only["metrics"] = bool(metrics)
+        scoring = {
+            "metrics": metrics,
+            "best_by": best_by,
+            "max_new_tokens": "auto" if eval_max_new_tokens is None else eval_max_new_tokens,
+        }
+        evaluation = load_section(EvaluationConfig, scoring, "Trainer")
+        if best_by != "eval_loss" and not (held_out_only["keep_best"] or held_out_only["early_stopping"]):
+            raise UserError("best_by needs early_stopping, or a Checkpointer with keep_best.")
         if eval_dataloader is None and (idle := [name for name, value in held_out_only.items() if value]):
             raise UserError(f"{idle[0]} needs held-out data. Pass eval_dataloader too.")
         if held_out_only["early_stopping"] and not (eval_steps_interval or eval_epochs_interval):
@@ -115,7 +129,9 @@ class Trainer:
             folder = checkpointer.checkpoint_dir if checkpointer else "wandb"
             self.callbacks.append(WeightsAndBiases(wandb_project, folder, options.model_dump()))
         data = (train_dataloader, eval_dataloader)
-        spec = RunSpec(model, method, optimizer, *data, options, eval_epochs_interval, max_eval_samples)
+        spec = RunSpec(
+            model, method, optimizer, *data, options, eval_epochs_interval, max_eval_samples, evaluation
+        )
         self._run = Run(spec, log_steps_interval, tensorboard_dir, profiler, checkpointer)
 
     @classmethod

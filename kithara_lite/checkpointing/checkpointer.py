@@ -17,6 +17,7 @@ from kithara_lite import storage
 from kithara_lite.checkpointing import files
 from kithara_lite.checkpointing.files import Arrays, DamagedCheckpoint, Record
 from kithara_lite.checkpointing.format import VERSION, flatten
+from kithara_lite.config.evaluation_schema import ranking
 from kithara_lite.console import warn
 from kithara_lite.errors import TemporaryError, UserError
 from kithara_lite.parallel.hosts import failing_together, from_first_host, gather_from_hosts
@@ -71,6 +72,7 @@ class Checkpointer:
         self.save_interval_minutes = save_interval_minutes
         self.max_to_keep = max_to_keep
         self.keep_best = keep_best
+        self._best_by = "eval_loss"  # a run sets it
         self.longest_save_seconds = 0.0
         self._last_save = time.monotonic()
         self._loaded_step: int | None = None
@@ -81,7 +83,7 @@ class Checkpointer:
         """Save the model's trained weights: with LoRA, the adapter alone."""
         model = self._model()
         notes = {"model": model._notes()} | self._first_notes([step])  # a trainer's notes of this step stay
-        self._save(step, flatten({"weights": model.trained}), notes, eval_loss=None)
+        self._save(step, flatten({"weights": model.trained}), notes, None, {})
         if blocking:
             self.wait()
 
@@ -99,10 +101,19 @@ class Checkpointer:
         return self._loaded_step
 
     def save_state(
-        self, step: int, state: Any, notes: dict[str, Any], eval_loss: float | None = None
+        self,
+        step: int,
+        state: Any,
+        notes: dict[str, Any],
+        eval_loss: float | None = None,
+        scores: Record | None = None,
     ) -> None:
         """Start saving a TrainState, which may be donated as soon as this returns. `notes` is any JSON."""
-        self._save(step, flatten(state), notes, eval_loss)
+        self._save(step, flatten(state), notes, eval_loss, scores or {})
+
+    def _scores(self, step: int) -> Record:
+        """The held-out figures that were taken at a checkpoint's step."""
+        return from_first_host(lambda: next((_scores_in(one) for _, one in self._records([step])), {}))
 
     def latest_notes(self) -> dict[str, Any] | None:
         """The notes of the latest state whose record can be read. No array is loaded."""
@@ -193,10 +204,12 @@ class Checkpointer:
                     yield step, files.read_record(self.checkpoint_dir / str(step))
 
     def _best_first(self, steps: list[int]) -> list[int]:
-        losses = {step: record["eval_loss"] for step, record in self._records(steps)}
-        return sorted((step for step in losses if losses[step] is not None), key=lambda s: (losses[s], s))
+        ranks = [(ranking(_scores_in(record), self._best_by), step) for step, record in self._records(steps)]
+        return [step for _, step in sorted((rank, step) for rank, step in ranks if rank is not None)]
 
-    def _save(self, step: int, arrays: Arrays, notes: dict[str, Any], eval_loss: float | None) -> None:
+    def _save(
+        self, step: int, arrays: Arrays, notes: dict[str, Any], eval_loss: float | None, scores: Record
+    ) -> None:
         if not isinstance(step, Integral) or step < 0:
             raise UserError(f"A checkpoint's step is a whole number from 0 up, not {step!r}.")
         try:
@@ -208,7 +221,7 @@ class Checkpointer:
             "notes": notes,
             "eval_loss": float(eval_loss) if eval_loss is not None and math.isfinite(eval_loss) else None,
             "arrays": files.describe(arrays),
-        }
+        } | ({"scores": scores} if scores else {})
         self._last_save = time.monotonic()
         if not from_first_host(lambda: self._make_room(step, record)):
             return
@@ -231,7 +244,11 @@ class Checkpointer:
                 files.remove(folder)
             stored = dict(self._records([step])).get(step) if step in committed else None
             if stored and all(stored["arrays"].get(name) == new for name, new in record["arrays"].items()):
-                news = {key: record[key] for key in ("notes", "eval_loss") if record[key] not in ({}, None)}
+                news = {
+                    key: record[key]
+                    for key in ("notes", "eval_loss", "scores")
+                    if record.get(key) not in ({}, None)
+                }
                 if stored | news != stored:
                     files.replace_record(committed[step], stored | news)
                 return False
@@ -305,6 +322,10 @@ class Checkpointer:
             if found != record["arrays"][name]:
                 raise DamagedCheckpoint(f"the checksum of {name} is wrong")
         return arrays, record
+
+
+def _scores_in(record: Record) -> Record:
+    return {"loss": record["eval_loss"]} | record.get("scores", {})
 
 
 def _is_weights_alone(record: Record) -> bool:

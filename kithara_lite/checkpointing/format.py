@@ -2,7 +2,8 @@
 
 A checkpoint is an Orbax checkpoint of one flat dict of arrays, in a folder named after its step. Its custom
 metadata is our record: `format`, `notes`, `eval_loss`, and `arrays`, which gives each array's `type` and
-`checksum`. In each table, the left side follows the code, and the right side is stored and never changes.
+`checksum`. With other held-out figures than the loss, it also has `scores`.
+In each table, the left side follows the code, and the right side is stored and never changes.
 """
 
 from collections.abc import Mapping

@@ -27,6 +27,7 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
     from kithara_lite.api.from_config import open_run, restore_run
     from kithara_lite.formats.export import push_to_hub
     from kithara_lite.parallel.hosts import from_first_host
+    from kithara_lite.run.outputs import RunOutputs
 
     model = open_run(args.config)
     config, step = model._config, restore_run(model)
@@ -36,10 +37,11 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
             f"{config.output_dir} has no checkpoint to export. Train first, with the same output_dir."
         )
     dtype = args.dtype or ("auto" if kind == "adapter" else config.output_dtype)
+    scores = {} if step is None else RunOutputs(config).checkpointer()._scores(step)
     if kind == "keras-hub":
-        model._export().write_keras_hub(args.to, model._export_dtype(dtype))
+        model._export(scores).write_keras_hub(args.to, model._export_dtype(dtype))
     else:
-        model.save_in_hf_format(args.to, dtype, only_save_adapters=kind == "adapter")
+        model.save_in_hf_format(args.to, dtype, only_save_adapters=kind == "adapter", scores=scores)
     say(f"Wrote {args.to}")
     if args.push_to_hub:
         from_first_host(lambda: push_to_hub(args.to, args.push_to_hub))

@@ -24,7 +24,8 @@ COMMANDS = {
     "train": "Train, evaluate, save and export. The same command again resumes.",
     "data": "Show the examples as the model will see them, and which tokens are trained.",
     "plan": "Estimate memory and choose a TPU slice, without weights or data.",
-    "evaluate": "Measure the loss, and if asked exact matches, on data.eval.",
+    "evaluate": "Measure the loss and task metrics on data.eval, or run lm-eval's tasks.",
+    "compare": "Set runs side by side: what differs in their configs, their results, and their curves.",
     "generate": "Continue a prompt with the run's latest checkpoint.",
     "export": "Write the latest checkpoint as an adapter, a merged model or a KerasHub preset.",
     "configs": "List the shipped recipes, or print one to copy.",
@@ -117,6 +118,8 @@ def _parse(name: str, command: ModuleType, argv: list[str]) -> argparse.Namespac
     parser.add_argument("--json", action="store_true", help="print only JSON, and the rest to standard error")
     command.add_arguments(parser)
     args, rest = parser.parse_known_args(argv)
+    if swallowed := vars(args).pop("overrides", None):  # by a flag that takes a list
+        rest = [word for word in argv if word in rest + swallowed]
     for word in rest:
         if word.startswith("-"):
             flag = word.partition("=")[0]

@@ -31,6 +31,12 @@ NEEDS: list[_Need] = [
     ("train.eval_every", "data.eval", lambda c: c.data.eval),
     ("train.early_stopping", "data.eval and train.eval_every", lambda c: c.data.eval and c.train.eval_every),
     ("checkpoint.keep_best", "data.eval", lambda c: c.data.eval),
+    ("evaluation.metrics", "data.eval", lambda c: c.data.eval),
+    (
+        "evaluation.best_by",
+        "checkpoint.keep_best or train.early_stopping",
+        lambda c: c.checkpoint.keep_best or c.train.early_stopping,
+    ),
     ("report.profile_after", "report.profile_steps", lambda c: c.report.profile_steps),
     _optimizers("b1", "adamw", "lion", "sgd"),
     _optimizers("b2", "adamw", "lion"),

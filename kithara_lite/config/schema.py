@@ -13,6 +13,7 @@ from pydantic import (
 )
 
 from kithara_lite.config.data_schema import DataConfig
+from kithara_lite.config.evaluation_schema import EvaluationConfig
 from kithara_lite.config.objectives import ObjectiveKeys
 from kithara_lite.config.section import Section
 
@@ -99,7 +100,7 @@ class TrainConfig(ObjectiveKeys):
     eval_every: PositiveInt | None = None
     """Steps between evaluations. With `data.eval` there is always one first and one last."""
     early_stopping: PositiveInt | None = None
-    """Stop after this many evaluations in a row without a new best loss."""
+    """Stop after this many evaluations in a row without a new best, by `evaluation.best_by`."""
     time_limit_minutes: PositiveFloat | None = None
     """Save and stop before this much time has passed. The same command goes on from there."""
     max_skipped_updates: PositiveInt = 20
@@ -180,7 +181,7 @@ class CheckpointConfig(Section):
     keep: PositiveInt = 2
     """How many of the latest checkpoints to keep."""
     keep_best: bool = False
-    """Also keep the checkpoint with the lowest evaluation loss, and export that one."""
+    """Also keep the checkpoint that is best by `evaluation.best_by`, and export that one."""
 
 
 class DistributedConfig(Section):
@@ -219,6 +220,7 @@ class Config(Section):
     mesh: Literal["auto"] | MeshConfig = "auto"
     """The default, `mesh: auto`, takes the sizes with the least modelled time that fit on a TPU, and FSDP
     elsewhere. Any key below turns it off."""
+    evaluation: EvaluationConfig = EvaluationConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
     distributed: DistributedConfig = DistributedConfig()
     report: ReportConfig = ReportConfig()

@@ -1,29 +1,25 @@
 """What the model answers to held-out prompts."""
 
+from collections.abc import Sequence
+
 from kithara_lite.config.schema import ReportConfig
 from kithara_lite.data.datasets import Dataset
-from kithara_lite.errors import UserError
+from kithara_lite.inference.requests import Answer, Decoding, Request
 from kithara_lite.reporting.result import Sample
 from kithara_lite.training.trainable import Trainable
 
-SPARE_ANSWER_TOKENS = 4
 
-
-class ExactMatch:
-    """How many greedy answers equal the expected ones, but for white space at the ends."""
-
-    def __init__(self, model: Trainable, dataset: Dataset) -> None:
-        self._model, self._dataset, self._pairs = model, dataset, dataset.prompts()
-        if not self._pairs:
-            raise UserError("Exact match needs prompts with answers, and data.eval is plain text.")
-
-    def __call__(self) -> dict[str, float]:
-        # An answer that runs on past the longest expected one can't match, so it needn't be finished.
-        most_tokens = int(self._dataset.column("trained").max()) + SPARE_ANSWER_TOKENS
-        prompts, expected = zip(*self._pairs, strict=True)
-        answers = self._model._answer(prompts, most_tokens, self._dataset)
-        matches = [one.strip() == other.strip() for one, other in zip(answers, expected, strict=True)]
-        return {"exact_match": sum(matches) / len(matches)}
+def greedy_answers(
+    model: Trainable, dataset: Dataset, prompts: Sequence[list[int]], limits: Sequence[int]
+) -> list[tuple[str, Answer]]:
+    """Each with its text, which leaves out the stop token."""
+    decoder = model._as_decoder("Answering")
+    stops, codec = decoder._stop_ids() + dataset.stop_token_ids, decoder._codec(dataset.tokenizer)
+    answers = decoder._engine().stream(map(Request, range(len(prompts)), prompts, limits), Decoding(stops))
+    return [
+        (codec.decode(prompt, [one for one in answer.token_ids if one not in stops], True, False), answer)
+        for prompt, answer in zip(prompts, answers, strict=True)
+    ]
 
 
 class Samples:
@@ -35,7 +31,8 @@ class Samples:
 
     def answers(self) -> list[str]:
         prompts = [prompt for prompt, _ in self._pairs]
-        return self._model._answer(prompts, self._most_tokens, self._dataset) if prompts else []
+        answers = greedy_answers(self._model, self._dataset, prompts, [self._most_tokens] * len(prompts))
+        return [text for text, _ in answers]
 
     def compared_with(self, before: list[str]) -> list[Sample]:
         """`before` is dropped if a resumed run has another number of samples, and so other prompts."""

@@ -13,6 +13,7 @@ from kithara_lite.formats.destination import MODEL_CARD
 from kithara_lite.formats.source import GENERATION_CONFIG, SENTENCEPIECE, ModelSource
 from kithara_lite.models.families import portable_config, wrapper_of
 from kithara_lite.models.spec import LoraSpec
+from kithara_lite.reporting.records import STDERR, format_score
 
 _LOADERS = {
     "transformers": """from transformers import AutoModelForCausalLM
@@ -92,6 +93,7 @@ def write_model_card(
     prompt_format: Mapping[str, Any] | None = None,
     adapter_apart: bool = False,
     with_towers: bool = False,
+    scores: Mapping[str, Any] | None = None,
 ) -> None:
     """With `adapter_apart`, the folder holds the base model, and the adapter is in `adapter/`."""
     hub_id = source.folder.hub_id
@@ -122,4 +124,16 @@ def write_model_card(
     if prompt_format:  # indented, since a template could close a fence
         settings = [f"    {key}: {json.dumps(one, ensure_ascii=False)}" for key, one in prompt_format.items()]
         lines += ["Ask it as it was trained. Names in braces stand for a row's columns.\n", *settings, ""]
+    if scores:
+        figures = [
+            f"    {' '.join(name.split())}: {format_score(dict(scores), name)}"
+            for name in scores
+            if not name.endswith(STDERR)
+        ]
+        spread = " A metric is of greedy answers, ± its standard error." * (len(figures) < len(scores))
+        lines += [
+            f"Measured on the held-out data, on the weights as they were trained.{spread}\n",
+            *figures,
+            "",
+        ]
     (folder / MODEL_CARD).write_text("\n".join(lines), encoding="utf-8")

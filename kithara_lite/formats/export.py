@@ -47,6 +47,7 @@ class Export:
     prompt_format: Mapping[str, Any] = field(default_factory=dict)
     adapter_apart: bool = False  # a whole model is then written without it
     export_towers: Literal["auto"] | bool = "auto"
+    scores: Mapping[str, Any] = field(default_factory=dict)  # on held-out data, for the model card
 
     def write_adapter(self, folder: FolderName) -> None:
         if (lora := self.lora) is None:
@@ -121,7 +122,7 @@ class Export:
                         write(staging)
                         with_towers = library == "transformers" and self._wrapper is not None
                         card = (self.source, self.lora, library, self.prompt_format, self.adapter_apart)
-                        companions.write_model_card(staging.local, *card, with_towers)
+                        companions.write_model_card(staging.local, *card, with_towers, self.scores)
             finally:
                 # Gathering takes all hosts, so each goes through every tensor, even after a failure.
                 if jax.process_count() > 1 and self.lora is None:

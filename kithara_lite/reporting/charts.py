@@ -2,9 +2,11 @@
 
 import itertools
 import math
+from collections.abc import Sequence
 from statistics import fmean
+from typing import NamedTuple
 
-from kithara_lite.reporting.records import Record, escape, extra_metrics, is_number
+from kithara_lite.reporting.records import STDERR, Record, escape, extra_metrics, is_number
 
 _Points = list[tuple[int, float]]  # step, value
 
@@ -12,26 +14,63 @@ _WIDTH, _HEIGHT = 480, 260
 _LEFT, _RIGHT, _TOP, _BOTTOM = 68, 448, 36, 222
 _MAX_POINTS = 400
 _MAX_DOTS = 30
-_COLOURS = {"training": "#3b82f6", "held-out": "#e8710a"}  # both read on white and on black
+_LEGEND_LINE, _LEGEND_CHARACTERS = 15, 60
+# All read on white and on black.
+_COLOURS = ("#3b82f6", "#e8710a", "#16a34a", "#c026d3", "#dc2626", "#0891b2", "#a16207", "#8b8b8b")
+
+
+class _Curve(NamedTuple):
+    name: str
+    points: _Points
+    errors: Sequence[tuple[int, float]] = ()  # step, standard error
 
 
 def loss_chart(history: list[Record]) -> str:
-    return _chart("Loss", _series(history, "loss"), _series(history, "eval_loss"))
+    return _run_chart("Loss", _series(history, "loss"), _logged("", history, "eval_loss"))
 
 
 def all_charts(history: list[Record]) -> list[str]:
-    """A chart for each quantity that the run recorded."""
+    """A chart for each quantity that the run recorded, the task metrics first."""
+    of_tasks: list[str] = []
     charts = [
         loss_chart(history),
-        _chart("Held-out loss", [], _series(history, "eval_loss")),
-        _chart("Learning rate", _series(history, "learning_rate"), []),
-        _chart("Real tokens a second", _throughput(history), []),
-        _chart("Gradient norm", _series(history, "grad_norm"), []),
+        _run_chart("Held-out loss", [], _logged("", history, "eval_loss")),
+        _run_chart("Learning rate", _series(history, "learning_rate")),
+        _run_chart("Real tokens a second", _throughput(history)),
+        _run_chart("Gradient norm", _series(history, "grad_norm")),
     ]
     for key in dict.fromkeys(name for record in history for name in extra_metrics(record)):
-        title = escape(key.replace("_", " ").capitalize())
-        charts.append(_chart(title, _series(history, key), _series(history, f"eval_{key}")))
-    return [chart for chart in charts if chart]
+        held_out = _logged("", history, f"eval_{key}")
+        (of_tasks if held_out.errors else charts).append(
+            _run_chart(_title(key), _series(history, key), held_out)
+        )
+    return [chart for chart in of_tasks + charts if chart]
+
+
+def compared_charts(runs: Sequence[tuple[str, list[Record]]]) -> list[str]:
+    """A chart a quantity, with a curve for each named history."""
+    extras = dict.fromkeys(name for _, history in runs for one in history for name in extra_metrics(one))
+    titles = {f"eval_{key}": f"Held-out {key}" for key in (*extras, "loss")} | {"loss": "Training loss"}
+    titles |= {key: _title(key) for key in (*extras, "learning_rate")}
+    charts = [
+        _chart(title, [_logged(*run, key) for run in runs], has_list=True) for key, title in titles.items()
+    ]
+    speeds = [_Curve(name, _throughput(history)) for name, history in runs]
+    return list(filter(None, [*charts, _chart("Real tokens a second", speeds, has_list=True)]))
+
+
+def _title(key: str) -> str:
+    return key[:1].upper() + key[1:].replace("_", " ")
+
+
+def _run_chart(title: str, training: _Points, held_out: _Curve | None = None) -> str:
+    return _chart(
+        title, [_Curve("training", training), (held_out or _Curve("", []))._replace(name="held-out")]
+    )
+
+
+def _logged(name: str, history: list[Record], key: str) -> _Curve:
+    return _Curve(name, _series(history, key), _series(history, key + STDERR))
 
 
 def _series(history: list[Record], key: str) -> _Points:
@@ -70,14 +109,24 @@ def _label(value: float) -> str:
 
 
 def _text(x: float, y: float, content: str, anchor: str, colour: str = "currentColor") -> str:
-    return f'<text x="{x:.0f}" y="{y:.0f}" text-anchor="{anchor}" fill="{colour}">{content}</text>'
+    return f'<text x="{x:.0f}" y="{y:.0f}" text-anchor="{anchor}" fill="{colour}">{escape(content)}</text>'
 
 
-def _chart(title: str, training: _Points, held_out: _Points) -> str:
-    if not training and not held_out:
+def _chart(title: str, curves: Sequence[_Curve], has_list: bool = False) -> str:
+    """With `has_list`, the curves' names stand under it, a line each. A bar is ± a standard error."""
+    drawn = [(curve, colour) for curve, colour in zip(curves, itertools.cycle(_COLOURS)) if curve.points]
+    if not drawn:
         return ""
-    steps, values = zip(*training, *held_out, strict=True)
-    last_step, y_ticks = max(1, *steps), _ticks(min(values), max(values))
+    bars = [
+        (step, value - errors[step], value + errors[step], colour)
+        for curve, colour in drawn
+        for errors in [dict(curve.errors)]
+        for step, value in curve.points
+        if step in errors
+    ]
+    steps, values = zip(*(point for curve, _ in drawn for point in curve.points), strict=True)
+    values += tuple(end for bar in bars for end in bar[1:3])
+    last_step, y_ticks, title = max(1, *steps), _ticks(min(values), max(values)), escape(title)
 
     def place(step: float, value: float) -> tuple[float, float]:
         height = (value - y_ticks[0]) / (y_ticks[-1] - y_ticks[0])
@@ -93,13 +142,19 @@ def _chart(title: str, training: _Points, held_out: _Points) -> str:
         if tick <= last_step:
             parts.append(_text(place(tick, 0)[0], _BOTTOM + 17, _label(tick), "middle"))
     parts.append(_text((_LEFT + _RIGHT) / 2, _HEIGHT - 6, "step", "middle"))
-    for name, points, legend_x in (("training", training, _RIGHT - 70), ("held-out", held_out, _RIGHT)):
-        if points:
-            parts += _curve([place(*point) for point in points], _COLOURS[name])
-        if training and held_out:
-            parts.append(_text(legend_x, 18, name, "end", _COLOURS[name]))
+    for step, low, high, colour in bars:
+        (x, bottom), (_, top) = place(step, low), place(step, high)
+        parts.append(f'<path d="M{x} {bottom}V{top}" stroke="{colour}" stroke-width="3" opacity=".4"/>')
+    for number, (curve, colour) in enumerate(drawn):
+        parts += _curve([place(*point) for point in curve.points], colour)
+        if has_list:
+            name = f"● {curve.name[-_LEGEND_CHARACTERS:]}"
+            parts.append(_text(_LEFT, _HEIGHT + 6 + _LEGEND_LINE * number, name, "start", colour))
+        elif len(drawn) > 1:
+            parts.append(_text(_RIGHT - 70 * (len(drawn) - 1 - number), 18, curve.name, "end", colour))
+    height = _HEIGHT + _LEGEND_LINE * len(drawn) * has_list
     return (
-        f'<svg viewBox="0 0 {_WIDTH} {_HEIGHT}" width="{_WIDTH}" role="img" aria-label="{title} by step" '
+        f'<svg viewBox="0 0 {_WIDTH} {height}" width="{_WIDTH}" role="img" aria-label="{title} by step" '
         f'font-family="system-ui, sans-serif" font-size="11">{"".join(parts)}</svg>'
     )
 

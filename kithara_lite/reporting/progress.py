@@ -11,7 +11,14 @@ from rich.text import Text
 
 from kithara_lite.console import console, say
 from kithara_lite.reporting.events import Callback, RunInfo
-from kithara_lite.reporting.records import Record, extra_metrics, format_duration, format_loss
+from kithara_lite.reporting.records import (
+    STDERR,
+    Record,
+    extra_metrics,
+    format_duration,
+    format_loss,
+    format_score,
+)
 from kithara_lite.reporting.result import Sample, TrainResult, headline, outcome
 
 _SPEED_WINDOW = 200  # updates
@@ -136,7 +143,11 @@ class Progress(Callback):
 
 
 def _extras(record: Record) -> list[str]:
-    return [f"{name.replace('_', ' ')} {value:.3f}" for name, value in extra_metrics(record).items()]
+    return [
+        f"{name.replace('_', ' ')} "
+        + (format_score(record, f"eval_{name}") if f"eval_{name}{STDERR}" in record else f"{value:.3f}")
+        for name, value in extra_metrics(record).items()
+    ]
 
 
 def _sample_lines(sample: Sample) -> dict[str, str]:

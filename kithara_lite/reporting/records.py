@@ -8,6 +8,7 @@ from kithara_lite.console import printable
 
 Record = dict[str, Any]
 
+STDERR = "_stderr"  # after a metric's name, its standard error
 _OF_EVERY_RUN = {"step", "loss", "grad_norm", "learning_rate", "loss_scale", "tokens", "seconds", "skipped"}
 
 
@@ -26,13 +27,27 @@ def finite_or_null(record: Record) -> Record:
 def extra_metrics(record: Record) -> dict[str, float]:
     """Whatever the objective or an evaluator logged beside the loss, without the prefix `eval_`."""
     named = {key.removeprefix("eval_"): value for key, value in record.items() if is_number(value)}
-    return {name: value for name, value in named.items() if name not in _OF_EVERY_RUN}
+    return {
+        name: value
+        for name, value in named.items()
+        if name not in _OF_EVERY_RUN and not name.endswith(STDERR)
+    }
 
 
 def format_loss(loss: float | None) -> str:
     if loss is None or not math.isfinite(loss):
         return "not finite"
     return f"{loss:.2e}" if 0 < abs(loss) < 1e-3 else f"{loss:.4f}"
+
+
+def format_score(record: Record, key: str) -> str:
+    """With its standard error, if it has one."""
+    value, error = record.get(key), record.get(key + STDERR)
+    if not is_number(value):
+        return "-"
+    if key + STDERR not in record:
+        return format_loss(value)
+    return f"{value:.3f}" + (f" ± {error:.3f}" if is_number(error) else "")
 
 
 def format_duration(seconds: float) -> str:

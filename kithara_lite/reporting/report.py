@@ -7,29 +7,12 @@ from kithara_lite import __version__, storage
 from kithara_lite.parallel.machine import installed_version
 from kithara_lite.reporting.charts import all_charts
 from kithara_lite.reporting.events import Callback, RunInfo
+from kithara_lite.reporting.page import page
+from kithara_lite.reporting.predictions import answers_table, confused_labels
 from kithara_lite.reporting.records import escape, html_table
 from kithara_lite.reporting.result import Sample, TrainResult, headline, outcome
 
 _LIBRARIES = ("jax", "jaxlib", "libtpu", "keras", "optax", "orbax-checkpoint", "transformers", "tokenizers")
-_HEAD = """<!doctype html>
-<html lang="en">
-<meta charset="utf-8">
-<meta name="viewport" content="width=device-width, initial-scale=1">
-<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
-<style>
-:root { color-scheme: light dark; font: 15px/1.5 system-ui, sans-serif }
-body { max-width: 66rem; margin: 2rem auto; padding: 0 1rem }
-h1 { font-size: 1.6rem } h2 { font-size: 1.15rem; margin-top: 2.2rem }
-th { text-align: left; font-weight: normal; opacity: .7; padding-right: 1.5rem; white-space: nowrap }
-th, td { vertical-align: baseline }
-td, pre { white-space: pre-wrap; overflow-wrap: anywhere }
-pre, .sample td { font: 13px/1.5 ui-monospace, monospace }
-pre, .sample, svg { background: #8881; border-radius: 8px }
-pre, .sample { padding: .7rem 1rem; margin: .7rem 0 }
-.charts { display: grid; grid-template-columns: repeat(auto-fill, minmax(min(24rem, 100%), 1fr)); gap: 1rem }
-.charts svg { width: 100% }
-</style>
-"""
 
 
 class Report(Callback):
@@ -44,18 +27,17 @@ class Report(Callback):
         charts = "".join(all_charts(result.history))
         sections = {
             "Curves": charts and f'<div class="charts">{charts}</div>',
-            "Held-out answers": "".join(map(_sample, result.samples)),
+            "Most confused labels": confused_labels(result),
+            "Held-out answers": answers_table(result) or "".join(map(_sample, result.samples)),
             "Best and worst answers in training": self.best_and_worst(),
             "Set-up": html_table(self._run.summary),
             "Data": _block("\n".join(self._run.data_summary)),
             "Config": _block(self._config_yaml),
             "Versions": html_table(_versions()),
         }
-        title = escape(result.output_dir or "Training run")
         summary = {label: text for label, text in outcome(result).items() if label != "Report"}
-        page = [_HEAD, f"<title>{title}</title>", f"<h1>{headline(result)}</h1>", html_table(summary)]
-        page += [f"<h2>{heading}</h2>\n{body}" for heading, body in sections.items() if body]
-        storage.write_whole(self._path, "\n".join(page) + "\n</html>\n")
+        title = result.output_dir or "Training run"
+        storage.write_whole(self._path, page(title, headline(result), html_table(summary), sections))
 
 
 def _block(text: str) -> str:

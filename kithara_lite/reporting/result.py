@@ -3,7 +3,15 @@
 from dataclasses import dataclass, field
 
 from kithara_lite.reporting.charts import loss_chart
-from kithara_lite.reporting.records import Record, format_duration, format_loss, html_table, is_number
+from kithara_lite.reporting.records import (
+    STDERR,
+    Record,
+    format_duration,
+    format_loss,
+    format_score,
+    html_table,
+    is_number,
+)
 
 _STOP_REASONS = {
     "finished": "Finished",
@@ -42,6 +50,10 @@ class TrainResult:
     step_seconds: float | None = None
     planned_step_seconds: float | None = None
     mfu: float | None = None
+    best_by: str = "eval_loss"
+    # With task metrics: a record for each held-out answer of `saved_step`, and of step 0.
+    predictions: list[Record] = field(default_factory=list)
+    predictions_before: list[Record] = field(default_factory=list)
 
     @property
     def saved_step(self) -> int:
@@ -56,8 +68,18 @@ class TrainResult:
     @property
     def eval_loss(self) -> float | None:
         """The held-out loss of the weights of `saved_step`. None if they weren't evaluated."""
+        return self.scores.get("loss")
+
+    @property
+    def scores(self) -> Record:
+        """All the held-out figures of those weights, such as `accuracy` and `accuracy_stderr`."""
         at_that_step = (record for record in reversed(self.history) if record["step"] == self.saved_step)
-        return next((record["eval_loss"] for record in at_that_step if "eval_loss" in record), None)
+        record = next((record for record in at_that_step if "eval_loss" in record), {})
+        return {key.removeprefix("eval_"): value for key, value in record.items() if key != "step"}
+
+    @property
+    def metric_names(self) -> list[str]:
+        return [name.removesuffix(STDERR) for name in self.scores if name.endswith(STDERR)]
 
     def __repr__(self) -> str:
         names = ("steps", "stop_reason", "loss", "eval_loss", "export_dir")
@@ -83,9 +105,14 @@ def outcome(result: TrainResult) -> dict[str, str]:
     evaluations = [record for record in result.history if "eval_loss" in record]
     lines = {}
     if result.best_step is not None:
-        lines["Weights kept"] = f"step {result.best_step:,}, the best on the held-out data"
+        by = "" if result.best_by == "eval_loss" else f" by {result.best_by.removeprefix('-')}"
+        lines["Weights kept"] = f"step {result.best_step:,}, the best on the held-out data{by}"
     if evaluations:
         lines["Held-out loss"] = _held_out_loss(evaluations, result.saved_step)
+    for name in result.metric_names:
+        first = [record for record in evaluations[:1] if record["step"] < result.saved_step]
+        start = "".join(f"{format_score(one, f'eval_{name}')} -> " for one in first if f"eval_{name}" in one)
+        lines[f"Held-out {name}"] = start + format_score(result.scores, name)
     if updates:
         lines["Training loss"] = _change(updates, "loss")
         lines["Trained on"] = f"{updates[-1]['tokens']:,} tokens in {format_duration(updates[-1]['seconds'])}"

@@ -16,6 +16,7 @@ from kithara_lite.errors import UserError
 from kithara_lite.formats.destination import Destination
 from kithara_lite.parallel.hosts import from_first_host
 from kithara_lite.reporting.events import Callback, Record, TrainResult
+from kithara_lite.reporting.predictions import read_predictions, write_predictions
 from kithara_lite.reporting.records import is_number
 from kithara_lite.reporting.report import Report
 from kithara_lite.reporting.rollouts import RolloutsFile
@@ -47,13 +48,15 @@ class RunOutputs:
 
     def checkpointer(self) -> Checkpointer:
         settings = self.config.checkpoint
-        return Checkpointer(
+        checkpointer = Checkpointer(
             self.path / "checkpoints",
             save_interval_steps=settings.every_steps,
             max_to_keep=settings.keep,
             save_interval_minutes=settings.every_minutes,
             keep_best=settings.keep_best,
         )
+        checkpointer._best_by = self.config.evaluation.criterion
+        return checkpointer
 
     def history(self, up_to_step: int) -> list[Record]:
         return read_metrics(self.path / "metrics.jsonl", up_to_step) if up_to_step else []
@@ -92,11 +95,28 @@ class RunOutputs:
         for log in filter(None, (self._metrics, self._rollouts)):
             log.flush()  # it must not be behind the checkpoint
 
-    def export(self, model: Any) -> str:
+    def keep_answers(self, when: str, predictions: list[Record]) -> None:
+        """`when` is before or after. With no predictions, those of an earlier start are removed."""
+        path = self.path / "answers" / f"{when}.jsonl"
+
+        def keep() -> None:
+            if predictions:
+                write_predictions(path, predictions)
+            else:
+                with storage.explained(path):
+                    storage.retried(path.unlink, missing_ok=True)
+
+        from_first_host(keep)
+
+    def answers(self, when: str) -> list[Record]:
+        return read_predictions(self.path / "answers" / f"{when}.jsonl")
+
+    def export(self, model: Any, scores: Record) -> str:
         """`model` is a Model, as a config makes no other kind."""
         self.folder.check()
         with_lora = self.export_dir.name == "adapter"
-        model.save_in_hf_format(self.export_dir, "auto" if with_lora else self.config.output_dtype, with_lora)
+        dtype = "auto" if with_lora else self.config.output_dtype
+        model.save_in_hf_format(self.export_dir, dtype, with_lora, scores=scores)
         return os.fspath(self.export_dir)
 
     def mark_finished(self, result: TrainResult, last_step: int) -> None:
@@ -116,6 +136,8 @@ class RunOutputs:
         ]
         lowest = min(losses)[1] if losses and self.config.checkpoint.keep_best else None
         result.best_step = note.get("best_step", lowest)  # 0.1.0 didn't note it
+        result.best_by = self.config.evaluation.criterion
+        result.predictions, result.predictions_before = self.answers("after"), self.answers("before")
         return result
 
     def _read_finished(self) -> dict[str, Any] | None:

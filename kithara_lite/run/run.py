@@ -4,7 +4,7 @@ import os
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import jax
@@ -18,10 +18,11 @@ from kithara_lite.errors import UserError
 from kithara_lite.evaluation import Evaluator, evaluate
 from kithara_lite.evaluation.answers import Samples
 from kithara_lite.evaluation.held_out_loss import HeldOutLoss
+from kithara_lite.evaluation.task_metrics import TaskMetrics
 from kithara_lite.interrupts import never_losing_ctrl_c
 from kithara_lite.models.network import Batch
 from kithara_lite.planning.fitting import compile_to_fit, explaining_out_of_memory
-from kithara_lite.reporting.events import Callback, TrainResult
+from kithara_lite.reporting.events import Callback, Record, TrainResult
 from kithara_lite.reporting.progress import Progress
 from kithara_lite.reporting.sinks import TensorBoard
 from kithara_lite.run.outputs import RunOutputs
@@ -29,7 +30,7 @@ from kithara_lite.run.spec import RunSpec
 from kithara_lite.run.summary import run_info, warn_of_waste, with_speed
 from kithara_lite.training.divergence import DivergenceWatch
 from kithara_lite.training.feed import Feed, LiveSource
-from kithara_lite.training.history import History, Tally
+from kithara_lite.training.history import History, Tally, evaluation_record
 from kithara_lite.training.loop import Loop
 from kithara_lite.training.objective import frozen_weights
 from kithara_lite.training.profiler import Profiler
@@ -56,6 +57,10 @@ class Run:
         self.model, self.settings, self.history = self.request.model, self.request.settings, History()
         self._state: TrainState | None = None
         self._last_step, self._is_over = 0, False
+        self._best_by = self.history.best_by = self.request.evaluation.criterion
+        self._predictions: dict[int, list[Record]] = {}  # of step 0, the best step and the latest
+        if self.checkpointer:
+            self.checkpointer._best_by = self._best_by
         if self.checkpointer and self.checkpointer.model is None:
             self.checkpointer.model = self.model
 
@@ -86,11 +91,26 @@ class Run:
             self.started = None
             return self._finish(with_speed(self._loop(stop), info))
 
-    def evaluate(self) -> dict[str, float]:
+    def evaluate(self, *others: Evaluator) -> dict[str, float]:
         if not self._evaluators:
             raise UserError("There is no held-out data. Pass eval_dataloader, or set data.eval.")
         self.model._move_to(self._step.network.mesh)
-        return evaluate(self._evaluators)
+        return evaluate([*self._evaluators, *others])
+
+    def _evaluate_with_metrics(self, step: int | None = None) -> dict[str, float]:
+        tally = self.history.tally
+        if self._metrics is None:
+            return self.evaluate()
+        step = tally.step if step is None else step
+        scores = self.evaluate(partial(self._metrics, step, self._last_step))
+        if tally.evaluations_since_best:
+            self._predictions.pop(tally.evaluated_step or -1, None)
+        else:
+            self._predictions = {
+                one: kept for one, kept in self._predictions.items() if one in (0, tally.evaluated_step)
+            }
+        self._predictions[step] = self._metrics.predictions
+        return scores
 
     @cached_property
     def _notes(self) -> dict[str, Any]:
@@ -120,7 +140,18 @@ class Run:
             return []
         return [HeldOutLoss(self._rows(spec.held_out, spec.max_eval_examples), spec.objective)]
 
+    @cached_property
+    def _metrics(self) -> TaskMetrics | None:
+        spec = self.spec
+        if spec.held_out is None or not spec.evaluation.metrics:
+            return None
+        dataset, most = spec.held_out.dataset, spec.max_eval_examples
+        return TaskMetrics(
+            self.model, dataset.sample(most, spec.held_out.seed) if most else dataset, spec.evaluation
+        )
+
     def _set_up(self) -> None:
+        self._metrics  # noqa: B018 - a mistake in them shows before the weights are read
         self._last_step = self.spec.steps
         # The objective may ask the first weights about the rows, so both come before any checkpoint is read.
         rows = self._rows(self.spec.train)
@@ -166,8 +197,11 @@ class Run:
         say(f"Resuming from step {tally.step} of {self._last_step}{change}.")
         if change:  # a run that stopped early is given new patience along with its new length
             tally.evaluations_since_best = 0
+        if self._notes.get("identity", {}).get("evaluation.best_by", "eval_loss") != self._best_by:
+            tally.best_eval_loss, tally.evaluations_since_best = None, 0
         if tally.step:  # step 0 is evaluated afresh
-            self.history = History(tally, self.outputs.history(tally.step) if self.outputs else [])
+            records = self.outputs.history(tally.step) if self.outputs else []
+            self.history = History(tally, records, best_by=self._best_by)
 
     def _sinks(self) -> list[Callback]:
         sinks = self.outputs.begin(self.spec, self._source) if self.outputs else []
@@ -178,15 +212,18 @@ class Run:
 
     def _loop(self, stop: StopRequests) -> TrainResult:
         tally, checkpointer, settings = self.history.tally, self.checkpointer, self.settings
-        if tally.step == 0 and self._evaluators:
-            self.history.add_evaluation(self.evaluate())
-            tally.answers_before = self._samples.answers() if self._samples else None
+        if self._evaluators and (tally.step == 0 or self._missed_evaluation()):
+            self.history.add_evaluation(self._evaluate_with_metrics())
+            if tally.step == 0:
+                tally.answers_before = self._samples.answers() if self._samples else None
+                if self.outputs:
+                    self.outputs.keep_answers("before", self._predictions.get(0, []))
             if checkpointer and checkpointer.keep_best:  # no later step may beat it
                 self._save()
         feed, began = Feed(self._source, self._step.shape), tally.seconds
         loop = Loop(
             dispatch=self._dispatch,
-            evaluate=self.evaluate if self._evaluators else None,
+            evaluate=self._evaluate_with_metrics if self._evaluators else None,
             save=self._save,
             feed=feed,
             history=self.history,
@@ -202,6 +239,12 @@ class Run:
             raise self._diverged()
         waited = feed.seconds_waited / (tally.seconds - began) if tally.seconds > began else 0.0
         return TrainResult(tally.step, reason, list(self.history.records), data_wait_fraction=waited)
+
+    def _missed_evaluation(self) -> bool:
+        """Whether the run was saved at this step because a metric failed."""
+        tally, every = self.history.tally, self.spec.settings.eval_every
+        is_due = tally.step == self._last_step or (every is not None and tally.step % every == 0)
+        return is_due and tally.evaluated_step not in (None, tally.step)
 
     def _dispatch(self, batches: Batch, steps: int) -> Metrics:
         assert self._state is not None
@@ -236,9 +279,9 @@ class Run:
             )
             if isinstance(self._source, LiveSource):
                 notes["source"] = self._source.state()
-            self.checkpointer.save_state(
-                self.history.tally.step, self._state, notes, self.history.current_eval_loss()
-            )
+            scores = self.history.current_scores()
+            loss = scores.pop("loss", None)
+            self.checkpointer.save_state(self.history.tally.step, self._state, notes, loss, scores)
 
     def _load_result(self, best: bool) -> int:
         assert self.checkpointer is not None
@@ -257,18 +300,22 @@ class Run:
         return finished
 
     def _finish(self, result: TrainResult) -> TrainResult:
-        is_over = result.stop_reason not in PAUSED
+        is_over, result.best_by = result.stop_reason not in PAUSED, self._best_by
         self._is_over = result.stop_reason in ("finished", "early_stopping")
         if is_over and self.checkpointer and self.checkpointer.keep_best:
             step = result.best_step = self._load_result(best=True)
-            say(f"Keeping the weights of step {step}, the checkpoint with the lowest held-out loss.")
+            name = "loss" if self._best_by == "eval_loss" else self._best_by.removeprefix("-")
+            best, moved = ("highest", "raised") if name == self._best_by else ("lowest", "lowered")
+            say(f"Keeping the weights of step {step}, the checkpoint with the {best} held-out {name}.")
             if result.eval_loss is None:  # an earlier process took it, and kept no log
-                result.history.insert(0, {"step": step, "eval_loss": self.evaluate()["loss"]})
+                result.history.insert(0, evaluation_record(step, self._evaluate_with_metrics(step)))
             if step == 0:
-                warn("Training never lowered the held-out loss, so the result is the model as it began.")
+                warn(f"Training never {moved} the held-out {name}, so the result is the model as it began.")
         if self.outputs:
             result.output_dir = os.fspath(self.outputs.path)
-            result.export_dir = self.outputs.export(self.model) if is_over else None
+            result.export_dir = self.outputs.export(self.model, result.scores) if is_over else None
+        if is_over:
+            self._add_predictions(result)
         if is_over and self._samples:
             result.samples = self._samples.compared_with(self.history.tally.answers_before or [])
         for callback in self.history.callbacks:
@@ -276,6 +323,19 @@ class Run:
         if self.outputs and self._is_over:
             self.outputs.mark_finished(result, self._last_step)
         return result
+
+    def _add_predictions(self, result: TrainResult) -> None:
+        if self._metrics:
+            if result.saved_step not in self._predictions:  # an earlier process made them
+                self._evaluate_with_metrics(result.saved_step)
+            result.predictions = self._predictions[result.saved_step]
+            result.predictions_before = self._predictions.get(0) or (
+                self.outputs.answers("before") if self.outputs else []
+            )
+            for line in self._metrics.remarks(result.predictions):
+                say(line)
+        if self.outputs:
+            self.outputs.keep_answers("after", result.predictions)
 
     @cached_property
     def _samples(self) -> Samples | None:

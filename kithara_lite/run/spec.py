@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 from kithara_lite.checkpointing.run_folder import check_same_run
+from kithara_lite.config.evaluation_schema import EvaluationConfig
 from kithara_lite.config.schema import OptimizerConfig, TrainConfig
 from kithara_lite.console import say, warn
 from kithara_lite.data.batch_size import choose_batch, row_lengths, shortened
@@ -42,6 +43,7 @@ class RunSpec:
     settings: TrainConfig
     eval_epochs: int | None = None
     max_eval_examples: int | None = None
+    evaluation: EvaluationConfig = field(default_factory=EvaluationConfig)
     steps: int = field(default=0, kw_only=True)  # known once it is resolved
 
     def resolved(self, notes: Mapping[str, Any]) -> Self:
@@ -125,9 +127,12 @@ class RunSpec:
         }
         if self.held_out and (keeps_best or self.settings.early_stopping):
             identity["data.eval"] = self.held_out.dataset.fingerprint
+            if self.evaluation.best_by != "eval_loss":
+                identity["evaluation.best_by"] = self.evaluation.criterion
         if stored := notes.get("identity"):
-            # Early stopping and keeping the best may be turned on or off, but not moved to other data.
-            free = [] if "data.eval" in stored and "data.eval" in identity else ["data.eval"]
+            # Early stopping and keeping the best may be turned on or off, but stay on their data and metric.
+            both_choose = "data.eval" in stored and "data.eval" in identity
+            free = [] if both_choose else ["data.eval", "evaluation.best_by"]
             free += ["optimizer.learning_rate"] if notes.get("diverged") else []  # the usual cure
             changed = [key for key in _DATA if key not in free and stored.get(key) != identity.get(key)]
             if changed and self.settings.resume_on_changed_data:

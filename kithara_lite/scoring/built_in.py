@@ -16,7 +16,13 @@ _DIGITS = r"(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)(?:[eE
 # A dash after a letter, a digit or a bracket joins or subtracts, and is no sign.
 _NUMBER = re.compile(rf"((?<![\w)])[-−][$€£]?)?({_DIGITS})(?:/({_DIGITS}))?")
 _RESULT_MARK = re.compile(r"####|\\boxed\{|<answer>")
+_END_OF_REASONING = re.compile(r"</think>|\[/THINK\]|<channel\|>|<\|channel\|>final<\|message\|>")
 _LATEX_FRACTION = re.compile(r"\\[dt]?frac\{(-?[\d.]+)\}\{([\d.]+)\}")
+
+
+def after_reasoning(text: str) -> str:
+    """Some chat templates open every answer with reasoning, if only an empty one."""
+    return _END_OF_REASONING.split(text)[-1]
 
 
 def exact_match(text: str, expected: str) -> float:
@@ -25,7 +31,7 @@ def exact_match(text: str, expected: str) -> float:
 
 def labels(text: str, expected: str) -> tuple[str, str]:
     """Both as labels. A model that hasn't learned to stop runs on, so only the label's lines count."""
-    lines = expected.strip().splitlines()
+    text, lines = after_reasoning(text), after_reasoning(expected).strip().splitlines()
     given, wanted = (" ".join(one).split() for one in (text.strip().splitlines()[: len(lines)], lines))
     return " ".join(given).casefold().removesuffix("."), " ".join(wanted).casefold().removesuffix(".")
 

@@ -13,7 +13,7 @@ from typing import Any
 
 from kithara_lite.errors import UserError, suggest
 from kithara_lite.scoring.answer import Answer
-from kithara_lite.scoring.built_in import AGAINST_EXPECTED, valid_json
+from kithara_lite.scoring.built_in import AGAINST_EXPECTED, after_reasoning, valid_json
 
 Entry = str | Callable[..., Any]
 
@@ -99,9 +99,13 @@ def _name(entry: Any, key: str) -> str:
 def _built_in(entry: str, key: str) -> Callable[[Answer], float | None]:
     name, _, argument = entry.partition(":")
     if compare := AGAINST_EXPECTED.get(entry):
-        return lambda answer: None if answer.expected is None else compare(answer.text, answer.expected)
+        return lambda answer: (
+            None
+            if answer.expected is None
+            else compare(after_reasoning(answer.text), after_reasoning(answer.expected))
+        )
     if entry == "valid_json":
-        return lambda answer: valid_json(answer.text)
+        return lambda answer: valid_json(after_reasoning(answer.text))
     if entry == "length":
         return lambda answer: float(len(answer.token_ids))
     if name == "length" and re.fullmatch(r"[1-9][0-9]{0,8}", argument):

@@ -18,8 +18,7 @@ _OBJECT_START = re.compile(r'\{\s*["}]')
 
 
 def find_calls(text: str) -> list[tuple[str, str]]:
-    """Each call's name, and its arguments in one spelling. Calls made while reasoning aren't calls."""
-    text = text.rpartition("</think>")[2]
+    """Each call's name, and its arguments in one spelling."""
     calls = [(name, _xml_arguments(body)) for name, body in _XML_CALL.findall(text)]
     calls = calls or [(name, _gemma_arguments(body)) for name, body in _GEMMA_CALL.findall(text)]
     return [(name, json.dumps(arguments, sort_keys=True)) for name, arguments in calls or _json_calls(text)]

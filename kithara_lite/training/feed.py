@@ -44,7 +44,7 @@ class LiveSource(ABC):
 
 
 class SourceFailure(UserError):
-    """A batch couldn't be made, and the weights are sound. The run saves them, and stops."""
+    """A batch or a metric failed, and the weights are sound. The run saves them, and stops."""
 
 
 class Span(NamedTuple):

@@ -7,7 +7,8 @@ from dataclasses import dataclass, field
 
 import jax
 
-from kithara_lite.reporting.events import Callback
+from kithara_lite.config.evaluation_schema import ranking
+from kithara_lite.reporting.events import Callback, TrainResult
 from kithara_lite.reporting.records import Record, finite_or_null
 from kithara_lite.training.feed import Span
 from kithara_lite.training.step import Metrics
@@ -21,9 +22,14 @@ class Tally:
     tokens: int = 0
     seconds: float = 0.0
     evaluated_step: int | None = None
-    best_eval_loss: float | None = None
+    best_eval_loss: float | None = None  # or the rank, by the metric that the run goes by
     evaluations_since_best: int = 0
     answers_before: list[str] | None = None
+
+
+def evaluation_record(step: int, means: dict[str, float]) -> Record:
+    values = {f"eval_{name}": value for name, value in means.items() if name != "tokens"}
+    return {"step": step, **finite_or_null(values)}
 
 
 @dataclass
@@ -31,6 +37,7 @@ class History:
     tally: Tally = field(default_factory=Tally)
     records: list[Record] = field(default_factory=list)
     callbacks: Sequence[Callback] = ()
+    best_by: str = "eval_loss"
     stop_asked: bool = False
     skipped_in_a_row: int = 0
     _clock_zero: float = 0.0
@@ -65,17 +72,16 @@ class History:
         return self.records[known:]
 
     def add_evaluation(self, means: dict[str, float]) -> None:
-        tally = self.tally
+        tally, rank = self.tally, ranking(means, self.best_by)
         tally.evaluated_step = tally.step
         tally.evaluations_since_best += 1
-        if means["loss"] < (math.inf if tally.best_eval_loss is None else tally.best_eval_loss):
-            tally.best_eval_loss, tally.evaluations_since_best = means["loss"], 0
-        values = {f"eval_{name}": value for name, value in means.items() if name != "tokens"}
-        self._publish("on_evaluation", {"step": tally.step, **finite_or_null(values)})
+        if rank is not None and rank < (math.inf if tally.best_eval_loss is None else tally.best_eval_loss):
+            tally.best_eval_loss, tally.evaluations_since_best = rank, 0
+        self._publish("on_evaluation", evaluation_record(tally.step, means))
 
-    def current_eval_loss(self) -> float | None:
-        """The held-out loss, if it was taken at this very step."""
-        return self.records[-1].get("eval_loss") if self.records else None
+    def current_scores(self) -> Record:
+        """The held-out figures, if they were taken at this very step."""
+        return TrainResult(self.tally.step, "", self.records[-1:]).scores
 
     def _publish(self, event: str, record: Record) -> None:
         self.records.append(record)

@@ -1,7 +1,7 @@
 """What the trainer needs of a model, whether it is the fast decoder or a user's own."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 from jax.sharding import Mesh
@@ -58,7 +58,3 @@ class Trainable(ABC):
     def _adopt(self, notes: Mapping[str, Any]) -> Weights:
         """Become the model that `_notes` described, and return the shapes of its trained weights."""
         return self._network.abstract_weights()[0]
-
-    def _answer(self, prompts: Sequence[list[int]], most_tokens: int, dataset: Dataset) -> list[str]:
-        """Greedy answers to the data set's prompts."""
-        raise UserError("Only the built-in decoder generates here. Use the model's own generation.")

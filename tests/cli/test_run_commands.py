@@ -85,7 +85,8 @@ def test_evaluate_uses_the_checkpoint_or_else_the_base_model(config, capsys):
     assert "checkpoint of step 60" in said
     loss = records[-1]["eval_loss"]
     assert scores == pytest.approx(
-        {"loss": loss, "perplexity": math.exp(loss), "tokens": 10, "exact_match": 1}, abs=1e-5
+        {"loss": loss, "perplexity": math.exp(loss), "tokens": 10, "exact_match": 1, "exact_match_stderr": 0},
+        abs=1e-5,
     )
     scores, said = run(
         capsys, "evaluate", "--config", config, "--exact-match", f"output_dir={config.parent}/none"

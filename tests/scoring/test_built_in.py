@@ -30,6 +30,9 @@ def figure(entry, texts, expected):
     ("entry", "text", "expected", "value"),
     [
         ("exact_match", " red\n", "red", 1),
+        ("exact_match", "<think>\n\n</think>\n\nred", "red", 1),
+        ("accuracy", "<|channel|>analysis<|message|>blue?<|end|><|channel|>final<|message|>red", "red", 1),
+        ("valid_json", "<think>a</think>{}", None, 1),
         ("exact_match", "Red", "red", 0),
         ("exact_match", "red", None, None),
         ("accuracy", " Card  arrival.\nMessage: and so on", "card arrival", 1),

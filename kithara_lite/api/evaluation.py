@@ -1,0 +1,152 @@
+"""Scoring a model outside training: on held-out data, or on lm-eval's tasks."""
+
+import copy
+import itertools
+import os
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from kithara_lite import storage
+from kithara_lite.api.from_config import insisted_keys, latest_notes, open_run, restore_run_or_base
+from kithara_lite.api.model import Model
+from kithara_lite.config.evaluation_schema import EvaluationConfig
+from kithara_lite.config.loading import load_section
+from kithara_lite.config.schema import Config
+from kithara_lite.console import say
+from kithara_lite.data.as_trained import datasets_as_trained, format_changes
+from kithara_lite.data.dataloader import Dataloader
+from kithara_lite.data.datasets import Dataset
+from kithara_lite.errors import UserError
+from kithara_lite.evaluation import Evaluator
+from kithara_lite.evaluation import evaluate as evaluate_all
+from kithara_lite.evaluation.held_out_loss import HeldOutLoss
+from kithara_lite.evaluation.task_metrics import TaskMetrics
+from kithara_lite.objectives import objective_from_config
+from kithara_lite.parallel.hosts import from_first_host
+from kithara_lite.parallel.startup import start_runtime
+from kithara_lite.reporting.predictions import write_predictions
+from kithara_lite.scoring.scorers import load_scorers
+from kithara_lite.training.feed import SourceFailure
+from kithara_lite.training.rows import Rows
+
+
+def evaluate(
+    model: Model,
+    dataset: Dataset,
+    metrics: Sequence[str | Callable[..., Any]],
+    *,
+    predictions: str | os.PathLike[str] | None = None,
+    max_new_tokens: int | None = None,
+) -> dict[str, Any]:
+    """Each metric of the model's greedy answers, and its standard error under `NAME_stderr`.
+
+        evaluate(model, SFTDataset("test.jsonl", model.tokenizer), ["accuracy", my_function])
+
+    `predictions` is a new file, which gets a line for each answer.
+    """
+    if not isinstance(model, Model) or not isinstance(dataset, Dataset):
+        raise UserError("evaluate takes a model from Model.from_preset, and a data set such as SFTDataset.")
+    if not metrics and predictions is None:
+        raise UserError('evaluate has nothing to do. Give it metrics, such as ["accuracy"].')
+    keys = {"metrics": metrics, "max_new_tokens": "auto" if max_new_tokens is None else max_new_tokens}
+    settings = load_section(EvaluationConfig, keys, "evaluate")
+    _check_new(predictions)
+    model._accept(dataset, for_training=False)
+    return _answering(model, dataset, settings, predictions)()
+
+
+def evaluate_run(
+    config: Config,
+    overrides: Sequence[str] = (),
+    settings: EvaluationConfig | None = None,
+    predictions: str | None = None,
+) -> dict[str, Any]:
+    """`settings` stand in for the config's, whose `best_by` still chooses the checkpoint."""
+    settings = settings or config.evaluation
+    start_runtime(config.distributed)
+    _check_new(predictions)
+    load_scorers(settings.metrics, "evaluation.metrics")  # before anything is downloaded
+    model = open_run(config)
+    # A held-out file is scored without reading the training data.
+    data = (
+        config.data if isinstance(config.data.eval, float) else config.data.model_copy(update={"train": None})
+    )
+    objective = objective_from_config(config.train).for_run(model, latest_notes(config).get("identity", {}))
+    insisted = insisted_keys(config, overrides)
+    trained = format_changes(config.data, model._trained_format(), insisted)  # the training sources count too
+    config = config.model_copy(update={"data": data})
+    _, _, held_out = datasets_as_trained(config, _as_trained(model), objective.data, trained, insisted)
+    assert held_out is not None
+    for line in held_out.summary():
+        say(line)
+    rows = Rows(model, Dataloader(held_out, config.train.per_device_batch_size, shuffle=False))
+    evaluators: list[Evaluator] = [HeldOutLoss(rows, objective)]
+    if settings.metrics or predictions:
+        evaluators.append(_answering(model, held_out, settings, predictions))
+    restore_run_or_base(model)
+    return evaluate_all(evaluators)
+
+
+def evaluate_tasks(config: Config, names: Sequence[str], **options: Any) -> dict[str, Any]:
+    from kithara_lite.evaluation.harness import HarnessModel, Tasks
+
+    tasks, model = Tasks(names, **options), open_run(config)
+    restore_run_or_base(model)
+    context = model._network.spec.max_positions
+    return tasks.scores(HarnessModel(model._engine(), _as_trained(model), model._stop_ids(), context))
+
+
+def _as_trained(model: Model) -> Any:
+    tokenizer = copy.copy(model.tokenizer)
+    tokenizer.chat_template = model._chat_template or tokenizer.chat_template
+    return tokenizer
+
+
+def _answering(
+    model: Model, dataset: Dataset, settings: EvaluationConfig, path: storage.PathLike | None
+) -> Evaluator:
+    metrics = TaskMetrics(model, dataset, settings)
+
+    def write(name: str, ending: str = "") -> str:
+        """Never over a file, though one may have appeared while the model was answering."""
+        stem, suffix = os.path.splitext(name)
+        names = (f"{stem}{ending}{f'-{n}' * (n > 1)}{suffix}" for n in itertools.count(1))
+        free = next(one for one in names if not _is_there(one))
+        write_predictions(storage.resolve(free), metrics.predictions)
+        return free
+
+    def answer() -> dict[str, Any]:
+        try:
+            figures = metrics()
+        except SourceFailure as failure:
+            if path is None:
+                raise
+            kept = from_first_host(lambda: write(os.fspath(path), ".unscored"))
+            raise UserError(f"{failure}\nThe answers are kept in {kept}.") from failure
+        for line in metrics.remarks(metrics.predictions):
+            say(line)
+        if path is not None:
+            written = from_first_host(lambda: write(os.fspath(path)))
+            say(f"Wrote {len(metrics.predictions):,} answers to {written}")
+        return figures
+
+    return answer
+
+
+def _is_there(path: storage.PathLike) -> bool:
+    with storage.explained(path):
+        return storage.retried(storage.resolve(path).exists)
+
+
+def _check_new(path: storage.PathLike | None) -> None:
+    """Now, and not after the answers have been written."""
+
+    def check(target: storage.PathLike) -> None:
+        if _is_there(target):
+            raise UserError(f"{target} is already there. Give the predictions a new name, or remove it.")
+        if not storage.is_remote(target):
+            with storage.explained(target), storage.draft(storage.resolve(target).parent):
+                pass
+
+    if path is not None:
+        from_first_host(lambda: check(path))

@@ -1,0 +1,123 @@
+"""Metrics of the model's own answers to held-out prompts."""
+
+import json
+from collections.abc import Sequence
+from statistics import fmean
+from typing import Any
+
+from kithara_lite.config.evaluation_schema import EvaluationConfig
+from kithara_lite.console import warn
+from kithara_lite.data.datasets import Dataset
+from kithara_lite.data.prompts import Prompt
+from kithara_lite.errors import UserError
+from kithara_lite.evaluation.answers import greedy_answers
+from kithara_lite.parallel.hosts import failing_together, from_first_host
+from kithara_lite.reporting.records import STDERR, Record
+from kithara_lite.scoring.answer import Answer
+from kithara_lite.scoring.built_in import OVER_LABELS
+from kithara_lite.scoring.calling import score
+from kithara_lite.scoring.scorers import load_scorers
+from kithara_lite.scoring.summary import summarise
+from kithara_lite.scoring.tool_calls import find_calls
+from kithara_lite.training.feed import SourceFailure
+from kithara_lite.training.trainable import Trainable
+
+_SPARE_TOKENS = 4
+_FREE_ANSWER_TOKENS = 256
+
+
+class TaskMetrics:
+    """Each call answers every prompt greedily. `predictions` then has a record for each answer."""
+
+    def __init__(self, model: Trainable, dataset: Dataset, settings: EvaluationConfig) -> None:
+        context = model._as_decoder("A task metric")._network.spec.max_positions
+        self._model, self._dataset, self._prompts = model, dataset, _with_expected_calls(dataset)
+        with failing_together():
+            self._scorers = load_scorers(settings.metrics, "evaluation.metrics")
+        self._check_prompts(context)
+        most = self._enough_tokens() if settings.max_new_tokens == "auto" else settings.max_new_tokens
+        self._limits = [min(most, context - len(prompt.ids)) for prompt in self._prompts]
+        self.predictions: list[Record] = []
+
+    def __call__(self, step: int = 0, last_step: int = 0) -> dict[str, Any]:
+        written = greedy_answers(self._model, self._dataset, [one.ids for one in self._prompts], self._limits)
+        answers, self.predictions = [], []
+        for prompt, (text, answer) in zip(self._prompts, written, strict=True):
+            answers.append(
+                Answer(prompt.prompt, text, answer.token_ids, prompt.expected, prompt.row, prompt.place)
+            )
+            self.predictions.append(
+                {"index": answer.index, "place": prompt.place, "prompt": prompt.prompt}
+                | {"expected": prompt.expected, "text": text, "finish_reason": answer.finish_reason}
+            )
+        try:  # on one host, since a function may cost money, or give each host another value
+            figures, columns = from_first_host(lambda: self._score(answers, step, last_step))
+        except UserError as error:
+            raise SourceFailure(str(error)) from error  # the weights are sound, so a run saves them
+        for number, prediction in enumerate(self.predictions):
+            prediction |= {name: column[number] for name, column in columns.items()}
+        return figures
+
+    def remarks(self, predictions: Sequence[Record]) -> list[str]:
+        """What their figures leave out."""
+        count, lines = len(predictions), []
+        if cut := sum(one["finish_reason"] == "length" for one in predictions):
+            lines.append(
+                f"Answers cut off at {max(self._limits):,} tokens: {cut:,} of {count:,}. "
+                "evaluation.max_new_tokens sets the limit."
+            )
+        for scorer in self._scorers:
+            if left_out := sum(one[scorer.name] is None for one in predictions):
+                lines.append(f"Rows that {scorer.name} doesn't apply to: {left_out:,} of {count:,}.")
+        return lines
+
+    def _score(self, answers: Sequence[Answer], step: int, last_step: int) -> tuple[Record, Record]:
+        scores, figures = score(self._scorers, answers, step=step, last_step=last_step), {}
+        for scorer in self._scorers:
+            figure, error = summarise(scorer, answers, scores.values[scorer.name])
+            figures |= {scorer.name: figure, scorer.name + STDERR: error}
+            if figure is None:
+                warn(f"The metric {scorer.name} gave None for every answer, so it has no value.")
+        figures |= {f"logged_{name}": fmean(values) for name, values in scores.logged.items()}
+        extras = json.loads(json.dumps(scores.extras, default=str), parse_constant=lambda _: None)
+        return figures, scores.values | {f"logged_{name}": column for name, column in extras.items()}
+
+    def _check_prompts(self, context: int) -> None:
+        if not self._prompts:
+            raise UserError("Task metrics need prompts to answer, and the held-out data is plain text.")
+        for prompt in self._prompts:
+            if len(prompt.ids) >= context:
+                raise UserError(
+                    f"{prompt.place}: its prompt has {len(prompt.ids):,} tokens, which leaves no room for an "
+                    f"answer in the model's {context:,}. Shorten it, or lower data.seq_len to leave it out."
+                )
+        for scorer in self._scorers:
+            blanks = (Answer("", "", expected=prompt.expected) for prompt in self._prompts)
+            if scorer.needs_expected and all(scorer.function(blank) is None for blank in blanks):
+                raise UserError(
+                    f"The metric {scorer.name} applies to no held-out row: none has an expected answer of "
+                    f"its kind. The first is {self._prompts[0].expected!r:.100} ({self._prompts[0].place})."
+                )
+
+    def _enough_tokens(self) -> int:
+        """An answer that runs on past the longest expected one can't equal it, so it needn't be finished."""
+        expected = [prompt.expected or "" for prompt in self._prompts]
+        lengths = map(len, self._dataset.tokenizer(expected, add_special_tokens=False)["input_ids"])
+        longest = max(int(self._dataset.column("trained").max()), *lengths)
+        needs_equality = [
+            one.is_built_in and one.name in ("exact_match", *OVER_LABELS) for one in self._scorers
+        ]
+        if needs_equality and all(needs_equality):
+            return longest + _SPARE_TOKENS
+        return max(_FREE_ANSWER_TOKENS, 2 * longest)
+
+
+def _with_expected_calls(dataset: Dataset) -> list[Prompt]:
+    """An answer that calls a tool is expected as the chat template writes it."""
+    trained = {
+        tuple(ids): text for ids, text in dataset.prompts() if dataset.chat_template and find_calls(text)
+    }
+    return [
+        one._replace(expected=trained.get(tuple(one.ids), one.expected)) if trained else one
+        for one in dataset.read_prompts()
+    ]

@@ -1,0 +1,74 @@
+"""How likely the model finds given endings of texts, and whether it would have written them itself."""
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from kithara_lite.inference.engine import Engine
+from kithara_lite.models.decoder import Decoder
+from kithara_lite.models.network import Batch, Weights
+from kithara_lite.models.precision import matmul_precision
+from kithara_lite.parallel.sharding import replicated, row_shards
+
+_CHUNK = 128  # positions of a row whose logits exist at once
+_NARROWEST = 512
+
+
+def continuation_scores(
+    engine: Engine, texts: Sequence[Sequence[int]], endings: Sequence[int]
+) -> list[tuple[float, bool]]:
+    """For each text's last `endings` tokens: their summed log-probability, and whether all are greedy."""
+    totals, misses = np.zeros(len(texts) + 1), np.zeros(len(texts) + 1)  # the last is for padding
+    for batch, owners in _packed(texts, endings, row_shards(engine.network.mesh)):
+        log_probs, is_greedy = jax.device_get(_token_scores(engine.network, engine.weights, batch))
+        np.add.at(totals, owners, log_probs)
+        np.add.at(misses, owners, ~is_greedy)
+    return [(float(total), not missed) for total, missed in zip(totals[:-1], misses[:-1], strict=True)]
+
+
+def _packed(
+    texts: Sequence[Sequence[int]], endings: Sequence[int], rows: int
+) -> Iterator[tuple[dict[str, np.ndarray], np.ndarray]]:
+    """Batches, the longest texts first, each with [rows, seq]: the text that a position scores, or -1."""
+    waiting = sorted((one for one in range(len(texts)) if endings[one]), key=lambda one: len(texts[one]))
+    while waiting:
+        width = max(_NARROWEST, 1 << (len(texts[waiting[-1]]) - 2).bit_length())
+        tokens, targets, positions, segments, owners = np.zeros((5, rows, width), np.int32)
+        owners -= 1
+        for row in range(rows):
+            start = 0
+            while waiting and (end := start + len(text := texts[waiting[-1]]) - 1) <= width:
+                number = waiting.pop()
+                tokens[row, start:end], targets[row, start:end] = text[:-1], text[1:]
+                positions[row, start:end], segments[row, start:end] = (
+                    range(end - start),
+                    segments[row].max() + 1,
+                )
+                owners[row, end - endings[number] : end], start = number, end
+        batch = {"tokens": tokens, "targets": targets, "positions": positions, "segments": segments}
+        yield batch | {"weights": (owners >= 0).astype(np.float32)}, owners
+
+
+@partial(jax.jit, static_argnums=0)
+def _token_scores(decoder: Decoder, weights: Weights, batch: Batch) -> tuple[Array, Array]:
+    """Each [rows, seq]: the target's log-probability, and whether it is the likeliest token."""
+    rows, width = batch["tokens"].shape
+
+    def of_chunk(start: Array) -> tuple[Array, Array]:
+        hidden, targets = (
+            jax.lax.dynamic_slice_in_dim(one, start, _CHUNK, 1)
+            for one in (predicted.hidden, batch["targets"])
+        )
+        logits = predicted.head.logits(hidden, predicted.table)
+        chosen = jnp.take_along_axis(jax.nn.log_softmax(logits), targets[..., None], -1)[..., 0]
+        return chosen, logits.argmax(-1) == targets
+
+    with matmul_precision(decoder.precision, decoder.mesh):
+        predicted = decoder.predict(weights, batch)
+        chunks = jax.lax.map(of_chunk, jnp.arange(0, width, _CHUNK))
+    scores = tuple(one.swapaxes(0, 1).reshape(rows, width) for one in chunks)
+    return jax.lax.with_sharding_constraint(scores, replicated(decoder.mesh))
