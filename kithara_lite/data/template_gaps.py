@@ -5,7 +5,6 @@ Each gap is found by probing the template, and is filled around it, so the templ
 
 import contextlib
 import re
-from collections.abc import Callable
 from dataclasses import dataclass
 
 from kithara_lite.data.cells import as_json
@@ -29,8 +28,8 @@ REASONING_PROBE = [_QUESTION, _ANSWER | {REASONING_KEYS[0]: _THOUGHT}]
 
 @dataclass(frozen=True)
 class Gaps:
-    # gpt-oss and Ministral 3 take reasoning only in a form of their own.
-    with_reasoning: Callable[[Message, str], Message] | None = None
+    # Ministral 3 takes reasoning only as a part of the content.
+    thinks_in_parts: bool = False
     # Granite 3 asks for calls in its system prompt, and prints nothing but content.
     writes_calls: bool = False
     # GLM ends an answer, or a call, by writing the next speaker's tag, so its last turn has no end.
@@ -41,7 +40,7 @@ class Gaps:
     @classmethod
     def of(cls, source: str, render: Render, without_thinking: Render) -> "Gaps":
         writes_calls = _GRANITE_CALL in source and "tool_calls" not in source
-        return cls(_reasoning_form(render), writes_calls, _next_speakers(render), _prefill(without_thinking))
+        return cls(_thinks_in_parts(render), writes_calls, _next_speakers(render), _prefill(without_thinking))
 
     def filled(self, render: Render, messages: list[Message], ask: bool) -> str:
         given = list(map(self._as_taken, messages))
@@ -55,8 +54,8 @@ class Gaps:
             calls = as_json([call["function"] for call in message["tool_calls"]])
             message = message | {"content": message["content"] + _GRANITE_CALL + calls}
         reasoning = next(filter(None, map(message.get, REASONING_KEYS)), None)
-        if self.with_reasoning and reasoning and message["role"] == "assistant":
-            return self.with_reasoning(message, reasoning)
+        if self.thinks_in_parts and reasoning and message["role"] == "assistant":
+            return _with_part(message, reasoning)
         return message
 
     def _prefilled(self, render: Render, messages: list[Message], text: str) -> str:
@@ -70,23 +69,15 @@ class Gaps:
         return prompt + text[len(head) :] if text.startswith(head) and not has_thought else text
 
 
-def _as_key(message: Message, reasoning: str) -> Message:
-    return message | {"thinking": reasoning}
-
-
-def _as_part(message: Message, reasoning: str) -> Message:
+def _with_part(message: Message, reasoning: str) -> Message:
     parts = [{"type": "thinking", "thinking": reasoning}, {"type": "text", "text": message["content"]}]
     return message | {"content": parts}
 
 
-def _reasoning_form(render: Render) -> Callable[[Message, str], Message] | None:
-    def is_printed(messages: list[Message]) -> bool:
-        text = _tried(render, messages)
-        return _THOUGHT in text and not re.search("['\"]type['\"]", text)  # and not as a list's own text
-
-    if is_printed(REASONING_PROBE):
-        return None
-    return next((one for one in (_as_key, _as_part) if is_printed([_QUESTION, one(_ANSWER, _THOUGHT)])), None)
+def _thinks_in_parts(render: Render) -> bool:
+    text = _tried(render, [_QUESTION, _with_part(_ANSWER, _THOUGHT)])
+    reads_parts = _THOUGHT in text and not re.search("['\"]type['\"]", text)  # and doesn't print the list
+    return reads_parts and _THOUGHT not in _tried(render, REASONING_PROBE)
 
 
 def _next_speakers(render: Render) -> tuple[str, str] | None:

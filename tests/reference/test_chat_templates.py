@@ -92,8 +92,6 @@ def dataset(name, conversations, variables=None):
 
 def twins_view(name, messages, variables):
     """The text, and its trained spans, without the line break that some put after a turn's end."""
-    key = "thinking" if name == "gptoss" else "reasoning_content"
-    messages = [{key if k == "reasoning_content" else k: v for k, v in one.items()} for one in messages]
     dated = template(f"{name}_training").replace('strftime_now("%Y-%m-%d")', '"2024-07-26"')
     [text], [ranges] = render_jinja_template(
         [messages], tools_of(messages), None, dated, True, bos_token="<s>", eos_token="</s>", **variables
