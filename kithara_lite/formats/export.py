@@ -162,7 +162,8 @@ class Export:
             for layer, tensor in enumerate(info.tensors):
                 values = self.source.tensors[tensor].read()
                 if f"{stem}.lora_A" in adapter:
-                    a, b = (adapter[f"{stem}.lora_{factor}"][layer] for factor in "AB")
+                    a, b = (adapter[f"{stem}.lora_{factor}"] for factor in "AB")
+                    a, b = (a[layer], b[layer]) if info.is_stacked else (a, b)
                     change = (lora.scale * b) @ a
                     values += change.swapaxes(-1, -2) if info.is_transposed else change
                 if f"{stem}.rows" in adapter:

@@ -26,7 +26,7 @@ ADAPTER_CONFIG = "adapter_config.json"
 _WEIGHTS = "adapter_model.safetensors"
 _PREFIX = "base_model.model."
 _ROWS = ".token_adapter.trainable_tokens_delta"  # despite the name, the rows themselves
-_FACTOR = re.compile(r"model\.layers\.\d+\.(?:\w+\.)*?((?:experts\.)?\w+)\.lora_[AB]")
+_FACTOR = re.compile(r"model\.(?:layers\.\d+\.(?:\w+\.)*?)?((?:experts\.)?\w+)\.lora_[AB]")
 _OF_AN_MLP = ("gate_proj", "up_proj", "down_proj")
 
 _DEFAULTS = {"r": 8, "lora_alpha": 8, "lora_dropout": 0.0, "bias": "none", "init_lora_weights": True}
@@ -84,7 +84,7 @@ def write_adapter(folder: Path, source: ModelSource, lora: LoraSpec, weights: di
 
     modules = _target_modules(source.spec, lora)
     # Other towers have layers of the same names, which PEFT would adapt too.
-    targets = rf".*{tower}\..*\.({'|'.join(modules)})" if tower else modules
+    targets = rf".*{tower}\.(.*\.)?({'|'.join(modules)})" if tower else modules
     config: dict[str, Any] = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",

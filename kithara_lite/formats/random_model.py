@@ -13,6 +13,7 @@ from kithara_lite.errors import UserError
 from kithara_lite.formats.checkpoint import checkpoint_shapes
 from kithara_lite.formats.tensors import write_shards
 from kithara_lite.locations import CACHE_ADVICE, cache_folder
+from kithara_lite.models.blocks.attention import SelfAttention
 from kithara_lite.models.blocks.basic import RMSNorm
 from kithara_lite.models.families import spec_from_config
 
@@ -54,10 +55,15 @@ def write_random_model(
     folder, spec, random = Path(folder), spec_from_config(config), np.random.default_rng(seed)
     shapes = checkpoint_shapes(spec)
     offsets = {f".{norm.site.path}weight": norm.offset for norm in spec.blocks(RMSNorm)}
+    is_unscaled = any(attention.query_scale == 1 for attention in spec.blocks(SelfAttention))
 
     def draw(name: str) -> np.ndarray:
         values = random.standard_normal(shapes[name], np.float32)
         values *= gain * values.shape[-1] ** -0.5 if values.ndim > 1 else jitter
+        if name.endswith("k_norm.weight") and is_unscaled:  # or a softmax that sharp would magnify rounding
+            return (values + 1) * gain * len(values) ** -0.5
+        if name.endswith(("scale", "scalar")):
+            return values + 1
         offset = next((one for end, one in offsets.items() if name.endswith(end)), spec.norm.offset)
         return values + (1 - offset) if values.ndim == 1 and name.endswith(".weight") else values
 

@@ -23,7 +23,7 @@ from kithara_lite.models.pages import HIDDEN, page_table
 from kithara_lite.models.precision import compute_dtype, resolve_precision
 from kithara_lite.models.remat import NARROW, unrolls
 from kithara_lite.models.spec import LoraSpec, ModelSpec
-from kithara_lite.models.stack import Stack
+from kithara_lite.models.stack import Named, Stack
 from kithara_lite.models.tuning import tuning_for
 from kithara_lite.ops.attention import Attention
 from kithara_lite.ops.embedding import look_up
@@ -76,7 +76,7 @@ class Decoder:
     ) -> "Decoder":
         spec.check_split(mesh.shape)
         precision = resolve_precision(config.precision, first_device(mesh), spec.hidden_size)
-        is_plain = not any(block.cap or block.has_sinks for block in spec.blocks(SelfAttention))
+        is_plain = not any(b.cap or b.has_sinks or b.head_size > 256 for b in spec.blocks(SelfAttention))
         kernel = _choose_kernel(config.attention, first_device(mesh).platform, precision, is_plain)
         memory = (config.quantize, config.remat, config.unroll, config.offload_activations)
         return cls(
@@ -127,7 +127,7 @@ class Decoder:
         stack = Stack(self.spec, self.lora, self.dtype, *memory)
         context = Context(self.attention, batch["positions"], batch["segments"], dropout_keys)
         context = replace(context, row_major=tuning_for(self.mesh).row_major)
-        x, _, outputs = stack.bound(weights, context)(self._embed(weights, batch["tokens"]), {})
+        x, _, outputs = self._through(stack, weights, batch["tokens"], context, {})
         return replace(self._finish(weights, x, batch), layer_outputs=outputs)
 
     def abstract_state(self, rows: int, paging: Paging) -> dict[str, jax.ShapeDtypeStruct]:
@@ -144,7 +144,7 @@ class Decoder:
     def advance(self, weights: Weights, tokens: Array, context: Context, state: State) -> State:
         """Prefill or decode: add tokens [rows, seq] to the decoding state."""
         stack = Stack(self.spec, self.lora, self.dtype)
-        x, state, _ = stack.bound(weights, context)(self._embed(weights, tokens), state)
+        x, state, _ = self._through(stack, weights, tokens, context, state)
         last = stack.layer_state(state, context, 0)
         last.write(HIDDEN, x[:, 0] if context.is_decode else last.last(x, 1)[:, :, 0])
         return last.arrays
@@ -168,7 +168,8 @@ class Decoder:
     def flops_per_token(self) -> float:
         spec, length = self.spec, self.longest_example or self.spec.max_positions
         head = 2 * (2 if self.lora else 3) * spec.vocab_size * spec.hidden_size
-        return head + sum(
+        outside = head + sum(block.flops(0) for block in spec.input_blocks(self.lora))
+        return outside + sum(
             layer.flops(keys=min(spec.layers[number].window or length, length / 2))
             for layer, numbers in spec.stacks(self.lora).values()
             for number in numbers
@@ -181,10 +182,16 @@ class Decoder:
         frozen = f", frozen matrices in {self.quantize}" if self.quantize else ""
         return {"Precision": self.precision + frozen, "Attention": self.attention.kernel, "Remat": self.remat}
 
-    def _embed(self, weights: Weights, tokens: Array) -> Array:
-        """[rows, seq] -> [rows, seq, hidden]."""
+    def _through(
+        self, stack: Stack, weights: Weights, tokens: Array, context: Context, state: State
+    ) -> tuple[Array, State, Named]:
+        """tokens [rows, seq] -> the last layer's output [rows, seq, hidden], as in `Stack.bound`."""
+        layers, inputs = stack.bound(weights, context), {}
         x = look_up(self.spec.tables(self.lora)[0].values(weights), tokens, self.dtype, self.mesh)
-        return x * jnp.asarray(self.spec.embedding_scale, self.dtype)
+        x *= jnp.asarray(self.spec.embedding_scale, self.dtype)
+        for block in self.spec.input_blocks(self.lora, self.dtype.name):
+            inputs |= block.inputs(weights, tokens, x, context)
+        return layers(x, state, inputs)
 
     def _finish(self, weights: Weights, x: Array, batch: Batch) -> DecoderPredictions:
         """From the last layer's output."""
@@ -201,8 +208,8 @@ def _choose_kernel(asked: str, platform: str, precision: str, is_plain: bool) ->
     cudnn_applies = platform == "gpu" and precision != "float32" and is_plain
     if asked == "cudnn" and not cudnn_applies:
         raise UserError(
-            "model.attention: cudnn needs a GPU, mixed precision and a model without a soft cap or attention "
-            "sinks. Use auto."
+            "model.attention: cudnn needs a GPU, mixed precision and a model without a soft cap, attention "
+            "sinks or heads larger than 256. Use auto."
         )
     if asked != "auto":
         return asked

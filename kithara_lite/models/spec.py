@@ -13,6 +13,7 @@ from kithara_lite.models.blocks.base import B, WeightInfo, built
 from kithara_lite.models.blocks.basic import Linear, RMSNorm, TokenTable
 from kithara_lite.models.blocks.experts import Experts
 from kithara_lite.models.blocks.layer import Layer
+from kithara_lite.models.blocks.per_layer import PerLayerEmbedding
 from kithara_lite.models.rope_config import Rope
 
 EMBEDDING, HEAD = "embed_tokens", "lm_head"
@@ -39,6 +40,7 @@ class ModelSpec:
     embedding_scale: float = 1.0
     logit_scale: float = 1.0
     logit_cap: float | None = None
+    per_layer: PerLayerEmbedding | None = None
     overflows_float16: bool = field(default=False, compare=False)  # its activations pass 65,504
     router_loss: float = field(default=0.0, compare=False)  # config.json's weight for the balancing loss
 
@@ -82,16 +84,22 @@ class ModelSpec:
         names = [EMBEDDING] if self.tied else [EMBEDDING, HEAD]
         return [built(TokenTable(self.vocab_size), self.hidden_size, lora, path=f"{name}.") for name in names]
 
+    def input_blocks(self, lora: "LoraSpec | None" = None, dtype: str = "float32") -> list[PerLayerEmbedding]:
+        """Those before the stack that make an input for each layer."""
+        return [built(self.per_layer, self.hidden_size, lora, dtype)] if self.per_layer else []
+
     def last_norm(self) -> RMSNorm:
         return built(self.norm, self.hidden_size, path="norm.")
 
     def blocks(self, kind: type[B]) -> list[B]:
-        """Those of this class, in one layer of each stack."""
-        return [one for layer, _ in self.stacks().values() for one in layer.walk() if isinstance(one, kind)]
+        """Those of this class, before the stack and in one layer of each stack."""
+        outer = [*self.input_blocks(), *(layer for layer, _ in self.stacks().values())]
+        return [one for block in outer for one in block.walk() if isinstance(one, kind)]
 
     def weights(self, lora: "LoraSpec | None" = None) -> dict[str, WeightInfo]:
         """The pretrained model's weights, or with `lora` the adapter's. See stored.py for the names."""
-        found = {name: info for table in self.tables(lora) for name, info in table.site.weights.items()}
+        outer = [*self.tables(lora), *self.input_blocks(lora)]
+        found = {name: info for block in outer for name, info in block.site.weights.items()}
         for prefix, (layer, numbers) in self.stacks(lora).items():
             for name, info in layer.site.weights.items():
                 tensors = tuple(f"model.layers.{number}.{name}" for number in numbers)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from kithara_lite.inference.layout import COPY_BYTES, generation_bytes
 from kithara_lite.inference.requests import Load
-from kithara_lite.models.blocks.base import WeightInfo
+from kithara_lite.models.blocks.base import Block, WeightInfo
 from kithara_lite.models.blocks.experts import Experts
 from kithara_lite.models.blocks.layer import Layer
 from kithara_lite.models.remat import KEPT
@@ -51,6 +51,7 @@ def estimate(job: Job) -> Memory:
 
     stacks, loss = job.spec.stacks(job.lora).values(), _loss(job)
     kept = sum(len(numbers) * _kept(job, layer) for layer, numbers in stacks)
+    kept += sum(_activations(job, block)["input"] for block in job.spec.input_blocks(job.lora))
     copies = 1 if job.lora else 2  # gathered matrices, and their gradients until they are scattered
     working = max(
         _activations(job, layer)["working"] + copies * gathered_bytes(job, layer) for layer, _ in stacks
@@ -66,7 +67,9 @@ def estimate(job: Job) -> Memory:
         matrices = [info for info in base.values() if info.is_layer_matrix]
         kept += sum(numbers_held(job, [info]) * frozen_bytes(job, info) for info in matrices)
         in_layers = max(kept + working, 2 * gradients)
-    in_micro_batch = max(kept + loss, in_layers, gradients + _embedding(job))
+    embeddings = _embedding(job, (job.spec.vocab_size, job.spec.hidden_size), job.trains_tables)
+    embeddings += sum(_embedding(job, one.table_shape, not job.lora) for one in job.spec.input_blocks())
+    in_micro_batch = max(kept + loss, in_layers, gradients + embeddings)
     for other in job.other_jobs:  # it runs first, and its last hidden states wait for the loss
         layers = [layer for layer, _ in other.spec.stacks(other.lora).values()]
         forward = max(_activations(other, one)["working"] + gathered_bytes(other, one) for one in layers)
@@ -135,7 +138,7 @@ def frozen_bytes(job: Job, info: WeightInfo) -> float:
     return (1 if job.quantize == "int8" else 0.5) + 2 / math.gcd(info.shape[-2], BLOCK_ROWS)
 
 
-def _activations(job: Job, layer: Layer) -> Counter[str]:
+def _activations(job: Job, layer: Block) -> Counter[str]:
     """`layer.kept`, in bytes."""
     tensor, lanes = job.mesh["tensor"], LANES if job.platform == "tpu" else 1
     numbers = layer.kept(tensor, lanes)
@@ -181,26 +184,26 @@ def owners(job: Job, experts: int) -> int:
     return math.prod(job.mesh[axis] for axis in expert_owners(experts, job.mesh))
 
 
-def _table_shard(job: Job) -> tuple[int, int]:
+def _table_shard(job: Job, shape: tuple[int, int]) -> tuple[int, int]:
     """How many of a token table's rows a device has, and how many devices bring their tokens to them."""
-    spec = job.spec
-    axes = partition((spec.vocab_size, spec.hidden_size), ("vocab", None), job.mesh)[0]
+    axes = partition(shape, ("vocab", None), job.mesh)[0]
     sharers = math.prod(job.mesh[axis] for axis in axes if axis in TOKENS)
-    return spec.vocab_size // math.prod(job.mesh[axis] for axis in axes), sharers
+    return shape[0] // math.prod(job.mesh[axis] for axis in axes), sharers
 
 
-def _embedding(job: Job) -> float:
+def _embedding(job: Job, shape: tuple[int, int], is_trained: bool) -> float:
     """The looked-up vectors or their gradients, and a working copy of the table."""
-    (rows, sharers), hidden = _table_shard(job), job.spec.hidden_size
+    (rows, sharers), hidden = _table_shard(job, shape), shape[1]
     positions = job.positions_per_device
-    if goes_by_columns(job.rows_per_micro_batch * job.row_length, (job.spec.vocab_size, hidden), job.mesh):
+    if goes_by_columns(job.rows_per_micro_batch * job.row_length, shape, job.mesh):
         sharers = 1
-    return hidden * (4 * (rows + 2 * sharers * positions) if job.trains_tables else 4 * sharers * positions)
+    return hidden * (4 * (rows + 2 * sharers * positions) if is_trained else 4 * sharers * positions)
 
 
 def _loss(job: Job) -> float:
     """A chunk's logits, the last hidden states, and for a trained head its 16-bit copy and its gradient."""
-    (rows, sharers), hidden = _table_shard(job), job.spec.hidden_size
+    hidden = job.spec.hidden_size
+    rows, sharers = _table_shard(job, (job.spec.vocab_size, hidden))
     positions = job.positions_per_device
     roomy = has_large_chunks(job.trains_tables, sharers, job.mesh["data"])
     chunk = chunk_size(positions, rows, sharers, sparse=False, roomy=roomy) * sharers

@@ -16,7 +16,7 @@ def needed_flops_per_token(network: Network, dataset: Dataset, reference_passes:
         return network.flops_per_token()
     spec, lengths = network.spec, dataset.column("length").ravel().astype(np.float64)
     keys = {window: _mean_keys(lengths, window or math.inf) for window in {one.window for one in spec.layers}}
-    products = attention = 0.0
+    products, attention = sum(block.flops(0) for block in spec.input_blocks(network.lora)), 0.0
     for layer, numbers in spec.stacks(network.lora).values():
         products += len(numbers) * layer.flops(0)
         attention += sum(layer.flops(keys[spec.layers[number].window]) - layer.flops(0) for number in numbers)

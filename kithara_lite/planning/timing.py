@@ -110,6 +110,7 @@ def least_seconds(job: Job, tpu: Slice) -> dict[str, float]:
         for number in members:
             keys = _keys_visited(job, layer, spec.layers[number].window, tpu)
             flops["attention"] += kernels * (layer.flops(keys) - layer.flops(0))
+    flops["products"] += sum(block.flops(0) for block in spec.input_blocks(job.lora))
     logits = spec.vocab_size * job.head_share
     flops["products"] += (
         2 * (2 + job.trains_tables + job.pairs + job.passes_beside) * logits * spec.hidden_size
@@ -173,6 +174,8 @@ def _bytes_received(job: Job) -> tuple[float, float]:
     # Every sharer's hidden states visit the embedding and the head, and their gradients return in float32.
     visits = 2 * (1 + job.trains_tables) + job.head_share * (6 + 2 * (job.pairs + job.passes_beside))
     others = tokens * spec.hidden_size * (sharers - 1) * visits
+    looked_up = sum(block.table_shape[1] for block in spec.input_blocks())
+    others += tokens * looked_up * (sharers - 1) * 2 * (1 + (not job.lora) + job.reference_passes)
     passes = 2 + (job.remat in ("auto", "full")) + job.passes_beside
     for layer, members in spec.stacks(job.lora).values():
         sizes = layer.kept(tensor, 1)

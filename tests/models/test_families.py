@@ -72,7 +72,7 @@ def test_gemma3_scales_only_its_global_rope():
     np.testing.assert_allclose(whole.rope.frequencies, 700 ** -(np.arange(8) / 8) / 3, rtol=1e-6)
 
 
-@pytest.mark.parametrize("family", TINY_CONFIGS)
+@pytest.mark.parametrize("family", [name for name, config in TINY_CONFIGS.items() if config["rope_theta"]])
 def test_both_spellings_of_rope_are_read_and_the_older_is_written(family):
     old = TINY_CONFIGS[family]
     new = {key: value for key, value in old.items() if not key.startswith("rope_")}

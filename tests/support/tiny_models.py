@@ -35,6 +35,35 @@ _QWEN3_5 = {
     "linear_value_head_dim": 10,
     "partial_rotary_factor": 0.75,
 }
+_GEMMA4 = {
+    "global_head_dim": 24,
+    "sliding_window": 6,
+    "final_logit_softcapping": 5.5,
+    "rope_theta": None,
+    "rope_parameters": {
+        "sliding_attention": {"rope_type": "default", "rope_theta": 80.0},
+        "full_attention": {
+            "rope_type": "proportional",
+            "rope_theta": 700.0,
+            "partial_rotary_factor": 0.45,
+            "factor": 1.5,
+        },
+    },
+}
+_GEMMA4_DENSE = _GEMMA4 | {
+    "num_hidden_layers": 2,
+    "layer_types": ["full_attention"] * 2,  # each kind of layer takes seconds to compile
+    "attention_k_eq_v": True,
+    "num_global_key_value_heads": 1,
+}
+GEMMA4_EXPERTS = _GEMMA4_DENSE | {  # changes to gemma4_text
+    "num_kv_shared_layers": 0,
+    "hidden_size_per_layer_input": 0,
+    "enable_moe_block": True,
+    "num_experts": 6,
+    "top_k_experts": 2,
+    "moe_intermediate_size": 20,
+}
 _CHANGES = {
     "llama": {"rope_scaling": _LLAMA3_ROPE, "attention_bias": True, "mlp_bias": True},
     "mistral": {"sliding_window": 7},
@@ -86,6 +115,16 @@ _CHANGES = {
         "rope_scaling": {"rope_type": "linear", "factor": 3.0},
         "final_logit_softcapping": 4.5,
     },
+    "gemma4_text": {
+        **_GEMMA4,
+        "num_hidden_layers": 5,
+        "layer_types": ["full_attention", *["sliding_attention"] * 3, "full_attention"],
+        "num_kv_shared_layers": 3,
+        "use_double_wide_mlp": True,
+        "hidden_size_per_layer_input": 14,
+        "vocab_size_per_layer_input": 296,
+    },
+    "gemma4_unified_text": _GEMMA4_DENSE | {"attention_bias": True, "hidden_activation": "silu"},
     "granite": {
         "embedding_multiplier": 3.5,
         "attention_multiplier": 0.4,

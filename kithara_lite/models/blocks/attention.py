@@ -60,8 +60,8 @@ class SelfAttention(Block):
         if self.gated:
             q, gate = jnp.unstack(q.reshape(len(q), self.heads, 2, *q.shape[2:]), axis=2)
         q = self._normed(self.q_norm, q) if self.qk_norm else q
-        q = _rotated(q, self._for_queries(context), self.query_scale)
-        k = _rotated(self._normed(self.k_norm, k) if self.qk_norm else k, context)
+        q = rotated(q, self._for_queries(context), self.query_scale)
+        k = rotated(self._normed(self.k_norm, k) if self.qk_norm else k, context)
         if not self.qk_norm:
             q, k, v = checkpoint_name((q, k, v), "qkv")
         mixed = self._attend(q, k, v, context)
@@ -107,7 +107,7 @@ class SelfAttention(Block):
         return jax.lax.switch(context.window_choice, choices, q, k, v)
 
 
-def _rotated(x: Array, context: Context, scale: float = 1.0) -> Array:
+def rotated(x: Array, context: Context, scale: float = 1.0) -> Array:
     """The channels that the table has no frequencies for are only scaled."""
     table, turn = context.rope, rotate_by_product if context.row_major else rotate
     if (size := 2 * table.shape[-1]) == x.shape[-1]:

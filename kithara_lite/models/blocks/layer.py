@@ -3,7 +3,8 @@
 from collections import Counter
 from dataclasses import dataclass
 
-from jax import Array
+import jax.numpy as jnp
+from jax import Array, lax
 from jax.ad_checkpoint import checkpoint_name
 
 from kithara_lite.models.blocks.base import Block, Context
@@ -14,7 +15,7 @@ from kithara_lite.models.blocks.basic import RMSNorm, scaled
 class Branch:
     """`x + after(block(before(x)))`. The block and its norms go by their names in a checkpoint's layer."""
 
-    name: str
+    name: str  # empty if the block's own weights' names follow the layer's
     block: Block
     before: str | None
     after: str | None = None
@@ -24,11 +25,13 @@ class Layer(Block):
     branches: tuple[Branch, ...]
     norm: RMSNorm
     residual_scale: float = 1.0
+    has_scalar: bool = False  # a stored number, which is never trained, multiplies the layer's output
 
     def build(self, width: int) -> None:
         names = [name for branch in self.branches for name in (branch.before, branch.after) if name]
         self.width, self.norms = width, {name: self.add_part(name, self.norm, width) for name in names}
         self.blocks = [self.add_part(branch.name, branch.block, width) for branch in self.branches]
+        self.scalar = self.declare("layer_scalar", (1,), (None,), "float32") if self.has_scalar else None
 
     def call(self, x: Array, context: Context) -> Array:
         for branch, block in zip(self.branches, self.blocks, strict=True):
@@ -36,7 +39,9 @@ class Layer(Block):
             y = checkpoint_name(block(y, context=context), "residual")
             y = self.norms[branch.after](y) if branch.after else y
             x = x + scaled(y, self.residual_scale)
-        return x
+        if self.scalar is None:
+            return x
+        return (x.astype(jnp.float32) * lax.stop_gradient(self.scalar.value)).astype(x.dtype)
 
     def kept(self, tensor: int, lanes: int) -> Counter[str]:
         results = len(self.branches) - (self.branches[-1].after is None)  # no gradient needs a last addend

@@ -19,6 +19,8 @@ _MODEL_TYPES = (
     "gemma",
     "gemma2",
     "gemma3_text",
+    "gemma4_text",
+    "gemma4_unified_text",
     "granite",
     "smollm3",
     "phi3",
