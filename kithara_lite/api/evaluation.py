@@ -71,7 +71,7 @@ def evaluate_run(
     data = (
         config.data if isinstance(config.data.eval, float) else config.data.model_copy(update={"train": None})
     )
-    objective = objective_from_config(config.train).for_run(model, latest_notes(config).get("identity", {}))
+    objective = objective_from_config(config).for_run(model, latest_notes(config).get("identity", {}))
     insisted = insisted_keys(config, overrides)
     trained = format_changes(config.data, model._trained_format(), insisted)  # the training sources count too
     config = config.model_copy(update={"data": data})

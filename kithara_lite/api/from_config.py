@@ -6,6 +6,7 @@ from typing import Any
 
 from kithara_lite.api.model import Model
 from kithara_lite.checkpointing.run_folder import check_same_run
+from kithara_lite.config.objectives import SECTIONS
 from kithara_lite.config.schema import Config
 from kithara_lite.console import say
 from kithara_lite.data.as_trained import FORMAT_KEYS, datasets_as_trained
@@ -53,7 +54,7 @@ def trainer_arguments(config: Config, objective: Objective | None) -> tuple[dict
     model = Model(config, latest_notes(config).get("model"))
     if config.train.check_memory:
         refuse_if_too_large(model._config, model._network)
-    shape = (objective or objective_from_config(config.train)).data
+    shape = (objective or objective_from_config(config)).data
     config, train, held_out = datasets_as_trained(model._config, model.tokenizer, shape, model._prompt_format)
     assert train is not None
     if config.lora and (lora := model._network.lora):
@@ -83,6 +84,7 @@ def spec_arguments(config: Config, model: Model, train: Dataset, held_out: Datas
         "epochs": settings.epochs,
         "eval_steps_interval": settings.eval_every,
         **settings.model_dump(exclude=NOT_TRAINER_SETTINGS),
+        **({settings.objective: config.method.model_dump()} if settings.objective in SECTIONS else {}),
     }
 
 

@@ -35,7 +35,7 @@ def planned_step(config: Config, workload: Workload, devices: Sequence[Any]) -> 
     if job.longest_example:  # the data could be read
         config, train, held_out = read_data(config)
     else:
-        train, held_out = _WholeRows(objective_from_config(config.train).data, config.data.seq_len), None
+        train, held_out = _WholeRows(objective_from_config(config).data, config.data.seq_len), None
         rows = job.round.prompts if job.round else job.rows
         config = config.model_copy(update={"train": config.train.model_copy(update={"batch_size": rows})})
     trainer = Trainer(**spec_arguments(config, model, train, held_out))

@@ -3,6 +3,7 @@
 import os
 import sys
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, Self
 
 import jax
@@ -12,11 +13,14 @@ from kithara_lite.api.from_config import NOT_TRAINER_SETTINGS, trainer_arguments
 from kithara_lite.checkpointing.checkpointer import Checkpointer
 from kithara_lite.config.evaluation_schema import EvaluationConfig
 from kithara_lite.config.loading import load_config, load_section
-from kithara_lite.config.objectives import OBJECTIVES, USUAL_FOR_PAIRS, readers
+from kithara_lite.config.methods import MethodSection
+from kithara_lite.config.objectives import OBJECTIVES, SECTIONS, USUAL_FOR_PAIRS, readers
 from kithara_lite.config.schema import Config, TrainConfig
 from kithara_lite.data.dataloader import Dataloader
+from kithara_lite.data.from_config import DATASETS
+from kithara_lite.data.shapes import Task
 from kithara_lite.errors import UserError
-from kithara_lite.objectives import objective_from_config
+from kithara_lite.objectives import named_objective
 from kithara_lite.objectives.sft import SFT
 from kithara_lite.reporting.events import Callback, TrainResult
 from kithara_lite.reporting.sinks import WeightsAndBiases
@@ -35,6 +39,7 @@ class Trainer:
 
     `objective` is a name or an Objective; by default the data decides. `loss(predictions, batch)` returns
     each position's loss. `settings` are keys of the config's `train` section, such as `beta` and `seed`.
+    A method with a section of its own takes it as a dict: `grpo={"rewards": [function]}`.
     `metrics`, `best_by` and `eval_max_new_tokens` are those of its `evaluation` section.
     """
 
@@ -105,22 +110,20 @@ class Trainer:
             raise UserError("early_stopping needs eval_steps_interval or eval_epochs_interval.")
         if eval_steps_interval and eval_epochs_interval:
             raise UserError("Give eval_steps_interval or eval_epochs_interval, not both.")
-        if (
-            eval_dataloader is not None
-            and eval_dataloader.dataset.is_preference != train_dataloader.dataset.is_preference
-        ):
-            raise UserError(
-                "One dataloader has preference pairs and the other doesn't. Give both the same kind."
-            )
+        shapes = [_shape(one.dataset._task) for one in (train_dataloader, eval_dataloader) if one]
+        if len(set(shapes)) > 1:
+            odd = "preference pairs" if "preference" in shapes else "prompts alone"
+            raise UserError(f"One dataloader has {odd} and the other doesn't. Give both the same kind.")
         if not isinstance(model, Trainable):
             unwrapped, model = model, CustomModel(model)
             if checkpointer and checkpointer.model is unwrapped:
                 checkpointer.model = model
         lengths = {"steps": steps, "epochs": epochs, "eval_every": eval_steps_interval}
-        has_pairs = train_dataloader.dataset.is_preference
-        name = objective if isinstance(objective, str) else USUAL_FOR_PAIRS if has_pairs else "sft"
+        sections = {key: settings.pop(key) for key in SECTIONS if key in settings}
+        usual = next(iter(sections), USUAL_FOR_PAIRS if shapes[0] == "preference" else "sft")
+        name = objective if isinstance(objective, str) else usual
         options = load_section(TrainConfig, settings | lengths | {"objective": name}, "Trainer")
-        method = _choose_objective(objective, options, loss, has_pairs)
+        method = _choose_objective(objective, options, sections, loss, shapes[0])
         self.model = model
         self.callbacks = list(callbacks)
         if strangers := [one for one in self.callbacks if not isinstance(one, Callback)]:
@@ -168,20 +171,48 @@ class Trainer:
         return self._run.evaluate()["loss"]
 
 
+def _shape(task: Task) -> Task:
+    return "sft" if task == "text" else task
+
+
 def _choose_objective(
-    given: str | Objective | None, options: TrainConfig, loss: Callable[..., Any] | None, has_pairs: bool
+    given: str | Objective | None,
+    options: TrainConfig,
+    sections: Mapping[str, Any],
+    loss: Callable[..., Any] | None,
+    shape: Task,
 ) -> Objective:
     is_named = given is None or isinstance(given, str)
+    for key in sections.keys() - ({options.objective} if is_named else set()):
+        raise UserError(f"{key} belongs to the objective {key}. Leave it out.")
     for key, names in readers():
         is_set = getattr(options, key) != TrainConfig.model_fields[key].default
         if is_set and not (is_named and key in OBJECTIVES[options.objective]):
             raise UserError(f"{key} belongs to the objective {' or '.join(names)}. Leave it out.")
-    objective = objective_from_config(options) if is_named else given
+    objective = _named(options, sections.get(options.objective, {})) if is_named else given
     if not isinstance(objective, Objective):
         raise UserError(f"objective is {given!r}. Pass a name, or an instance of kithara_lite.Objective.")
-    if (objective.data == "preference") != has_pairs:
-        kind = "an SFTDataset or a TextCompletionDataset" if has_pairs else "a PreferenceDataset"
+    if (wanted := _shape(objective.data)) != shape:
+        kind = (
+            "an SFTDataset or a TextCompletionDataset"
+            if wanted == "sft"
+            else f"a {DATASETS[wanted].__name__}"
+        )
         raise UserError(f"The objective {type(objective).__name__} trains on {kind}.")
     if loss and not (is_named and isinstance(objective, SFT)):
         raise UserError("A custom loss is for sft. It can't be used with preference pairs or an objective.")
     return SFT(loss) if loss else objective
+
+
+def _named(options: TrainConfig, keys: Any) -> Objective:
+    """A Model may stand in the method's section where a config names one."""
+    name = options.objective
+    if not isinstance(keys, Mapping):
+        raise UserError(f"Trainer's {name} is {keys!r}. Give a dict of that section's keys.")
+    models = {key: one._as_decoder(name) for key, one in keys.items() if isinstance(one, Trainable)}
+    written = {**keys, **{key: one._config.model.name for key, one in models.items()}}
+    section = load_section(SECTIONS.get(name, MethodSection), written, f"Trainer's {name}")
+    if problem := section.problem():
+        raise UserError(problem)
+    objective: Any = named_objective(options, section)
+    return replace(objective, frozen_models=models) if models else objective

@@ -34,28 +34,31 @@ def run(args: argparse.Namespace) -> Iterator[dict[str, Any]] | None:
     from kithara_lite.formats.adapter_choice import open_model
     from kithara_lite.objectives import objective_from_config
 
-    (config, model), shape = open_model(config), objective_from_config(config.train).data
-    _, train, held_out = datasets_as_trained(config, model.tokenizer(), shape, model.prompt_format)
+    (config, model), objective = open_model(config), objective_from_config(config)
+    _, train, held_out = datasets_as_trained(config, model.tokenizer(), objective.data, model.prompt_format)
     shown = train or held_out
     assert shown is not None
     if not args.json:
         inspection.show_examples(shown, _EXAMPLES_SHOWN if args.limit is None else args.limit)
 
     rows = config.train.batch_size or config.train.rows_at_once
-    if rows == "auto":
+    if objective.answering:
+        rows = objective.answering.prompts_of(config.train.batch_size)
+    elif rows == "auto":
         rows, seq_len = choose_batch(shown, held_out, config.train.epochs or 1)
         train, held_out = (one and shortened(one, seq_len) for one in (train, held_out))
     for title, dataset in (("Training data", train), ("Evaluation data", held_out)):
         if dataset is None:
             continue
-        plan = Dataloader(dataset).plan(rows)
-        lines = [
-            *dataset.summary(),
-            f"{'Packed' if dataset.packed else 'Not packed'}: {plan.row_count:,} rows of "
-            f"{plan.row_length:,} positions, {plan.fill:.1%} filled",
-        ]
+        plan, lines = objective.loader(Dataloader(dataset)).plan(rows), dataset.summary()
+        if not objective.answering:  # the answers fill those rows
+            lines.append(
+                f"{'Packed' if dataset.packed else 'Not packed'}: {plan.row_count:,} rows of "
+                f"{plan.row_length:,} positions, {plan.fill:.1%} filled"
+            )
         if dataset is train and plan.steps_per_epoch:
-            assumed = "" if config.train.batch_size else " (one device is assumed; train.batch_size fixes it)"
+            is_fixed = config.train.batch_size or objective.answering
+            assumed = "" if is_fixed else " (one device is assumed; train.batch_size fixes it)"
             lines.append(f"Steps an epoch: {plan.steps_per_epoch:,}, at a batch size of {rows}{assumed}")
         say(title, style="bold")
         for line in [*lines, "Lengths in tokens:", *inspection.length_histogram(dataset)]:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 
 from kithara_lite import storage
-from kithara_lite.config.objectives import readers
+from kithara_lite.config.objectives import SECTIONS, readers
 from kithara_lite.config.schema import Config
 
 MOST_TOKENS_AN_UPDATE = 2**26
@@ -54,6 +54,11 @@ def conflicts(config: Config) -> Iterator[tuple[str, str]]:
         if getattr(section, name) != default and not is_met(config):
             undo = "null" if default is None else str(default).lower()
             yield key, f"{key} works only with {need}. Set that, or remove the key ({key}={undo})."
+    for name, kind in SECTIONS.items():
+        if name != config.train.objective and getattr(config, name) != kind():
+            yield name, f"{name} works only with train.objective: {name}. Set that, or remove its keys."
+    if problem := config.method.problem():
+        yield "train.objective", problem
     if storage.is_remote(config.cache_dir or ""):
         yield "cache_dir", "cache_dir is memory-mapped, so it can't be in a bucket. Give a local folder."
     for key in ("batch_size", "per_device_batch_size"):

@@ -1,6 +1,7 @@
 """The training methods by name, each with the keys of `train` that it reads.
 
-`objectives/NAME.py` holds the method itself, and is given those keys' values.
+`objectives/NAME.py` holds the method itself, and is given those keys' values. One with many keys has a
+section of its own instead, and is given that as `settings`.
 """
 
 from collections.abc import Iterator
@@ -8,6 +9,7 @@ from typing import Any, Literal
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, create_model
 
+from kithara_lite.config.methods import DistillConfig, GrpoConfig, MethodSection
 from kithara_lite.config.section import Section
 
 
@@ -28,7 +30,10 @@ OBJECTIVES: dict[str, dict[str, Any]] = {
     "dpo": BETA | REFERENCE,
     "simpo": BETA | key("margin", 0.5, "SimPO's target margin between the two rewards."),
     "orpo": BETA,
+    "distill": {},
+    "grpo": {},
 }
+SECTIONS: dict[str, type[MethodSection]] = {"distill": DistillConfig, "grpo": GrpoConfig}
 USUAL_FOR_PAIRS = "dpo"
 
 _KEYS = {name: field for keys in OBJECTIVES.values() for name, field in keys.items()}

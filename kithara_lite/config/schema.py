@@ -14,7 +14,8 @@ from pydantic import (
 
 from kithara_lite.config.data_schema import DataConfig
 from kithara_lite.config.evaluation_schema import EvaluationConfig
-from kithara_lite.config.objectives import ObjectiveKeys
+from kithara_lite.config.methods import DistillConfig, GrpoConfig, MethodSection
+from kithara_lite.config.objectives import SECTIONS, ObjectiveKeys
 from kithara_lite.config.section import Section
 
 Fraction = Annotated[float, Field(ge=0, lt=1)]
@@ -130,7 +131,8 @@ class OptimizerConfig(Section):
     name: Literal["adamw", "adafactor", "lion", "sgd"] = "adamw"
     """`adafactor` keeps almost no state. `lion` keeps one moment, and `sgd` has momentum `b1`."""
     learning_rate: Literal["auto"] | NonNegativeFloat = "auto"
-    """The peak rate. `auto` is 2e-4 with LoRA and 2e-5 without, and a twentieth of that on pairs."""
+    """The peak rate. `auto` is 2e-4 with LoRA and 2e-5 without, and a twentieth of that on pairs and
+    rewards."""
     schedule: Literal["cosine", "linear", "constant"] = "cosine"
     """How the rate falls to zero after the warm-up."""
     warmup_steps: Literal["auto"] | NonNegativeInt = "auto"
@@ -216,6 +218,8 @@ class Config(Section):
     """`null` is a full fine-tune."""
     data: DataConfig = DataConfig()
     train: TrainConfig = TrainConfig()
+    distill: DistillConfig = DistillConfig()
+    grpo: GrpoConfig = GrpoConfig()
     optimizer: OptimizerConfig = OptimizerConfig()
     mesh: Literal["auto"] | MeshConfig = "auto"
     """The default, `mesh: auto`, takes the sizes with the least modelled time that fit on a TPU, and FSDP
@@ -236,6 +240,11 @@ class Config(Section):
     @classmethod
     def _no_sizes_is_auto(cls, mesh: object) -> object:
         return "auto" if mesh == {} else mesh
+
+    @property
+    def method(self) -> MethodSection:
+        """The objective's own section, which is empty if it has none."""
+        return getattr(self, self.train.objective) if self.train.objective in SECTIONS else MethodSection()
 
     @property
     def first_mesh(self) -> MeshConfig:

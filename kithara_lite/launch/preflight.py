@@ -18,7 +18,6 @@ from kithara_lite.formats.source import CONFIG, ModelSource
 from kithara_lite.formats.tensors import INDEX, SINGLE_FILE
 from kithara_lite.launch.access import Unchecked, check_hub_access, check_wandb_key, has_published_sizes
 from kithara_lite.launch.job import Job
-from kithara_lite.models.spec import LoraSpec, ModelSpec
 from kithara_lite.objectives import objective_from_config
 from kithara_lite.parallel.mesh import mesh_shape
 from kithara_lite.planning.advice import change_lines, changes_that_fit, smallest_slices
@@ -48,6 +47,12 @@ def check_job(job: Job, submits: bool) -> dict[str, str]:
     with checking("access to the adapter"):
         if model.adapter:
             check_hub_access(job, model.adapter, None, "adapter_config.json", submits)
+    others = config.method.models()
+    for key, (name, revision) in others.items():
+        with checking(f"access to the {key}"):
+            check_hub_access(
+                job, name, revision, "adapter_config.json" if key == "adapter" else CONFIG, submits
+            )
     spec = spec_for_planning(config)[1] if has_published_sizes(model.name) and not model.revision else None
     tokenizer, trained = None, {}
     is_doubtful = any(subject.startswith("access") for subject in unchecked)
@@ -65,7 +70,12 @@ def check_job(job: Job, submits: bool) -> dict[str, str]:
     with checking("that the job fits"):
         with _fetching("access to the adapter" in unchecked or storage.in_bucket(model.adapter or "")):
             lora = lora_from_config(config, spec) if spec else None
-        _check_fit(job, config, spec, lora, has_tokenizer=tokenizer is not None)
+        in_bucket = any(storage.in_bucket(name) for name, _ in others.values())
+        with _fetching(in_bucket or (is_doubtful and bool(others))):
+            planned = (
+                PlannedJob.from_config(config, spec, lora) if spec else None
+            )  # it reads other models' sizes
+        _check_fit(job, config, planned, has_tokenizer=tokenizer is not None)
     with checking("the data"):
         _check_data(config, tokenizer, trained)
     return unchecked
@@ -82,16 +92,13 @@ def _fetching(is_doubtful: bool) -> Iterator[None]:
         raise
 
 
-def _check_fit(
-    job: Job, config: Config, spec: ModelSpec | None, lora: LoraSpec | None, has_tokenizer: bool
-) -> None:
+def _check_fit(job: Job, config: Config, anywhere: PlannedJob | None, has_tokenizer: bool) -> None:
     """By the estimate with which `train` would refuse the job, on the slice."""
     if (tpu := job.tpu) is None:
         raise Unchecked("The nodes' devices aren't known here. `kithara-lite plan` lists GPUs that fit.")
     mesh_shape(config.first_mesh, tpu.devices * job.slices, job.slices)
-    if spec is None:
+    if anywhere is None:
         raise Unchecked("The model's sizes aren't known here.")
-    anywhere = PlannedJob.from_config(config, spec, lora)
     with suppress(UserError, TemporaryError):  # the data has a check of its own
         anywhere = workload_from_data(config, anywhere).job if has_tokenizer else anywhere
     placed = anywhere.on(config.first_mesh, tpu.devices * job.slices, slices=job.slices)
@@ -126,7 +133,7 @@ def _check_data(config: Config, tokenizer: Any, trained: dict[str, Any]) -> None
         tokenizer = ModelSource("builtin:tiny").tokenizer()
         changes |= {"chat_template": "chatml", "chat_template_args": {}, "seq_len": MOST_BYTES_READ}
     config = config.model_copy(update={"data": data.model_copy(update=changes)})
-    datasets_as_trained(config, tokenizer, objective_from_config(config.train).data, trained)
+    datasets_as_trained(config, tokenizer, objective_from_config(config).data, trained)
     if unread:
         raise Unchecked(
             f"Only local files of up to {format_bytes(MOST_BYTES_READ)} are read, and not "

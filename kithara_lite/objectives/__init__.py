@@ -2,11 +2,18 @@
 
 import importlib
 
-from kithara_lite.config.objectives import OBJECTIVES
-from kithara_lite.config.schema import TrainConfig
+from kithara_lite.config.methods import MethodSection
+from kithara_lite.config.objectives import OBJECTIVES, SECTIONS
+from kithara_lite.config.schema import Config, TrainConfig
 from kithara_lite.training.objective import Objective
 
 
-def objective_from_config(settings: TrainConfig) -> Objective:
-    method = importlib.import_module(f"{__name__}.{settings.objective}").OBJECTIVE
-    return method(**{key: getattr(settings, key) for key in OBJECTIVES[settings.objective]})
+def objective_from_config(config: Config) -> Objective:
+    return named_objective(config.train, config.method)
+
+
+def named_objective(settings: TrainConfig, section: MethodSection) -> Objective:
+    name = settings.objective
+    keys = {key: getattr(settings, key) for key in OBJECTIVES[name]}
+    method = importlib.import_module(f"{__name__}.{name}").OBJECTIVE
+    return method(**keys, **({"settings": section} if name in SECTIONS else {}))

@@ -88,7 +88,7 @@ class Job:
     @classmethod
     def from_config(cls, config: Config, spec: ModelSpec, lora: LoraSpec | None) -> "Job":
         """On one TPU chip, until `on` places it."""
-        model, train, objective = config.model, config.train, objective_from_config(config.train)
+        model, train, objective = config.model, config.train, objective_from_config(config)
         named = config.lora.train_tokens if config.lora and config.lora.train_tokens != "auto" else []
         if lora and not lora.token_ids:  # with no tokenizer, only their number is known
             lora = replace(lora, token_ids=tuple(range(len({*model.new_tokens, *named}))))

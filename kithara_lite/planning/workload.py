@@ -65,7 +65,7 @@ def read_data(config: Config) -> tuple[Config, Dataset, Dataset | None]:
         raise UserError("data.train is not set.")
     _, source = open_model(config)
     source.config  # noqa: B018 - without access to the model, this fails sooner than its tokenizer does
-    shape = objective_from_config(config.train).data
+    shape = objective_from_config(config).data
     config, train, held_out = datasets_as_trained(config, source.tokenizer(), shape, source.prompt_format)
     assert train is not None
     return config, train, held_out

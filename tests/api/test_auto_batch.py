@@ -49,7 +49,7 @@ def test_a_stored_run_keeps_its_batch_and_a_wasteful_one_is_warned_of(model, tmp
     assert (spec.rows, spec.train.dataset.max_seq_len, spec.steps) == (32, 384, 40)
 
 
-@pytest.mark.parametrize("name", sorted(recipes().keys() - {"tiny"}))
+@pytest.mark.parametrize("name", sorted(recipes().keys() - {"tiny", "grpo"}))
 def test_the_recipes_use_it(name):
     assert load_config(name).train.batch_size == "auto"
 

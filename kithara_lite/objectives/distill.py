@@ -1,0 +1,90 @@
+"""Distillation (Hinton et al., 2015), on the data's answers or the student's own (Agarwal et al., 2024)."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
+
+from kithara_lite.config.methods import DistillConfig
+from kithara_lite.data.datasets import Dataset
+from kithara_lite.data.rounds import Answering
+from kithara_lite.data.shapes import Task
+from kithara_lite.errors import UserError
+from kithara_lite.models.comparing import at_temperature, divergence
+from kithara_lite.models.network import Batch
+from kithara_lite.training.feed import BatchSource
+from kithara_lite.training.objective import Forward, Objective, Sums
+from kithara_lite.training.rollouts import Rollout, Rollouts, Text
+from kithara_lite.training.rows import Rows
+from kithara_lite.training.trainable import Trainable
+
+
+@dataclass(frozen=True)
+class Distill(Objective):
+    settings: DistillConfig
+    frozen_models: Mapping[str, Any] = field(default_factory=dict)
+
+    def sums(self, model: Forward, batch: Batch) -> Sums:
+        temperature = self.settings.temperature
+        teacher = at_temperature(model.frozen_model("teacher", batch), temperature)
+        return {
+            "loss": divergence(at_temperature(model(batch), temperature), teacher, self.settings.divergence)
+        }
+
+    @property
+    def data(self) -> Task:  # type: ignore[override]
+        return "prompts" if self.settings.on_policy else "sft"
+
+    @property
+    def answering(self) -> Answering | None:
+        settings = self.settings
+        return Answering(settings.max_new_tokens, settings.temperature) if settings.on_policy else None
+
+    def batches(self, rows: Rows) -> BatchSource:
+        teacher = self.frozen_models["teacher"]
+        _check_tokenizers(rows.loader.dataset, teacher.tokenizer, self.settings.teacher)
+        return _OwnAnswers(rows, teacher._network.spec.vocab_size) if self.answering else rows
+
+    def for_run(self, model: Trainable, stored: Mapping[str, Any]) -> Self:
+        student, named = (
+            model._as_decoder("Distillation"),
+            self.settings.model_dump(include={"revision", "adapter", "quantize"}),
+        )
+        if self.frozen_models and any(named.values()):
+            raise UserError("The teacher is a Model already. Give its revision, adapter or quantize there.")
+        teacher = self.frozen_models.get("teacher") or student._another(name=self.settings.teacher, **named)
+        return replace(self, frozen_models={"teacher": teacher})
+
+    def identity(self) -> dict[str, Any]:
+        """The teacher is known by its weights, wherever it lies."""
+        settings = self.settings.model_dump(exclude={"teacher", "revision", "adapter", "quantize"})
+        return super().identity() | {f"distill.{key}": value for key, value in settings.items()}
+
+
+class _OwnAnswers(Rollouts):
+    def __init__(self, rows: Rows, teacher_vocab: int) -> None:
+        super().__init__(rows)
+        self._teacher_vocab = teacher_vocab
+
+    def _texts(self, rollouts: list[Rollout]) -> list[Text]:
+        """An answer ends at an id of the student's padding, which the teacher can't read."""
+
+        def readable(ids: list[int]) -> list[int]:
+            return next((ids[: n + 1] for n, token in enumerate(ids) if token >= self._teacher_vocab), ids)
+
+        return [(one.prompt.ids, readable(one.token_ids), {}) for one in rollouts]
+
+
+def _check_tokenizers(dataset: Dataset, theirs: Any, teacher: str | None) -> None:
+    """A base model and its tuned twin may name their spare tokens differently, where the data has none."""
+    ours = dataset.tokenizer
+    spare = {*ours.added_tokens_decoder, *theirs.added_tokens_decoder} - {*dataset.store.token_ids}
+    mine, other = ({number: text for text, number in one.get_vocab().items()} for one in (ours, theirs))
+    for number in sorted({*mine, *other} - spare):
+        if mine.get(number) != other.get(number):
+            raise UserError(
+                f"distill.teacher: {teacher} has another tokenizer. Token {number} is {other.get(number)!r} "
+                f"there, and {mine.get(number)!r} for the student. Choose a teacher of the student's family."
+            )
+
+
+OBJECTIVE = Distill

@@ -1,0 +1,120 @@
+"""Batches made of the model's own answers, sampled from its live weights a round at a time."""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from kithara_lite.console import warn
+from kithara_lite.data.datasets import PromptDataset
+from kithara_lite.data.prompts import Prompt
+from kithara_lite.data.rounds import RoundPlan
+from kithara_lite.inference.requests import Decoding, Load, Request
+from kithara_lite.inference.sampling import choose_sampling
+from kithara_lite.reporting.records import Record
+from kithara_lite.training.feed import LiveSource
+from kithara_lite.training.rows import Rows
+
+Text = tuple[list[int], list[int], dict[str, Any]]  # a prompt, an answer, and the batch fields of its tokens
+
+
+@dataclass(frozen=True)
+class Rollout:
+    prompt: Prompt
+    token_ids: list[int]  # with the stop token, unless it was cut off
+    log_probs: list[float]
+    is_cut_off: bool
+    text: str
+    notes: Record = field(default_factory=dict)  # what a method adds to its line of rollouts.jsonl
+
+
+class Rollouts(LiveSource):
+    """Every host has every answer. A method's subclass says what is made of them, in `_texts`."""
+
+    def __init__(self, rows: Rows) -> None:
+        assert isinstance(rows.plan, RoundPlan) and isinstance(rows.loader.dataset, PromptDataset)
+        self._rows, self._plan, self._dataset = rows, rows.plan, rows.loader.dataset
+        self._answering, size = rows.plan.size.answering, rows.plan.size
+        self._load = Load(size.answers, size.longest_prompt, size.longest_text)
+        self._shape: Any = None  # of the engine's programs, so that no later round compiles any
+        self._round: dict[str, Any] = {}
+        self._steps_made = 0
+        if self._plan.short_of_room:
+            warn(
+                f"{self._plan.short_of_room:,} prompt(s) leave less than {self._answering.max_new_tokens:,} "
+                f"tokens of data.seq_len ({size.seq_len:,}), where their answers are cut. Raise data.seq_len."
+            )
+
+    def prepare(self, step: int) -> Record:
+        number, iteration = divmod(step, self._answering.iterations)
+        if not iteration or self._round.get("number") != number:
+            self._round = self._new_round(number, step)
+        self._steps_made, self._batch = step + 1, self._plan.packed(self._round["texts"])
+        return self._round["measured"]
+
+    def batch(self, step: int, rows: np.ndarray) -> dict[str, np.ndarray]:
+        mine = {name: array[rows] for name, array in self._batch.items()}
+        return defaultdict(
+            lambda: mine["weights"], mine
+        )  # with no text, there are no fields, and that is zeros
+
+    def state(self) -> Any:
+        """A round that has updates left, since the weights that wrote it are gone."""
+        return self._round if self._steps_made % self._answering.iterations else None
+
+    def restore(self, state: Any, step: int) -> None:
+        self._round, self._steps_made = state or {}, step
+
+    def groups(self, number: int, step: int, temperature: float) -> Iterator[list[Rollout]]:
+        """Each prompt's answers in a round, as they are finished. A temperature of 0 is greedy."""
+        model = self._rows.model._as_decoder("Answering prompts")
+        prompts = [self._dataset.all_prompts[n] for n in self._plan.examples(number)]
+        limits = self._plan.limits(np.array([len(prompt.ids) for prompt in prompts])).tolist()
+        samples = range(self._answering.generations)
+        requests = [Request(n, one.ids, limits[n], samples) for n, one in enumerate(prompts)]
+        stop_ids = tuple(dict.fromkeys(model._stop_ids() + self._dataset.stop_token_ids))
+        decoding = Decoding(stop_ids, choose_sampling(temperature, None, None), self._rows.seed, step)
+        engine, codec = model._engine(), model._codec(self._dataset.tokenizer)
+        self._shape = self._shape or engine.shape_for(self._load)
+        group = []
+        for answer in engine.stream(requests, decoding, self._shape):
+            prompt, ids, is_cut_off = (
+                prompts[answer.index],
+                list(answer.token_ids),
+                answer.finish_reason != "stop",
+            )
+            text = codec.decode(prompt.ids, ids if is_cut_off else ids[:-1], True, skip_special_tokens=True)
+            group.append(Rollout(prompt, ids, list(map(float, answer.log_probs)), is_cut_off, text))
+            if len(group) == len(samples):
+                yield group
+                group = []
+
+    def _judged(self, groups: Iterator[list[Rollout]], step: int) -> tuple[list[list[Rollout]], Record]:
+        """The groups with their notes, and what else to log of them."""
+        return list(groups), {}
+
+    def _texts(self, rollouts: list[Rollout]) -> list[Text]:
+        return [(one.prompt.ids, one.token_ids, {}) for one in rollouts]
+
+    def _new_round(self, number: int, step: int) -> dict[str, Any]:
+        groups, measured = self._judged(self.groups(number, step, self._answering.temperature), step)
+        rollouts = list(itertools.chain(*groups))
+        log_probs = np.concatenate([one.log_probs for one in rollouts])
+        measured |= {
+            "answer_length": len(log_probs) / len(rollouts),
+            "cut_off": float(np.mean([one.is_cut_off for one in rollouts])),
+            "entropy": float(-log_probs.mean()),  # the mean surprise of a sampled token estimates it
+        }
+        if self.on_answers:
+            if number == 0 and measured["cut_off"] == 1:
+                warn("Every answer of step 1 was cut off before it stopped. Raise max_new_tokens.")
+            self.on_answers([_line(step + 1, one) for one in rollouts])
+        return {"number": number, "texts": self._texts(rollouts), "measured": measured}
+
+
+def _line(step: int, one: Rollout) -> Record:
+    line = {"step": step, "prompt_ids": one.prompt.ids, "completion_ids": one.token_ids, "text": one.text}
+    return line | one.notes | {"prompt": one.prompt.prompt, "row": one.prompt.place}

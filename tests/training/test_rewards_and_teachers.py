@@ -1,0 +1,197 @@
+"""GRPO and distillation as a user meets them. Their losses are held against TRL and torch elsewhere."""
+
+import json
+from pathlib import Path
+
+import jax
+import numpy as np
+import optax
+import pytest
+
+from kithara_lite import Dataloader, Model, PromptDataset, SFTDataset, Trainer, UserError
+from kithara_lite.cli.main import main
+from kithara_lite.config.loading import load_config
+from kithara_lite.data.rounds import Answering, RoundLoader
+from kithara_lite.objectives.rewards import advantages
+from tests.support.compiler import hasty_compiler  # noqa: F401
+from tests.support.data import make_tokenizer
+from tests.support.rewards import (
+    PROMPTS,
+    STOP_IDS,
+    constant,
+    failing,
+    grpo_config,
+    high_ids,
+    rollouts_of,
+    stopping_often,
+)
+from tests.support.small_runs import assert_same_run
+from tests.support.tiny_models import tiny_model
+from tests.support.training import curve, on_devices, uneven_rows
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return stopping_often(tiny_model(tmp_path_factory.mktemp("model"), num_hidden_layers=1))
+
+
+@pytest.fixture(autouse=True)
+def one_device():
+    with on_devices(1):
+        yield
+
+
+def test_grpo_raises_the_reward_and_shows_its_answers(model, tmp_path):
+    config = grpo_config(tmp_path, model, beta=0.01) | {"lora": {"rank": 4}}
+    held_out = {"data.eval": config["data"]["train"], "train.steps": 30, "optimizer.learning_rate": 0.02}
+    result = Trainer.from_config(config, held_out).train()
+
+    rewards, (before, after) = curve(result, "reward"), curve(result, "eval_reward")
+    assert rewards[-5:].mean() > rewards[:5].mean() + 0.2 and after > before
+    assert result.eval_loss == -after
+    assert curve(result, "kl")[0] == pytest.approx(0, abs=1e-6) and curve(result, "kl")[-1] > 0.01
+    lines = rollouts_of(result.output_dir)
+    assert [line["step"] for line in lines] == [step for step in range(1, 31) for _ in range(12)]
+    assert [line["reward"] for line in lines] == high_ids([line["completion_ids"] for line in lines])
+    first, logged = lines[:12], next(record for record in result.history if "reward" in record)
+    assert (
+        logged["reward"] == logged["reward_high_ids"] == pytest.approx(np.mean([x["reward"] for x in first]))
+    )
+    assert logged["answer_length"] == np.mean([len(line["completion_ids"]) for line in first])
+    assert (
+        0 < logged["cut_off"] == np.mean([x["completion_ids"][-1] not in (1, *STOP_IDS) for x in first]) < 1
+    )
+    page = Path(result.output_dir, "report.html").read_text()
+    assert "<h3>Step 1</h3>" in page and "<h3>Step 30</h3>" in page
+    assert f"<th>Best</th><td>{max(line['reward'] for line in first):.3g} (high_ids" in page
+
+
+def test_a_failed_reward_saves_and_a_mended_one_resumes_even_within_a_round(model, tmp_path):
+    def judge(completion_ids, **_):
+        return high_ids(completion_ids)
+
+    def train(name, function, steps=6):
+        settings = {"rewards": [function], "prompts": 5, "iterations": 2, "beta": 0.1, "reward_timeout": 0.5}
+        return Trainer.from_config(
+            grpo_config(tmp_path / name, model, **settings), {"train.steps": steps}
+        ).train()
+
+    for how, problem in {
+        "raises": "ZeroDivisionError",
+        "hangs": "nothing in 0.5 s",
+        "nan": "gave nan",
+    }.items():
+        told = rf"(?s)judge.*{problem}.*prompts.jsonl, line 4.*Answer: .*Step 2 is saved"
+        with pytest.raises(UserError, match=told):
+            train("broken", failing(how))
+    train("broken", judge, steps=3)
+    found, expected = (train(name, judge).output_dir for name in ("broken", "whole"))
+    assert_same_run(found, expected)
+    assert [line | {"row": ""} for line in rollouts_of(found)] == [
+        line | {"row": ""} for line in rollouts_of(expected)
+    ]
+
+
+def test_a_reward_with_no_signal_is_warned_of_and_changes_nothing(model, capsys):
+    student = Model.from_preset(model, precision="float32", remat="full")
+    before = jax.device_get(student.trained)
+    loader = Dataloader(PromptDataset(PROMPTS, student.tokenizer, max_seq_len=48).to_packed_dataset())
+    settings = {"rewards": [constant], "prompts": 3, "generations": 4, "max_new_tokens": 10}
+    result = Trainer(student, optax.sgd(1.0), loader, steps=2, grpo=settings).train()
+    assert capsys.readouterr().err.count("No signal") == 1
+    assert list(curve(result, "no_signal")) == [1, 1]
+    jax.tree.map(np.testing.assert_array_equal, before, jax.device_get(student.trained))
+
+
+def test_a_student_nears_a_quantized_teacher_on_its_own_answers(model, tmp_path):
+    teacher = tiny_model(
+        tmp_path / "teacher", "qwen3", 1, num_hidden_layers=1, vocab_size=264, hidden_size=64
+    )
+    config = grpo_config(tmp_path, model) | {"grpo": {}}
+    overrides = {
+        "train": {"objective": "distill", "steps": 20, "batch_size": 12},
+        "distill": {"teacher": teacher, "quantize": "int8", "on_policy": True, "max_new_tokens": 10},
+        "data.eval": config["data"]["train"],
+    }
+    result = Trainer.from_config(config, overrides).train()
+    before, after = curve(result, "eval_loss")
+    assert after < 0.8 * before
+    assert len(rollouts_of(result.output_dir)) == 20 * 12
+
+
+def test_a_teacher_with_another_tokenizer_is_refused(model, tmp_path):
+    other = tiny_model(tmp_path / "other", num_hidden_layers=1)
+    make_tokenizer().save_pretrained(other)
+    student = Model.from_preset(model)
+    loader = Dataloader(SFTDataset(uneven_rows(), student.tokenizer))
+    with pytest.raises(UserError, match="has another tokenizer"):
+        Trainer(student, optax.sgd(0.1), loader, distill={"teacher": Model.from_preset(other)}).train()
+
+
+def test_advantages_follow_the_formula_and_pass_over_unscored_answers():
+    assert advantages([0.0, 1.0, None]) == pytest.approx(
+        [-0.5 / (0.5**0.5 + 1e-4), 0.5 / (0.5**0.5 + 1e-4), 0]
+    )
+    assert advantages([0.1] * 3) == advantages([None, 2.0, None]) == [0, 0, 0]
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_any_answers_fit_their_rows_and_every_prompt_has_its_turn(seed):
+    random = np.random.default_rng(seed)
+    rows = [{"prompt": "x" * random.integers(1, 90)} for _ in range(7)]
+    dataset = PromptDataset(rows, make_tokenizer(), max_seq_len=int(random.integers(100, 700)))
+    dataset = dataset.to_packed_dataset() if seed % 4 else dataset
+    plan = RoundLoader(Dataloader(dataset), Answering(int(random.integers(1, 200)), 1.0, 3, 5)).plan(3)
+    assert sorted(n for number in range(7) for n in plan.examples(number)) == sorted([*range(7)] * 3)
+
+    texts = []
+    for number in plan.examples(0) * 5:
+        prompt = dataset.all_prompts[number].ids
+        limit = int(plan.limits(np.array(len(prompt))))
+        answer = random.integers(10, 99, limit if seed % 2 else random.integers(1, limit + 1)).tolist()
+        texts.append((prompt, answer, {"copy": answer}))
+    batch = plan.packed(texts)
+    assert batch["weights"].sum() == sum(len(answer) for _, answer, _ in texts)
+    np.testing.assert_array_equal(batch["copy"], batch["targets"] * batch["weights"])
+    assert list(used := batch["segments"].any(1)) == sorted(used, reverse=True)
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        (["train.objective=grpo"], "grpo.rewards is empty"),
+        (["train.objective=distill"], "distill.teacher is not set"),
+        (["grpo.beta=0.1"], "works only with train.objective: grpo"),
+        (["train.objective=grpo", "grpo.rewards=[exact_mach]"], "Did you mean exact_match"),
+        (
+            ["train.objective=grpo", "grpo.rewards=[length]", "grpo.reward_weights=[1,2]"],
+            "one number for each",
+        ),
+        (["train.objective=grpo", "grpo.rewards=[length]", "grpo.generations=1"], "from 2"),
+    ],
+)
+def test_mistakes_in_the_config_are_named(overrides, message):
+    with pytest.raises(UserError, match=message):
+        load_config("tiny.yaml", overrides)
+
+
+def test_the_plan_counts_the_cache_and_the_teacher(tmp_path, capsys):
+    def plan(*overrides):
+        Path(tmp_path, "job.yaml").write_text("model: {name: google/gemma-2-2b}\nmesh: {fsdp: 8}")
+        assert (
+            main(["plan", "--config", str(tmp_path / "job.yaml"), "--tpu", "v6e:2x4", "--json", *overrides])
+            == 0
+        )
+        return json.loads(capsys.readouterr().out)
+
+    alone, taught = plan(), plan("train.objective=distill", "distill.teacher=google/gemma-2-27b")
+    more = taught["estimated_bytes"]["weights"] - alone["estimated_bytes"]["weights"]
+    assert more == pytest.approx(27.2e9 * 2 / 8, rel=0.01)
+    assert taught["step_seconds"] > 2.5 * alone["step_seconds"]
+
+    rewarded = plan("train.objective=grpo", "grpo.rewards=[length]", "grpo.max_new_tokens=1024")
+    cache = (
+        64 * 2048 * 26 * 2 * 4 * 256 * 2 / 8
+    )  # answers, tokens, layers, keys and values, heads, size, bytes
+    assert cache < rewarded["estimated_bytes"]["generation"] < cache + 2.7e9 * 2
+    assert rewarded["batch_size"] == 64 and rewarded["step_parts"]["generating"] > 0
