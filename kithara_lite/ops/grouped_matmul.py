@@ -4,14 +4,16 @@ Off the TPU, `jax.lax.ragged_dot` multiplies every row by every matrix, so a loo
 On the TPU, megablox takes the matrices in either orientation, and tiles that suit small groups.
 """
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.ad_checkpoint import checkpoint_name
 from jax.custom_batching import sequential_vmap
 
 from kithara_lite.parallel.sharding import padded
@@ -20,7 +22,11 @@ LANES = 128
 _BLOCK_BYTES = (
     2 * 2**20
 )  # of a matrix. With the rows, the result and second buffers, within 16 MiB of scratch
+_LARGE_MATRIX = 2**17
 _einsum = partial(jnp.einsum, preferred_element_type=jnp.float32)
+
+Factors = tuple[Array, ...]  # two, or none
+Terms = list[tuple[Array, Array]]  # rows and matrices, whose products are added
 
 
 @dataclass(frozen=True)
@@ -33,28 +39,57 @@ class Kernel:
         return cls("megablox" if device.platform == "tpu" and dtype != jnp.float16 else "loop")
 
 
-@partial(jax.custom_vjp, nondiff_argnums=(3, 4))
-@partial(jax.jit, static_argnums=(3, 4))  # traced once for each shape
-def grouped_matmul(x: Array, matrices: Array, sizes: Array, transposed: bool, kernel: Kernel) -> Array:
+@partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+def grouped_matmul(
+    kernel: Kernel, transposed: bool, x: Array, matrices: Array, sizes: Array, factors: Factors = ()
+) -> Array:
     """x [rows, inputs] and matrices [groups, outputs, inputs], or [groups, inputs, outputs] if `transposed`
-    -> [rows, outputs]. The first `sizes[0]` rows take the first matrix, and so on.
+    -> [rows, outputs]. The first `sizes[0]` rows take the first matrix, and so on. LoRA's `factors`,
+    [groups, rank, inputs] and [groups, rank, outputs], add their product in the same pass.
 
     Rows past the last group cost nothing. Their results and gradients are undefined, and may be NaN.
     """
-    product = partial(_megablox, kernel.interpret) if kernel.name == "megablox" else _looped
-    # Under vmap a loop of unknown length would copy its whole result at every turn.
-    return sequential_vmap(partial(product, transposed))(x, matrices, sizes)
+    return _products(kernel, transposed, x, matrices, sizes, factors)[0]
 
 
+def _products(
+    kernel: Kernel, transposed: bool, x: Array, matrices: Array, sizes: Array, factors: Factors
+) -> tuple[Array, Array | None]:
+    """The result, and with factors x times the first of them."""
+    if not factors:
+        return _summed(kernel, (transposed,), [(x, matrices)], sizes), None
+    narrow = checkpoint_name(_summed(kernel, (False,), [(x, factors[0])], sizes), "lora")
+    return _summed(kernel, (transposed, True), [(x, matrices), (narrow, factors[1])], sizes), narrow
+
+
+def _forward(kernel: Kernel, transposed: bool, *arrays: Any) -> tuple[Array, tuple]:
+    out, narrow = _products(kernel, transposed, *arrays)
+    return out, (*arrays, narrow)
+
+
+def _backward(kernel: Kernel, transposed: bool, kept: tuple, d_out: Array) -> tuple:
+    x, matrices, sizes, factors, narrow = kept
+    d_x, d_narrow = _products(kernel, not transposed, d_out, matrices, sizes, factors[::-1])
+    outer = partial(_outer, kernel, sizes)
+    d_factors = (outer(d_narrow, x), outer(narrow, d_out)) if factors else ()
+    return d_x, outer(x, d_out) if transposed else outer(d_out, x), None, d_factors
+
+
+grouped_matmul.defvjp(_forward, _backward)
+
+
+# These two are jitted to be traced once. Under a plain vmap, a loop would copy its result at every turn.
 @partial(jax.jit, static_argnums=(0, 1))
-def _backward(transposed: bool, kernel: Kernel, kept: tuple[Array, ...], d_out: Array) -> tuple:
-    x, matrices, sizes = kept
-    outer = partial(_megablox_outer, kernel.interpret) if kernel.name == "megablox" else _looped_outer
-    d_matrices = sequential_vmap(outer)(*((x, d_out) if transposed else (d_out, x)), sizes)
-    return grouped_matmul(d_out, matrices, sizes, not transposed, kernel), d_matrices, None
+def _summed(kernel: Kernel, transposed: tuple[bool, ...], terms: Terms, sizes: Array) -> Array:
+    product = partial(_megablox, kernel.interpret) if kernel.name == "megablox" else _looped
+    return sequential_vmap(partial(product, transposed))(terms, sizes)
 
 
-grouped_matmul.defvjp(lambda *given: (grouped_matmul(*given), given[:3]), _backward)
+@partial(jax.jit, static_argnums=0)
+def _outer(kernel: Kernel, sizes: Array, left: Array, right: Array) -> Array:
+    """[rows, m] and [rows, n] -> [groups, m, n], each summed over its group's rows."""
+    product = partial(_megablox_outer, kernel.interpret) if kernel.name == "megablox" else _looped_outer
+    return sequential_vmap(product)(left, right, sizes)
 
 
 def tile_rows(rows: int, groups: int) -> int:
@@ -62,15 +97,19 @@ def tile_rows(rows: int, groups: int) -> int:
     return 2 * LANES if rows >= 8 * LANES * groups else LANES
 
 
-def _megablox(interpret: bool, transposed: bool, x: Array, matrices: Array, sizes: Array) -> Array:
+def _megablox(interpret: bool, transposed: tuple[bool, ...], terms: Terms, sizes: Array) -> Array:
     from jax.experimental.pallas.ops.tpu.megablox.gmm import gmm  # Pallas is slow to import
 
-    (rows, inputs), outputs = x.shape, matrices.shape[2 if transposed else 1]
-    # With all of the inputs in one block, a group's tiles share one fetch of its matrix.
-    tile, depth = tile_rows(rows, len(sizes)), _block(inputs, 8192 // x.dtype.itemsize)
-    tiling = (tile, depth, _block(outputs, min(_BLOCK_BYTES // x.dtype.itemsize // depth, 2048)))
-    options = {"transpose_rhs": not transposed, "interpret": interpret}
-    return gmm(padded(x, 0, tile), matrices, sizes, x.dtype, tiling, **options)[:rows]
+    def product(x: Array, matrices: Array, flipped: bool) -> Array:
+        # With all of the inputs in one block, a group's tiles share one fetch of its matrix.
+        tile, depth = tile_rows(len(x), len(sizes)), _block(x.shape[1], 8192 // x.dtype.itemsize)
+        width = _block(
+            matrices.shape[2 if flipped else 1], min(_BLOCK_BYTES // x.dtype.itemsize // depth, 1024)
+        )
+        options = {"tiling": (tile, depth, width), "transpose_rhs": not flipped, "interpret": interpret}
+        return gmm(padded(x, 0, tile), matrices, sizes, x.dtype, **options)[: len(x)]
+
+    return reduce(jnp.add, (product(*term, flipped) for term, flipped in zip(terms, transposed, strict=True)))
 
 
 def _megablox_outer(interpret: bool, left: Array, right: Array, sizes: Array) -> Array:
@@ -91,40 +130,55 @@ def _block(size: int, most: int) -> int:
     return -(-lanes // blocks) * LANES
 
 
-def _looped(transposed: bool, x: Array, matrices: Array, sizes: Array) -> Array:
+def _looped(transposed: tuple[bool, ...], terms: Terms, sizes: Array) -> Array:
     def one(out: Array, group: Array, start: Array, is_own: Array) -> Array:
-        rows, before = (lax.dynamic_slice_in_dim(whole, start, len(is_own)) for whole in (x, out))
-        result = _einsum("ri,io->ro" if transposed else "ri,oi->ro", rows, matrices[group])
-        return lax.dynamic_update_slice_in_dim(out, jnp.where(is_own, result, before), start, 0)
+        tile = partial(lax.dynamic_slice_in_dim, start_index=start, slice_size=len(is_own))
+        result = sum(
+            _einsum("ri,io->ro" if flipped else "ri,oi->ro", tile(x), matrices[group])
+            for (x, matrices), flipped in zip(terms, transposed, strict=True)
+        )
+        return lax.dynamic_update_slice_in_dim(out, jnp.where(is_own, result, tile(out)), start, 0)
 
+    x, matrices = terms[0]
     # In float32: a CPU would convert all of a 16-bit result at every turn.
-    zeros = jnp.zeros((len(x), matrices.shape[2 if transposed else 1]), jnp.float32)
-    return _over_tiles(one, zeros, sizes, len(x)).astype(x.dtype)
+    zeros = jnp.zeros((len(x), matrices.shape[2 if transposed[0] else 1]), jnp.float32)
+    return _over_tiles(one, zeros, sizes, len(x), math.prod(matrices.shape[1:])).astype(x.dtype)
 
 
 def _looped_outer(left: Array, right: Array, sizes: Array) -> Array:
-    """[rows, m] and [rows, n] -> [groups, m, n], each summed over its group's rows."""
-
     def one(out: Array, group: Array, start: Array, is_own: Array) -> Array:
         tiles = (lax.dynamic_slice_in_dim(whole, start, len(is_own)) for whole in (left, right))
         result = _einsum("rm,rn->mn", *(jnp.where(is_own, tile, 0) for tile in tiles))
         return lax.dynamic_update_index_in_dim(out, out[group] + result, group, 0)
 
     zeros = jnp.zeros((len(sizes), left.shape[1], right.shape[1]), jnp.float32)
-    return _over_tiles(one, zeros, sizes, len(left)).astype(left.dtype)
+    return _over_tiles(one, zeros, sizes, len(left), math.prod(zeros.shape[1:])).astype(left.dtype)
 
 
-def _over_tiles(step: Callable[..., Array], out: Array, sizes: Array, rows: int) -> Array:
-    """`out = step(out, group, first row, is_own [tile, 1])` for the tiles that cover each group."""
-    tile = min(max(rows // len(sizes) // 2, 8), 256, rows)
-    tiles = -(-sizes // tile)
-    row_ends, tile_ends = jnp.cumsum(sizes), jnp.cumsum(tiles)
+def _over_tiles(step: Callable[..., Array], out: Array, sizes: Array, rows: int, matrix_size: int) -> Array:
+    """`out = step(out, group, first row, is_own [tile, 1])` for the tiles that cover each group.
 
-    def turn(number: Array, out: Array) -> Array:
-        group = (tile_ends <= number).sum()
-        first = row_ends[group] - sizes[group] + (number - tile_ends[group] + tiles[group]) * tile
-        start = jnp.minimum(first, rows - tile)
-        places = start + jnp.arange(tile)[:, None]
-        return step(out, group, start, (first <= places) & (places < row_ends[group]))
+    Each turn fetches a matrix, so a large one takes long tiles. A group's last tile is then the shortest of a
+    few lengths that will do, and each length has a loop.
+    """
+    even, is_large = rows // len(sizes), matrix_size >= _LARGE_MATRIX
+    unit = min(max(even // 4, 16), 128, rows) if is_large else min(max(even // 2, 8), 256, rows)
+    most = min(6, rows // unit, -(-2 * max(even, 1) // unit)) if is_large else 1  # units in a tile
+    ends = jnp.cumsum(sizes)
+    whole, left = jnp.divmod(-(-sizes // unit), most)
 
-    return lax.fori_loop(0, tile_ends[-1], turn, out)
+    def loop(out: Array, tile: int, firsts: Array, counts: Array) -> Array:
+        last_turns = jnp.cumsum(counts)
+
+        def turn(number: Array, out: Array) -> Array:
+            group = (last_turns <= number).sum()
+            first = firsts[group] + (number - last_turns[group] + counts[group]) * tile
+            start = jnp.minimum(first, rows - tile)
+            places = start + jnp.arange(tile)[:, None]
+            return step(out, group, start, (first <= places) & (places < ends[group]))
+
+        return lax.fori_loop(0, last_turns[-1], turn, out)
+
+    for units in range(1, most):
+        out = loop(out, units * unit, ends - sizes + whole * most * unit, (left == units).astype(jnp.int32))
+    return loop(out, most * unit, ends - sizes, whole)

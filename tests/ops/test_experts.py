@@ -14,13 +14,16 @@ from tests.support.compiler import hasty_compiler  # noqa: F401
 
 @pytest.mark.parametrize("kernel", ["loop", "megablox"])
 def test_each_group_takes_its_own_matrix_and_unused_rows_reach_nothing(kernel):
-    row = run_check(kernel, partial(experts.grouped_product, kernel=kernel, inputs=640, outputs=16, rows=300))
+    row = run_check(
+        kernel, partial(experts.grouped_product, kernel=kernel, inputs=640, outputs=208, rows=300)
+    )
     assert row.status == "passed" and row.error < 0.01, row
 
 
 def test_the_check_fails_if_a_group_takes_a_row_of_the_next(monkeypatch):
-    def shifted(x, matrices, sizes, *rest):
-        return grouped_matmul.grouped_matmul(x, matrices, sizes + jnp.array([1, 0, -1, 0]), *rest)
+    def shifted(*arguments):
+        *first, sizes, factors = arguments
+        return grouped_matmul.grouped_matmul(*first, sizes + jnp.array([1, 0, -1, 0]), factors)
 
     monkeypatch.setattr(experts, "grouped_matmul", shifted)
     check = partial(experts.grouped_product, kernel="loop", inputs=640, outputs=16, rows=300)
@@ -38,13 +41,14 @@ def test_the_check_fails_without_the_further_rounds(monkeypatch):
     assert "the output: off by" in run_check("exchange", partial(experts.exchange, length=13)).note
 
 
-@pytest.mark.parametrize(("inputs", "outputs"), [(2048, 1536), (2880, 5760), (14336, 4096), (704, 16)])
+@pytest.mark.parametrize(("inputs", "outputs"), [(2048, 1536), (2880, 5760), (14336, 4096), (704, 2816)])
 def test_megablox_lowers_for_a_tpu_at_the_sizes_of_real_experts(inputs, outputs):
-    def loss(x, matrices, sizes):
-        return grouped_matmul.grouped_matmul(
-            x, matrices, sizes, False, grouped_matmul.Kernel("megablox")
-        ).sum()
+    def loss(x, matrices, *factors):
+        kernel, sizes = grouped_matmul.Kernel("megablox"), jnp.full(8, 500)
+        return grouped_matmul.grouped_matmul(kernel, False, x, matrices, sizes, factors).sum()
 
-    x, matrices = (jax.ShapeDtypeStruct(one, jnp.bfloat16) for one in [(4100, inputs), (8, outputs, inputs)])
-    traced = jax.jit(jax.value_and_grad(loss, (0, 1))).trace(x, matrices, jax.ShapeDtypeStruct((8,), "int32"))
-    assert traced.lower(lowering_platforms=("tpu",)).as_text().count("tpu_custom_call") == 3
+    shapes = [(4100, inputs), (8, outputs, inputs), (8, 16, inputs), (8, 16, outputs)]
+    traced = jax.jit(jax.value_and_grad(loss, range(4))).trace(
+        *(jax.ShapeDtypeStruct(shape, jnp.bfloat16) for shape in shapes)
+    )
+    assert traced.lower(lowering_platforms=("tpu",)).as_text().count("tpu_custom_call") == 9

@@ -9,9 +9,10 @@ from jax import Array
 from jax.ad_checkpoint import checkpoint_name
 
 from kithara_lite.models.blocks.base import Block, Context
+from kithara_lite.models.blocks.basic import scaled
 from kithara_lite.models.blocks.mlp import ACTIVATIONS, GatedMlp
 from kithara_lite.ops.dispatch import Routing, through_experts
-from kithara_lite.ops.grouped_matmul import Kernel, grouped_matmul
+from kithara_lite.ops.grouped_matmul import Factors, Kernel, grouped_matmul
 from kithara_lite.parallel.mesh import first_device
 from kithara_lite.parallel.sharding import expert_owners
 
@@ -108,16 +109,15 @@ class Experts(Block):
         """x [picks, width] in the order of their experts, and their routing weights [picks, 1]."""
 
         def project(name: str, x: Array, bias_share: Array | float) -> Array:
-            y = grouped_matmul(x, weights[name], sizes, self.transposed, kernel)
+            factors: Factors = ()
+            if self.site.lora and name in self.adapted:  # with the rank last, a TPU would pad B to 128 lanes
+                a, b = (weights[f"{name}.lora_{factor}"] for factor in "AB")
+                factors = (a, scaled(b, self.site.lora.scale).swapaxes(1, 2))
+            y = grouped_matmul(kernel, self.transposed, x, weights[name], sizes, factors)
             if self.has_bias:
                 expert = (jnp.cumsum(sizes) <= jnp.arange(len(x))[:, None]).sum(1)
                 bias = weights[f"{name}_bias"].astype(jnp.float32).at[expert].get(mode="fill", fill_value=0)
                 y += (bias * bias_share).astype(y.dtype)
-            if self.site.lora and name in self.adapted:
-                narrow = grouped_matmul(x, weights[f"{name}.lora_A"], sizes, False, kernel)
-                narrow = checkpoint_name(narrow * self.site.lora.scale, "lora")
-                # With the rank last, a TPU would pad B to its 128 lanes.
-                y += grouped_matmul(narrow, weights[f"{name}.lora_B"].swapaxes(1, 2), sizes, True, kernel)
             return y
 
         # Weighted before the last product, whose result the gradient then never needs.
