@@ -1,6 +1,7 @@
 """A trained model out: as a PEFT adapter, a Hugging Face model or a KerasHub preset."""
 
 import functools
+import math
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -149,12 +150,12 @@ class Export:
     def _gathered(self) -> Iterator[np.ndarray]:
         for name, info in self.source.spec.weights().items():
             weight = self.trained[name]
-            if not info.is_stacked:
-                yield _to_host(weight)
-            elif weight.nbytes <= loading.WHOLE_STACK_BYTES:
-                yield from _to_host(weight)
-            else:
+            if weight.nbytes <= loading.WHOLE_STACK_BYTES:
+                yield from _to_host(weight) if info.is_stacked else [_to_host(weight)]
+            elif info.is_stacked:
                 yield from (_to_host(weight, layer) for layer in range(len(weight)))
+            else:
+                yield _in_pieces(weight)
 
     def _merged(self, lora: LoraSpec, adapter: dict[str, np.ndarray]) -> Iterator[np.ndarray]:
         for name, info in self.source.spec.weights().items():
@@ -201,8 +202,16 @@ def push_to_hub(folder: FolderName, repo_id: str) -> str:
     return str(url)
 
 
-def _to_host(array: jax.Array, layer: int | None = None) -> np.ndarray:
-    """The array, or one layer of it, in float32."""
+def _in_pieces(table: jax.Array) -> np.ndarray:
+    """A token table can be more than one device has room for."""
+    values, pieces = np.empty(table.shape, np.float32), math.ceil(table.nbytes / loading.WHOLE_STACK_BYTES)
+    for rows in np.array_split(np.arange(len(table)), pieces):
+        values[rows] = _to_host(table, rows)
+    return values
+
+
+def _to_host(array: jax.Array, layer: int | np.ndarray | None = None) -> np.ndarray:
+    """The array, or one layer or some rows of it, in float32."""
     # NumPy gets a short-lived copy, because JAX keeps an array's host values for as long as the array lives.
     if layer is None and array.is_fully_addressable:
         copy = jax.device_put(array, may_alias=False)
