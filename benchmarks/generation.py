@@ -1,0 +1,135 @@
+"""Greedy answers to GSM8K questions by kithara_lite, by transformers' batched `generate` and by vLLM.
+
+    python benchmarks/generation.py gsm8k.jsonl [--vllm PYTHON]
+
+All run SmolLM2-135M-Instruct in float32 on the same token ids, one after another, in a process each.
+Loading isn't timed. Our time includes compiling, with an empty cache. transformers gets its prompts sorted by
+length, and the batch size that is fastest on prompts of the middle length. Run nothing else meanwhile.
+"""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+BAR = 2.0
+
+
+def timed(function):
+    start, cpu_start = time.perf_counter(), time.process_time()
+    answers = function()
+    seconds = {"seconds": time.perf_counter() - start, "cpu_seconds": time.process_time() - cpu_start}
+    return seconds | {"answers": answers}
+
+
+def kithara_lite(prompts, new_tokens, batch_size):
+    import jax
+
+    from kithara_lite import Model
+
+    def count(event, seconds, **_):
+        compiling.append(seconds * event.endswith(("to_mlir_module_duration", "backend_compile_duration")))
+
+    model, compiling = Model.from_preset(MODEL, precision="float32"), []
+    jax.monitoring.register_event_duration_secs_listener(count)
+    options = {"max_new_tokens": new_tokens, "strip_prompt": True, "return_decoded": False}
+    return timed(lambda: model.generate(prompts, **options)) | {"of_which_compiling": sum(compiling)}
+
+
+def transformers(prompts, new_tokens, batch_size):
+    import torch
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32).to(device).eval()
+    tokenizer = AutoTokenizer.from_pretrained(MODEL, padding_side="left")
+    order, stop = sorted(range(len(prompts)), key=lambda number: len(prompts[number])), tokenizer.eos_token_id
+
+    def answer(numbers, size):
+        answers = {}
+        for first in range(0, len(numbers), size):
+            batch = numbers[first : first + size]
+            inputs = tokenizer.pad({"input_ids": [prompts[one] for one in batch]}, return_tensors="pt")
+            texts = model.generate(**inputs.to(device), max_new_tokens=new_tokens, do_sample=False)
+            for number, new in zip(batch, texts[:, inputs["input_ids"].shape[1] :].tolist(), strict=True):
+                answers[number] = new[: new.index(stop) + 1] if stop in new else new
+        return [answers[number] for number in sorted(answers)]
+
+    tried, size = {}, min(16, len(prompts))
+    while not batch_size:  # doubling, until that is slower
+        middle = order[(len(order) - size) // 2 :][:size]
+        tried[size] = round(timed(lambda: answer(middle, size))["seconds"] / size, 3)  # noqa: B023
+        best, size = min(tried, key=tried.get), 2 * size
+        batch_size = best if size > min(2 * best, len(prompts)) else None
+    return timed(lambda: answer(order, batch_size)) | {"batch_size": batch_size, "seconds_a_prompt": tried}
+
+
+def vllm(prompts, new_tokens, batch_size):
+    from vllm import LLM, SamplingParams
+
+    llm = LLM(MODEL, dtype="float32", max_model_len=max(map(len, prompts)) + new_tokens)
+    asked, greedy = (
+        [{"prompt_token_ids": ids} for ids in prompts],
+        SamplingParams(temperature=0, max_tokens=new_tokens),
+    )
+    result = timed(lambda: [list(one.outputs[0].token_ids) for one in llm.generate(asked, greedy)])
+    del result["cpu_seconds"]  # its work is done in other processes
+    return result
+
+
+def measure(name, python, job, ours=None):
+    with tempfile.TemporaryDirectory() as folder:
+        (exchange := Path(folder, "job.json")).write_text(json.dumps(job))
+        environment = os.environ | {"JAX_COMPILATION_CACHE_DIR": folder}
+        command = [python, __file__, exchange, "--as", name]
+        subprocess.run(command, check=True, env=environment, stdout=sys.stderr)
+        result = json.loads(exchange.read_text())
+    answers = result["answers"]
+    figures = {"run": name, "tokens_per_second": sum(map(len, answers)) / result["seconds"]} | result
+    figures |= {"answers": len(answers), "new_tokens": sum(map(len, answers))}
+    if ours:
+        figures["answers_equal_to_ours"] = sum(map(list.__eq__, answers, ours["answers"]))
+    print(
+        json.dumps({key: round(one, 1) if isinstance(one, float) else one for key, one in figures.items()}),
+        flush=True,
+    )
+    return result
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("file", type=Path, help="JSON lines with a column named question")
+    parser.add_argument("--prompts", type=int, default=256)
+    parser.add_argument("--new-tokens", type=int, default=64)
+    parser.add_argument("--batch-size", type=int, help="for transformers, in place of the search")
+    parser.add_argument("--vllm", metavar="PYTHON", help="the Python of an environment that has vLLM")
+    parser.add_argument("--as", dest="runner", help=argparse.SUPPRESS)
+    args = parser.parse_args()
+    if args.runner:
+        args.file.write_text(json.dumps(globals()[args.runner](*json.loads(args.file.read_text()))))
+        return 0
+    from transformers import AutoTokenizer
+
+    questions = [json.loads(line)["question"] for line in args.file.read_text().splitlines()[: args.prompts]]
+    chats = [[{"role": "user", "content": question}] for question in questions]
+    prompts = AutoTokenizer.from_pretrained(MODEL).apply_chat_template(chats, add_generation_prompt=True)
+    job = [prompts["input_ids"], args.new_tokens, args.batch_size]
+    ours, ratios = measure("kithara_lite", sys.executable, job), {}
+    for name, python in {"transformers": sys.executable, "vllm": args.vllm}.items():
+        if python:
+            seconds = measure(name, python, job, ours)["seconds"]
+            ratios[name], warm = (
+                seconds / ours["seconds"],
+                seconds / (ours["seconds"] - ours["of_which_compiling"]),
+            )
+            print(f"Speed over {name}: {ratios[name]:.2f}x, and {warm:.2f}x without compiling", flush=True)
+    return 0 if ratios["transformers"] >= BAR else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
