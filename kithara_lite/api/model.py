@@ -25,6 +25,7 @@ from kithara_lite.formats.export import Export
 from kithara_lite.formats.loading import load_adapter, load_weights
 from kithara_lite.inference.engine import Engine
 from kithara_lite.inference.prompts import TextCodec, answer_limits
+from kithara_lite.inference.requests import Decoding, Request
 from kithara_lite.inference.sampling import choose_sampling
 from kithara_lite.locations import cache_folder
 from kithara_lite.models.adapter import changes_nothing, initial_factors, token_rows, untrained_tokens
@@ -155,31 +156,40 @@ class Model(Trainable):
         top_k: int | None = None,
         top_p: float | None = None,
         seed: int = 0,
+        stop: str | Sequence[str] | None = None,
+        system: str | None = None,
+        tools: Sequence[Any] | None = None,
+        return_log_probs: bool = False,
     ) -> list[Any]:
         """Continue a string, a list of messages or a list of ids, or each of a list of them. A dict of
         columns is a prompt too: it fills the prompt template that the model was trained with.
 
         `max_length` counts the prompt and `max_new_tokens` doesn't. Decoding is greedy unless `temperature`,
-        `top_k` or `top_p` is given. Returns strings, or without `return_decoded` lists of ids.
+        `top_k` or `top_p` is given. Returns strings, or without `return_decoded` lists of ids; with
+        `return_log_probs`, each in a pair with its new tokens' log-probabilities.
         """
         if tokenizer is not None and tokenizer_handle:
             raise UserError("Pass tokenizer or tokenizer_handle, not both.")
         if isinstance(stop_token_ids, int | str) and stop_token_ids != "auto":
             raise UserError(f'stop_token_ids is {stop_token_ids!r}. Give a list of token ids, or "auto".')
         text = self._codec(load_tokenizer(tokenizer_handle) if tokenizer_handle else tokenizer)
-        prompts = text.encode(inputs, chat)
+        text = text.asking(chat, system, tools, stop)
+        prompts, context = text.encode(inputs, chat), self._network.spec.max_positions
         self._check_ids(min(map(min, prompts)), max(map(max, prompts)))
-        answers = self._engine().generate(
-            prompts,
-            answer_limits(prompts, max_length, max_new_tokens),
-            self._stop_ids() if stop_token_ids is None or isinstance(stop_token_ids, str) else stop_token_ids,
-            choose_sampling(temperature, top_k, top_p),
-            seed,
+        limits = answer_limits(prompts, max_length, max_new_tokens, context)
+        stops = (
+            self._stop_ids() if stop_token_ids is None or isinstance(stop_token_ids, str) else stop_token_ids
         )
-        pairs = zip(prompts, answers, strict=True)
-        if return_decoded:
-            return [text.decode(*pair, strip_prompt, skip_special_tokens) for pair in pairs]
-        return [answer if strip_prompt else prompt + answer for prompt, answer in pairs]
+        sampling = choose_sampling(temperature, top_k, top_p)
+        decoding, results = Decoding(stops, sampling, seed, stops_after=text.stops_after()), []
+        for answer in self._engine().stream(map(Request, range(len(prompts)), prompts, limits), decoding):
+            prompt, new = prompts[answer.index], answer.token_ids
+            if answer.finish_reason == "length" and len(prompt + new) == context:
+                warn(f"Answer {answer.index + 1} ends at the model's context of {context:,} tokens.")
+            result: Any = new if strip_prompt else prompt + new
+            result = text.decode(prompt, new, strip_prompt, skip_special_tokens) if return_decoded else result
+            results.append((result, answer.log_probs) if return_log_probs else result)
+        return results
 
     def save_in_hf_format(
         self,

@@ -1,13 +1,24 @@
 """`kithara-lite generate`."""
 
 import argparse
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing
+from typing import TYPE_CHECKING, Any
 
-from kithara_lite.console import say
+from kithara_lite.cli import asking
+from kithara_lite.console import output_optional, say, warn
 from kithara_lite.errors import UserError
+from kithara_lite.locations import cache_folder
+from kithara_lite.reporting.counting import counted
+
+if TYPE_CHECKING:
+    from kithara_lite.api.model import Model
+    from kithara_lite.data.prompts import Prompt
+    from kithara_lite.inference.prompts import TextCodec
+    from kithara_lite.inference.questions import Line, Questions
 
 TAKES_CONFIG = True
+MOST_SAMPLES = 100_000
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -19,40 +30,104 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="NAME=TEXT",
         help="fill the prompt template that the model was trained with; once for each of its columns",
     )
-    parser.add_argument("--chat", action="store_true", help="wrap the prompt in the chat template")
-    parser.add_argument("--max-new-tokens", type=int, metavar="N", help="default: 100")
-    parser.add_argument("--temperature", type=float, help="sample at this temperature (default: greedy)")
-    parser.add_argument("--top-k", type=int, metavar="K", help="sample from the K likeliest tokens")
-    parser.add_argument("--top-p", type=float, metavar="P", help="sample from the likeliest that sum to P")
-    parser.add_argument("--seed", type=int, default=0, help="for sampling")
+    asked.add_argument("--input", metavar="FILE", help="answer every row, read as training data is")
     parser.add_argument(
-        "--stop-token-id", type=int, action="append", metavar="ID", help="stop at this token too; repeatable"
+        "--output", metavar="OUT.jsonl", help="a line an answer; the same command again goes on with it"
     )
+    parser.add_argument("--samples", type=int, default=1, metavar="N", help="answers to each prompt")
+    parser.add_argument("--chat", action="store_true", help="wrap the prompt in the chat template")
+    asking.add_arguments(parser, new_tokens=100)
+    parser.add_argument("--stop", action="append", metavar="TEXT", help="end an answer here; repeatable")
+    parser.add_argument("--special-tokens", action="store_true", help="keep them in the answer's text")
 
 
 def run(args: argparse.Namespace) -> Iterator[dict[str, Any]]:
-    asked = args.prompt or _row(args.column)
-    from kithara_lite.api.from_config import insisted_keys, open_run, restore_run_or_base
+    if not 1 <= args.samples <= MOST_SAMPLES:
+        raise UserError(f"--samples is {args.samples}. Give from 1 to {MOST_SAMPLES:,}.")
+    row = _row(args.column or [])
+    model, codec, decoding = asking.prepare(args, args.chat, args.stop)
+    from kithara_lite.api.from_config import restore_run_or_base
+    from kithara_lite.inference.questions import Questions
+    from kithara_lite.parallel.hosts import failing_together
 
-    model = open_run(args.config)
-    codec = model._codec(insisted=insisted_keys(args.config, args.overrides))
-    prompts = codec.encode(asked, args.chat)
-    restore_run_or_base(model)
-    answers = model.generate(
-        prompts,
-        stop_token_ids=[*model._stop_ids(), *(args.stop_token_id or ())],
-        strip_prompt=True,
-        return_decoded=False,
-        max_new_tokens=args.max_new_tokens,
-        temperature=args.temperature,
-        top_k=args.top_k,
-        top_p=args.top_p,
-        seed=args.seed,
+    if args.samples > 1 and not decoding.sampling:
+        warn("Greedy answers to a prompt are all alike. For --samples that differ, give --temperature.")
+    limits = (args.samples, args.max_new_tokens, model._network.spec.max_positions)
+    with failing_together():
+        questions = Questions(_prompts(args, row, codec), *limits, cache_folder(args.config.cache_dir))
+        if not questions.load.answers:
+            raise UserError(f"--input {args.input} has no rows to answer.")
+        model._check_ids(0, questions.largest_id)
+
+    def lines(done: int = 0) -> Iterator["Line"]:
+        return questions.answered(model._engine(), codec, decoding, not args.special_tokens, done)
+
+    with closing(questions):
+        if args.output is not None:
+            choices = (decoding.stop_ids, decoding.sampling, decoding.sampling and args.seed, codec.stop)
+            settings = [args.max_new_tokens, args.special_tokens, *choices]
+            yield _write(args, model, questions, lines, settings)
+            return
+        restore_run_or_base(model)
+        for line in lines():
+            say(line["text"])
+            yield line
+
+
+def _prompts(args: argparse.Namespace, row: dict[str, str], codec: "TextCodec") -> Iterator["Prompt"]:
+    from kithara_lite.data.prompts import Prompt, read_prompts
+    from kithara_lite.data.records import Notes
+
+    if args.input is None:
+        for number, ids in enumerate(codec.encode(args.prompt or row, args.chat), 1):
+            yield Prompt(
+                ids, "", None, row or {"prompt": args.prompt[number - 1]}, f"number {number}", False, 0
+            )
+        return
+    notes, templates = Notes(), (codec.trained_template, codec.preamble)
+    yield from read_prompts(args.input, codec.tokenizer(), codec.data, notes, *templates)
+    for note in notes.lines():
+        warn(note)
+
+
+def _write(
+    args: argparse.Namespace,
+    model: "Model",
+    questions: "Questions",
+    lines: Callable[[int], Iterator["Line"]],
+    settings: list[Any],
+) -> dict[str, Any]:
+    """Every host generates, and the first one writes."""
+    from kithara_lite.api.from_config import restore_run_or_base
+    from kithara_lite.inference.answer_file import AnswerFile, digest
+    from kithara_lite.parallel.hosts import from_first_host
+
+    files: list[AnswerFile] = []
+    total, cut = questions.load.answers, 0
+    with ExitStack() as held:
+
+        def open_file() -> int:
+            files.append(
+                held.enter_context(closing(AnswerFile(args.output, cache_folder(args.config.cache_dir))))
+            )
+            return files[0].count_done(questions.asked())
+
+        held.enter_context(output_optional())
+        done = from_first_host(open_file)
+        restore_run_or_base(model)
+        made_with = digest(model.trained, [model._identity(), settings])
+        from_first_host(lambda: files[0].start(made_with))
+        if done:
+            say(f"{args.output} already has {done:,} of the {total:,} answers.")
+        for line in counted(lines(done), "Answered", total, done) if done < total else ():
+            cut += line["finish_reason"] == "length"
+            for file in files:
+                file.add(line)
+    say(
+        f"Wrote {total - done:,} answers to {args.output}."
+        + f" {cut:,} ended at the length limit." * bool(cut)
     )
-    for prompt, token_ids in zip(prompts, answers, strict=True):
-        text = codec.decode(prompt, token_ids, strip_prompt=True, skip_special_tokens=True)
-        say(text)
-        yield {"text": text, "token_ids": token_ids}
+    return {"output": args.output, "answers": total, "new_answers": total - done}
 
 
 def _row(columns: list[str]) -> dict[str, str]:

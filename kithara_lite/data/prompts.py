@@ -1,14 +1,14 @@
 """Read rows as prompts for the model to answer, with the ids that training puts before their answers."""
 
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple, Self
 
 from kithara_lite.config.data_schema import DataConfig
 from kithara_lite.data.chat import Template, find_template
 from kithara_lite.data.encoder import CHAT, COMPLETION, Encoder, Sequence, check_unicode, prompt_key
-from kithara_lite.data.records import BrokenRecord, Message, Note, Notes, Record
+from kithara_lite.data.records import BrokenRecord, Conversation, Message, Note, Notes, Record
 from kithara_lite.data.shapes import Shaper
 from kithara_lite.data.sources import SourceOpener
 from kithara_lite.data.tokenizer import decode
@@ -24,8 +24,32 @@ class Prompt(NamedTuple):
     source: int
 
 
+class Preamble(NamedTuple):
+    """For the conversations that have none of their own."""
+
+    system: str | None = None
+    tools: list[dict[str, Any]] | None = None
+
+    def before(self, conversation: Conversation, note: Note) -> Conversation:
+        messages, tools, variables = conversation
+        first: Mapping[str, Any] = messages[0]
+        has_system = str(first.get("role", first.get("from"))).strip().lower() in ("system", "developer")
+        if self.system is not None and has_system:
+            note("Rows that keep their own system message, in place of the one given")
+        elif self.system is not None:
+            messages = [{"role": "system", "content": self.system}, *messages]
+        if self.tools and tools:
+            note("Rows that keep their own tools, in place of those given")
+        return Conversation(messages, tools or self.tools, variables)
+
+
 def read_prompts(
-    source: Any, tokenizer: Any, data: DataConfig, notes: Notes, template: Template | None = None
+    source: Any,
+    tokenizer: Any,
+    data: DataConfig,
+    notes: Notes,
+    template: Template | None = None,
+    preamble: Preamble | None = None,
 ) -> Iterator[Prompt]:
     """Every row of `source`, in order and one at a time, as `data` says. None is cut or dropped for length.
 
@@ -36,12 +60,15 @@ def read_prompts(
     sources = SourceOpener(shaper, data.encoding, False, ("test", "validation", "train")).open(source)
     shapers = [one.shaper for one in sources]
     reader = PromptReader(tokenizer, shapers, template, data.chat_template_args, 0, data.skip_broken)
+    reader.preamble = preamble or Preamble()
     for number, one in enumerate(sources):
         records = (record._replace(source=number) for part in one.parts for record in part.read(notes))
         yield from reader.read(records, notes)
 
 
 class PromptReader(Encoder):
+    preamble = Preamble()
+
     @classmethod
     def like(cls, other: Encoder) -> Self:
         shapers = [replace(shaper, task="prompts") for shaper in other.shapers]
@@ -81,7 +108,7 @@ class PromptReader(Encoder):
             if not asked.strip():
                 note("Rows whose prompt is empty")
         else:
-            ids = self.chat.asking(asked, note)
+            ids = self.chat.asking(self.preamble.before(asked, note), note)
         row = json.loads(json.dumps(dict(record.row), default=_plain), parse_constant=lambda _: None)
         return Prompt(ids, prompt, expected, row, record.place, not isinstance(asked, str), record.source)
 

@@ -73,7 +73,10 @@ class Batcher:
             while unsent and (reason := unsent[0].finish_reason):
                 text = unsent.popleft()
                 yield Answer(text.request.index, text.sample, text.tokens, text.log_probs, reason)
-        while self._can_halve():  # so that the first stream compiles all that a later one could need
+
+    def compile_the_rest(self) -> None:
+        """After `answers`: whatever another stream of this shape could need."""
+        while self._can_halve():
             self._decode()
 
     def _groups(self, requests: Iterable[Request]) -> Iterator[_Group]:

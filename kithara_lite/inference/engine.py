@@ -1,6 +1,6 @@
 """The one engine for generating and scoring, on the live sharded weights."""
 
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -12,7 +12,6 @@ from jax import Array
 from kithara_lite.inference.batcher import Batcher
 from kithara_lite.inference.layout import Shape, choose_shape, for_decoding, laid_out
 from kithara_lite.inference.requests import Answer, Decoding, Load, Request
-from kithara_lite.inference.sampling import Sampling
 from kithara_lite.models.decoder import Decoder
 from kithara_lite.models.network import Batch, Network, Weights
 from kithara_lite.models.precision import matmul_precision
@@ -49,28 +48,17 @@ class Engine:
         Without a shape, all the requests are read first, to choose one. `watch` is shown an answer's tokens
         each time that it gains one. The cache, and any copy of the weights, last as long as the stream.
         """
-        if shape is None:
-            if not (requests := list(requests)):
-                return
-            shape = self.shape_for(Load.of(requests))
-        decoder = self._decoder()
-        yield from Batcher(decoder, laid_out(decoder, self.weights), shape, decoding, watch).answers(requests)
+        if shape is None and not (requests := list(requests)):
+            return
+        decoder, chosen = self._decoder(), shape or self.shape_for(Load.of(requests))
+        batcher = Batcher(decoder, laid_out(decoder, self.weights), chosen, decoding, watch)
+        yield from batcher.answers(requests)
+        if shape:
+            batcher.compile_the_rest()
 
     def shape_for(self, load: Load) -> Shape:
         """With as many rows as the load can use and the memory that is free now can hold."""
         return choose_shape(self._decoder(), self.weights, load)
-
-    def generate(
-        self,
-        prompts: Sequence[Sequence[int]],
-        limits: Sequence[int],
-        stop_ids: Collection[int],
-        sampling: Sampling | None = None,
-        seed: int = 0,
-    ) -> list[list[int]]:
-        """Each prompt's new tokens: at most its limit, and up to and including a stop token."""
-        requests = map(Request, range(len(prompts)), prompts, limits)
-        return [answer.token_ids for answer in self.stream(requests, Decoding(stop_ids, sampling, seed))]
 
     def _decoder(self) -> Decoder:
         assert isinstance(self.network, Decoder)

@@ -1,15 +1,20 @@
 """The engine against whole passes, which have no cache. tests/reference holds it against transformers."""
 
+import itertools
 from dataclasses import replace
+from unittest import mock
 
 import jax
 import numpy as np
 import pytest
 
-from kithara_lite import Model
-from kithara_lite.inference import layout
+from benchmarks import decode_step
+from kithara_lite import Model, UserError
+from kithara_lite.inference import layout, programs
+from kithara_lite.inference.engine import Engine
 from kithara_lite.inference.requests import Decoding, Load, Request
 from kithara_lite.inference.sampling import choose_sampling
+from kithara_lite.parallel.sharding import bytes_per_device, replicated
 from tests.support.compiler import hasty_compiler  # noqa: F401
 from tests.support.tiny_models import tiny_model
 from tests.support.training import on_devices
@@ -72,7 +77,6 @@ def test_refilled_rows_give_the_log_probabilities_of_whole_passes(model, answers
 @pytest.mark.parametrize(
     ("stored", "copy_bytes", "decoding"),
     [
-        ({"fsdp": 8}, 2**30, {"data": 4, "tensor": 2}),
         ({"data": 2, "fsdp": 4}, 100_000, {"data": 2, "context": 2, "tensor": 2}),
         ({"fsdp": 2, "tensor": 4}, 0, {"context": 2, "tensor": 4}),
     ],
@@ -82,5 +86,49 @@ def test_the_mesh_changes_no_answer(folder, answers, monkeypatch, stored, copy_b
     engine = Model.from_preset(folder, precision="float32", sharding_strategy=stored)._engine()
     assert {axis: size for axis, size in engine._decoder().mesh.shape.items() if size > 1} == decoding
     shape = replace(engine.shape_for(Load.of(REQUESTS)), rows=16)
-    with jax.transfer_guard_device_to_host("disallow"):
-        assert_same(list(engine.stream(REQUESTS, DECODING, shape)), answers)
+    assert_same(list(engine.stream(REQUESTS, DECODING, shape)), answers)
+
+
+def test_other_weights_steps_and_requests_compile_nothing(model, shape, answers, caplog):
+    changed = Engine(model._network, jax.tree.map(lambda one: one * 1.1, model.trained))
+    with jax.log_compiles():
+        others = list(changed.stream(REQUESTS[:3], DECODING, shape))
+        later = list(model._engine().stream(REQUESTS, replace(DECODING, step=8), shape))
+        last = list(model._engine().stream([replace(REQUESTS[-1], samples=range(2, 3))], DECODING, shape))
+    assert "Compiling" not in caplog.text
+    assert others[0].log_probs != answers[0].log_probs
+    assert sum(one.token_ids == other.token_ids for one, other in zip(later, answers, strict=True)) < 3
+    assert_same(last, answers[-1:])
+
+
+def test_requests_are_read_as_rows_come_free_and_prefilled_once(model, shape):
+    endless = (Request(index, [7] * 10, 3, range(4)) for index in itertools.count())
+    with mock.patch.object(programs, "prefill", wraps=programs.prefill) as prefill:
+        list(
+            itertools.islice(model._engine().stream(endless, Decoding(sampling=DECODING.sampling), shape), 40)
+        )
+    assert sum(np.count_nonzero(call.args[4]["segments"]) for call in prefill.call_args_list) == 10 * 10
+    assert next(endless).index <= 10 + shape.rows
+
+
+def test_free_memory_limits_the_rows_and_a_window_the_cache(model, monkeypatch):
+    row = 4 * (48 + 2 * 2 * 16 * (1024 + 2 * layout.CPU_PAGE))  # of three layers, two have a short window
+    load = Load(1000, 24, 1024)
+    for rows in (1, 16):
+        monkeypatch.setattr(
+            layout, "_free_bytes", lambda mesh, rows=rows: 1.01 * rows * row / layout.FREE_SHARE
+        )
+        assert (shape := model._engine().shape_for(load)).rows == rows
+    assert bytes_per_device(model._network.abstract_state(16, shape.paging)) == 16 * row
+    monkeypatch.setattr(layout, "_free_bytes", lambda mesh: row - 1)
+    with pytest.raises(UserError, match="cache for a text of 1,024 tokens"):
+        model._engine().shape_for(load)
+
+
+def test_decode_moves_no_weight_and_copies_no_cache(folder):
+    model = Model.from_preset(folder, precision="float32", sharding_strategy={"fsdp": 8})
+    found = decode_step.findings(*decode_step.compiled_step(model._network, 8192))
+    assert decode_step.is_sound(found), found
+    name = "layers.mlp.up_proj.weight"  # as training uses it, which the check must notice
+    gather = jax.jit(lambda one: one + 1, out_shardings=replicated(model._network.mesh))
+    assert decode_step.collectives_off_the_rows(gather.lower(model.trained[name]).compile().as_text())

@@ -1,6 +1,9 @@
+from dataclasses import replace
+
 import jax
 import numpy as np
 import pytest
+from scipy.stats import chisquare
 
 from kithara_lite import Model, UserError
 from kithara_lite.data.packing import empty_batch
@@ -70,12 +73,30 @@ def test_top_k_comes_before_top_p(top_k, top_p, kept):
     assert np.flatnonzero(np.isfinite(logits)).tolist() == kept
 
 
-def test_tokens_are_drawn_at_their_tempered_rates():
-    logits = np.tile(np.log([0.2, 0.8]), (4000, 1))
-    drawn, _ = next_tokens(
-        logits, choose_sampling(2.0, None, None), jax.random.split(jax.random.key(0), 4000)
+@pytest.mark.parametrize(("top_k", "top_p"), [(None, None), (150, 0.9)])
+def test_tokens_are_drawn_at_their_tempered_rates(top_k, top_p):
+    logits, draws = np.random.default_rng(0).normal(size=300).astype(np.float32), 30_000
+    tempered = np.exp(logits / 1.4) / np.exp(logits / 1.4).sum()
+    order = np.argsort(-logits)[:top_k]
+    kept = order[np.cumsum(tempered[order]) - tempered[order] < (top_p or 2) * tempered[order].sum()]
+    keys, sampling = jax.random.split(jax.random.key(0), draws), choose_sampling(1.4, top_k, top_p)
+    drawn, log_probs = jax.device_get(jax.jit(next_tokens)(np.tile(logits, (draws, 1)), sampling, keys))
+    assert set(drawn) == set(kept)
+    expected = draws * tempered[kept].astype(float) / tempered[kept].astype(float).sum()
+    assert chisquare(np.bincount(drawn)[kept], expected).pvalue > 0.01
+    np.testing.assert_allclose(log_probs, np.log(tempered[drawn]), atol=1e-5)
+
+
+def test_a_text_stays_within_the_context(model, monkeypatch, capsys):
+    engine = model._engine()  # so that its programs serve
+    monkeypatch.setattr(model, "_engine", lambda: engine)
+    monkeypatch.setattr(
+        model, "_network", replace(model._network, spec=replace(model._network.spec, max_positions=24))
     )
-    assert drawn.mean() == pytest.approx(2 / 3, abs=0.025)
+    assert list(map(len, new_ids(model, PROMPTS))) == [3, 12, 12]
+    assert "Answer 1 ends at the model's context of 24" in capsys.readouterr().err
+    with pytest.raises(UserError, match="Prompt 2 has 24 tokens"):
+        new_ids(model, [[2], [2] * 24])
 
 
 @pytest.mark.parametrize(

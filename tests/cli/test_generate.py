@@ -1,0 +1,205 @@
+"""`generate` on files, and `chat`. Every command here has the same compiled shapes, or one of a few."""
+
+import fcntl
+import io
+import json
+
+import pytest
+
+from kithara_lite import Model, UserError
+from kithara_lite.cli.main import main
+from kithara_lite.console import printable
+from kithara_lite.data.chat import find_template
+from kithara_lite.data.tokenizer import load_tokenizer
+from kithara_lite.inference.answer_file import AnswerFile
+from tests.support.compiler import hasty_compiler  # noqa: F401
+from tests.support.data import write_jsonl
+from tests.support.memory_bucket import bucket_in_memory
+from tests.support.tiny_models import tiny_model
+from tests.support.training import on_devices
+
+ROWS = [{"animal": animal, "n": n} for n, animal in enumerate(["cow", "cat\u2028", "dormouse", "eel"])]
+WEATHER = {
+    "name": "weather",
+    "description": "Rain or not.",
+    "parameters": {"type": "object", "properties": {}},
+}
+FILE = ("generate", "--input", "rows.jsonl", "--samples", 3, "--temperature", 1.1, "--max-new-tokens", 9)
+TO_FILE = (*FILE, "--output", "out.jsonl")
+
+
+@pytest.fixture(scope="module")
+def base(tmp_path_factory):
+    folder = tiny_model(tmp_path_factory.mktemp("model"), "mistral", num_hidden_layers=1)
+    (folder / "chat_template.jinja").write_text(find_template(load_tokenizer(folder), "chatml"))  # has tools
+    return folder
+
+
+@pytest.fixture(scope="module")
+def model(base):
+    with on_devices(1):
+        return Model.from_preset(base, precision="float32")
+
+
+@pytest.fixture
+def command(base, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    write_jsonl(tmp_path / "rows.jsonl", ROWS)
+    config = {"model": {"name": str(base), "precision": "float32"}, "data": {"prompt": "The {animal} says"}}
+    (tmp_path / "run.yaml").write_text(json.dumps(config))
+
+    def run(name, *arguments, status=0):
+        capsys.readouterr()
+        with on_devices(1):
+            found = main([name, "--config", "run.yaml", "--json", *map(str, arguments)])
+        out, run.said = capsys.readouterr()
+        assert found == status, run.said
+        return [json.loads(line) for line in out.splitlines()]
+
+    return run
+
+
+def tokens_of(content):
+    return [
+        (line["index"], line["sample"], line["token_ids"]) for line in map(json.loads, content.splitlines())
+    ]
+
+
+def test_a_file_is_answered_in_order_and_goes_on_from_any_cut(command, model, tmp_path):
+    assert command(*TO_FILE) == [{"output": "out.jsonl", "answers": 12, "new_answers": 12}]
+    whole = (out := tmp_path / "out.jsonl").read_bytes()
+    lines = [json.loads(line) for line in whole.decode().splitlines()]
+    assert [(line["row"], line["sample"]) for line in lines] == [(row, n) for row in ROWS for n in range(3)]
+    assert len({tuple(line["token_ids"]) for line in lines}) == 12
+    for line in lines:
+        assert line["prompt_ids"] == model.tokenizer.encode(f"The {line['row']['animal']} says")
+        assert line["text"] == model.tokenizer.decode(line["token_ids"], skip_special_tokens=True)
+        assert len(line["log_probs"]) == len(line["token_ids"])
+    assert [line | {"made_with": lines[0]["made_with"]} for line in command(*FILE)] == lines
+
+    fifth = len(b"".join(whole.splitlines(keepends=True)[:4]))
+    for size, kept in ((0, 0), (5, 0), (fifth, 4), (fifth + 200, 4), (len(whole) - 1, 11), (len(whole), 12)):
+        out.write_bytes(whole[:size])
+        assert command(*TO_FILE)[0]["new_answers"] == 12 - kept
+        assert tokens_of(out.read_bytes()) == tokens_of(whole)
+
+
+def test_an_output_that_is_not_this_command_s_is_left_alone(command, tmp_path):
+    command(*TO_FILE)
+    out, rows = tmp_path / "out.jsonl", (tmp_path / "rows.jsonl").read_bytes()
+    cut = out.read_bytes()[:-40]
+    write_jsonl(tmp_path / "other.jsonl", [ROWS[0], ROWS[1] | {"n": 7}])
+    write_jsonl(tmp_path / "fewer.jsonl", ROWS[:1])
+    retrained = tiny_model(tmp_path / "retrained", "mistral", seed=1, num_hidden_layers=1)
+    for content, change, reason in [
+        (b"my notes", [], "line 1 isn't"),
+        (b"\xff\n[]\n", [], "line 1 isn't"),
+        (rows, [], "line 1 isn't"),
+        (cut, ["--input", "other.jsonl"], "line 4 isn't this command's answer to row 2"),
+        (cut, ["--input", "fewer.jsonl"], "more lines than the 3"),
+        (cut, ["--samples", 2], "line 3 isn't"),
+        (cut, ["--seed", 1], "other weights, or other"),
+        (cut, ["--max-new-tokens", 8], "other weights, or other"),
+        (cut, [f"model.name={retrained}"], "other weights, or other"),
+    ]:
+        out.write_bytes(content)
+        command(*TO_FILE, *change, status=2)
+        assert reason in command.said
+        assert out.read_bytes() == content
+    with out.open() as held:
+        fcntl.flock(held, fcntl.LOCK_EX)
+        command(*TO_FILE, status=2)
+    assert "Another process is writing" in command.said
+
+
+def test_an_interrupted_run_in_a_bucket_goes_on(command, monkeypatch):
+    bucket, add = bucket_in_memory(monkeypatch), AnswerFile.add
+
+    def interrupted(file, line):
+        if line["index"] == 2:
+            raise KeyboardInterrupt
+        add(file, line)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(AnswerFile, "add", interrupted)
+        command(*FILE, "--output", "gs://bucket/out.jsonl", status=130)
+    assert command(*FILE, "--output", "gs://bucket/out.jsonl")[0]["new_answers"] == 6
+    expected = [(line["index"], line["sample"], line["token_ids"]) for line in command(*FILE)]
+    assert tokens_of(bucket.cat("gs://bucket/out.jsonl")) == expected
+
+
+@pytest.mark.parametrize(
+    ("rows", "arguments", "message"),
+    [
+        ([*ROWS, {"animal": "a" * 2000}], [], "line 5) has 2,010 tokens, and the model's context of 1,024"),
+        ([], [], "rows.jsonl"),
+        (ROWS, ["--samples", 0], "--samples is 0"),
+        (ROWS, ["--max-new-tokens", 0], "from 1 to"),
+        (ROWS, ["--stop", ""], "isn't empty"),
+        (ROWS, ["--stop-token-id", 999], "Token id 999"),
+        (ROWS, ["--output", "."], "is not a file"),
+        (ROWS, ["--tools", "absent.json"], "no file absent.json"),
+        (ROWS, ["--tools", "rows.jsonl"], "isn't JSON"),
+        (ROWS, ["--tools", '[{"description": "x"}]'], "Tool 1 has no name"),
+    ],
+)
+def test_bad_input_is_refused_before_anything_is_written(command, tmp_path, rows, arguments, message):
+    write_jsonl(tmp_path / "rows.jsonl", rows)
+    command(*TO_FILE, *arguments, status=2)
+    assert message in command.said
+    assert not (tmp_path / "out.jsonl").exists()
+
+
+def test_a_stop_string_ends_the_answer_and_is_cut_from_its_text(model):
+    options = {"temperature": 1.0, "max_new_tokens": 50, "strip_prompt": True, "stop_token_ids": []}
+    [ids] = model.generate("Hi", return_decoded=False, **options)
+    letters = [model.tokenizer.decode(token) for token in ids]
+    at = next(
+        at for at in range(2, 49) if (pair := letters[at] + letters[at + 1]).isascii() and len(pair) == 2
+    )
+    [(text, log_probs)] = model.generate("Hi", stop=["never", pair], return_log_probs=True, **options)
+    assert (text, len(log_probs)) == (model.tokenizer.decode(ids[:at], skip_special_tokens=True), at + 2)
+
+
+def test_system_and_tools_go_into_the_chat_template(command, model, tmp_path):
+    own = [{"role": "system", "content": "Mine."}, {"role": "user", "content": "Rain?"}]
+    write_jsonl(tmp_path / "chats.jsonl", [{"prompt": "Rain?"}, {"messages": own}])
+    (tmp_path / "tools.json").write_text(json.dumps([WEATHER]))
+    flags = ("--system", "Be brief.", "--tools", "tools.json", "--max-new-tokens", 1, "data.prompt=null")
+    lines = command("generate", "--input", "chats.jsonl", *flags)
+    assert "keep their own system message" in command.said
+    for line, system in zip(lines, ("Be brief.", "Mine."), strict=True):
+        messages, tools = [own[0] | {"content": system}, own[1]], [{"type": "function", "function": WEATHER}]
+        expected = model.tokenizer.apply_chat_template(messages, tools, add_generation_prompt=True)
+        assert line["prompt_ids"] == expected["input_ids"]
+        assert "Rain or not." in model.tokenizer.decode(line["prompt_ids"])
+    [whole] = model.generate(
+        "Rain?", system="Be brief.", tools=[WEATHER], max_new_tokens=1, return_decoded=False
+    )
+    assert whole == lines[0]["prompt_ids"] + lines[0]["token_ids"]
+
+
+def test_a_function_is_a_tool(model):
+    def weather(city: str):
+        """Rain or not.
+
+        Args:
+            city: Where.
+        """
+
+    codec = model._codec().asking(False, None, [weather], None)
+    assert '"description": "Where."' in model.tokenizer.decode(codec.encode("Rain?", False)[0])
+    with pytest.raises(UserError, match="Can't use the tools"):
+        model.generate("Rain?", tools=[lambda: None])
+
+
+def test_chat_remembers_resets_and_outlives_a_message_that_is_too_long(command, model, monkeypatch):
+    monkeypatch.setattr("sys.stdin", io.StringIO(f"Hi\n\n{'a' * 2000}\nMore\n/reset\nHi\n/exit\nUnread\n"))
+    first, second, again = command("chat", "--system", "Be brief.", "--max-new-tokens", 6)
+    assert "That message is left out" in command.said
+    assert printable(first["text"]) in command.said
+    turns = [("user", "Hi"), ("assistant", first["text"]), ("user", "More")]
+    messages = [{"role": role, "content": content} for role, content in turns]
+    options = {"system": "Be brief.", "max_new_tokens": 6, "strip_prompt": True, "return_decoded": False}
+    expected = model.generate([messages[:1], messages], **options)
+    assert [first["token_ids"], second["token_ids"], again] == [*expected, first]
