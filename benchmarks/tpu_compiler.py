@@ -97,6 +97,9 @@ CASES = HEADLINE | {
     "v4-dpo": Case(FIRST_GEMMA, "v4:2x2x1", 1024, f"{ALL_LINEAR} train.objective=dpo"),
     "pod": Case(LLAMA_8B, "v5e:8x8", 2048),
     "v5p-rows": Case(LLAMA_1B, "v5p:2x2x1", 1024, f"{LORA} lora.train_tokens=[a,b]"),
+    "qwen3-moe": Case("Qwen/Qwen3-30B-A3B", "v5e:2x4", 2048, ALL_LINEAR, pinned=False),
+    "qwen3-moe-fsdp": Case("Qwen/Qwen3-30B-A3B", "v5e:2x4", 2048, ALL_LINEAR),
+    "qwen3-moe-expert": Case("Qwen/Qwen3-30B-A3B", "v5e:2x4", 2048, f"{ALL_LINEAR} mesh.expert=8"),
     "gpt-oss": Case("openai/gpt-oss-20b", "v5e:2x2", 2048, ALL_LINEAR, pinned=False),
 }
 

@@ -13,6 +13,7 @@ _COMPUTATION = re.compile(
 )
 _CYCLES = re.compile(r'"estimated_cycles":"(\d+)"')
 _DECLARED_FLOPS = re.compile(r'"cost_estimate":\{[^}]*?"flops":"?(\d+)')
+_GROUPED_MATMUL = re.compile(r"jit\(t?gmm\)")  # in an instruction's op_name
 _CONTROL_FLOW = re.compile(r" (while|conditional|call)\(")
 _COLLECTIVE = re.compile(
     r" = (?P<result>.*?) (?P<kind>all-gather|all-reduce|reduce-scatter|(ragged-)?all-to-all|"
@@ -30,7 +31,7 @@ def compiled_time(hlo: str, tpu: Slice) -> StepTime:
         for kind in ("blocking", "overlapped")
     )
     compute, kernels = totals["cycles"] / tpu.chip.clock_hz, totals["kernel flops"] / tpu.chip.flops
-    return StepTime(compute, kernels, blocking, overlapped)
+    return StepTime(compute + totals["product flops"] / tpu.chip.flops, kernels, blocking, overlapped)
 
 
 def total_cycles(hlo: str) -> int:
@@ -57,7 +58,8 @@ def count(hlo: str) -> Counter[str]:
             choices = _named(line, "to_apply|branch_computations|\\w+e_computation")
             return max(map(of_computation, choices), key=Counter.total)
         if "tpu_custom_call" in line:
-            return Counter({"kernel flops": sum(map(int, _DECLARED_FLOPS.findall(line)))})
+            kind = "product flops" if _GROUPED_MATMUL.search(line) else "kernel flops"
+            return Counter({kind: sum(map(int, _DECLARED_FLOPS.findall(line)))})
         return Counter(cycles=sum(map(int, _CYCLES.findall(line)))) + _traffic(line, bodies)
 
     return of_computation(next(name for is_entry, name, _ in found if is_entry))

@@ -106,3 +106,6 @@ def test_overlapped_traffic_costs_only_what_outlasts_the_work():
     for sent, seconds in ((2, 4), (5, 6)):  # a second each, on the two links of a corner chip
         time = compiled_time(program(kernel, work, waited, *[beside] * sent), parse_slice("v5e:2x2"))
         assert (time.compute, time.attention, time.seconds) == pytest.approx((2, 1, seconds), abs=1e-3)
+    grouped = kernel + ', metadata={op_name="jit(dispatch)/jit(gmm)/pallas_call"}'
+    time = compiled_time(program(kernel, grouped, work), parse_slice("v5e:2x2"))
+    assert (time.compute, time.attention) == pytest.approx((3, 1))

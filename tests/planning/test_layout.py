@@ -11,12 +11,13 @@ from kithara_lite.config.loading import dump_config, load_config
 from kithara_lite.config.schema import MeshConfig
 from kithara_lite.formats.adapter_choice import lora_from_config
 from kithara_lite.planning import fitting, layout
+from kithara_lite.planning.advice import active_parameter_count, parameter_count
 from kithara_lite.planning.hardware import parse_slice
 from kithara_lite.planning.job import Job
 from kithara_lite.planning.layout import choose_layout
 from kithara_lite.planning.memory import estimate, with_remat_chosen
 from kithara_lite.planning.published import spec_for_planning
-from kithara_lite.planning.timing import step_time
+from kithara_lite.planning.timing import least_seconds, step_time
 from kithara_lite.planning.workload import read_workload
 from kithara_lite.run import summary
 from tests.support.tiny_models import tiny_model
@@ -50,6 +51,18 @@ def sizes(job):
 )
 def test_weights_are_copied_where_they_fit_and_a_given_mesh_is_obeyed(model, overrides, slices, expected):
     assert sizes(choose_layout(*placed(model, "v6e-8", overrides, slices))) == expected
+
+
+def test_experts_stay_in_place_where_that_is_faster_and_cost_only_when_picked(tmp_path):
+    (tmp_path / "config.json").write_text('{"model_type": "mixtral"}')  # the defaults are Mixtral 8x7B's
+    job, tpu = placed(str(tmp_path), "v6e-8", "lora.rank=16 data.seq_len=2048")
+    assert (parameter_count(job.spec), active_parameter_count(job.spec)) == (46_702_792_704, 12_879_925_248)
+    chosen = choose_layout(job, tpu)
+    assert chosen.mesh["expert"] > 1
+    before, after = step_time(job, tpu), step_time(chosen, tpu)
+    assert after.overlapped < before.overlapped / 4 and after.seconds < before.seconds
+    all_experts = 6 * parameter_count(job.spec) * 2048 / tpu.chip.flops
+    assert all_experts / 4 < least_seconds(job, tpu)["products"] < all_experts / 3
 
 
 def test_a_row_is_split_only_where_it_must_be():
