@@ -313,6 +313,7 @@ class Model(Trainable):
 
     def _accept(self, dataset: Dataset, for_training: bool) -> None:
         self._check_ids(0, dataset.largest_token_id)
+        self._source.refuse_media(dataset.store.notes)
         longest, limit = int(dataset.column("length").max()), self._network.spec.max_positions
         if longest > limit:
             warn(f"An example has {longest:,} tokens, and the model was made for {limit:,} at most.")

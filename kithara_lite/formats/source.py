@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from kithara_lite.console import say
+from kithara_lite.data.records import WITH_MEDIA, Notes
 from kithara_lite.errors import UserError
 from kithara_lite.formats.checkpoint import Checkpoint, open_checkpoint
 from kithara_lite.formats.folders import Folder, open_folder
@@ -128,6 +129,17 @@ class ModelSource:
                 raise UserError(f"{file}: eos_token_id must be a token id or a list of them.")
             found += ids
         return tuple(dict.fromkeys(found))
+
+    def refuse_media(self, notes: Notes) -> None:
+        """A model that can see would be expected to learn from a row's pictures. For the others, and for
+        Gemma 3 as in release 0.1.0, the data's summary counts such rows."""
+        wrapper = wrapper_of(self.config)
+        if WITH_MEDIA in notes.counts and wrapper and wrapper.text_type != "gemma3_text":
+            raise UserError(
+                f"{notes.first_places[WITH_MEDIA]}: it has an image, a sound or a video, and only the text "
+                f"model of {self.name} is trained, which would never be shown it. Leave out such rows "
+                f"({notes.counts[WITH_MEDIA]:,} in all), or remove that column to train on their text alone."
+            )
 
     def fingerprint(self) -> str:
         """A digest of the architecture and of a row of each tensor, so the same wherever the model lies.

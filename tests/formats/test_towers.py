@@ -7,11 +7,13 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
+from kithara_lite import Model, SFTDataset
 from kithara_lite.errors import UserError
 from kithara_lite.formats import tensors
 from kithara_lite.formats.source import ModelSource
 from kithara_lite.models.families import FAMILIES, spec_from_config
 from kithara_lite.models.spec import LoraSpec
+from tests.support.data import chat, summary
 from tests.support.exports import full_export, lora_export
 from tests.support.tiny_models import TINY_CONFIGS, tiny_model
 
@@ -28,14 +30,14 @@ TOWERS = {
 }
 
 
-def whole_model(folder, spelling="old", extra=None):
-    tiny_model(folder, "gemma3_text", tie_word_embeddings=False)
+def whole_model(folder, spelling="old", extra=None, family="gemma3_text"):
+    tiny_model(folder, family, tie_word_embeddings=False)
     found = load_file(folder / "model.safetensors") | TOWERS
     stored = {SPELLINGS[spelling](name): one for name, one in found.items()} | (extra or {})
     save_file(stored, folder / "model.safetensors")
     text = json.loads((folder / "config.json").read_text())
     config = {
-        "model_type": "gemma3",
+        "model_type": FAMILIES[family].wrapper.model_type,
         "architectures": ["Whole"],
         "text_config": text,
         "vision_config": {"a": 1},
@@ -93,3 +95,28 @@ def test_only_the_unused_tensors_that_a_family_names_are_carried(export_towers, 
 def test_a_wrapper_around_another_text_model_is_refused():
     with pytest.raises(UserError, match=r"text_config\.model_type is 'llama'"):
         spec_from_config({"model_type": "gemma3", "text_config": TINY_CONFIGS["llama"]})
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"prompt": "Q", "completion": "A", "image": "cat.png"},
+        chat("<image>Q", "A") | {"images": [{"bytes": None, "path": "cat.png"}]},
+        {
+            "messages": [
+                {"role": "user", "content": "Q", "images": ["cat.png"]},
+                chat("Q", "A")["messages"][1],
+            ]
+        },
+    ],
+)
+def test_a_row_with_an_image_is_refused_for_a_model_that_can_see(row, tmp_path):
+    for family in ("ministral3", "gemma3_text"):
+        whole_model(tmp_path / family, family=family)
+    model, text_only = Model.from_preset(tmp_path / "ministral3"), chat("Q", "A") | {"images": []}
+    model._accept(SFTDataset([text_only], model.tokenizer), for_training=True)
+    data = SFTDataset([text_only, row], model.tokenizer)
+    with pytest.raises(UserError, match=r"row 2: it has an image.*only the text model"):
+        model._accept(data, for_training=True)
+    ModelSource(tmp_path / "gemma3_text").refuse_media(data.store.notes)  # the first release trained on it
+    assert "which the model isn't shown: 1 (row 2)" in summary(data)

@@ -22,6 +22,7 @@ PUBLISHED = [
     ("smollm3", (128256, 2048, 11008, 36, 16), 4, {"max_window_layers": 28}, 3_075_098_624),
     ("phi3", (32064, 3072, 8192, 32, 32), 32, {"auto_map": {"AutoConfig": "code.Config"}}, 3_821_079_552),
     ("phi3", (100352, 5120, 17920, 40, 40), 10, {}, 14_659_507_200),
+    ("gpt_oss", (201088, 2880, 2880, 24, 64), 8, {"num_local_experts": 32}, 20_914_757_184),
     ("olmo3", (100278, 4096, 11008, 32, 32), 32, {}, 7_298_011_136),
 ]
 
@@ -134,6 +135,9 @@ def test_an_unknown_architecture_is_named_with_the_known_ones():
         ("phi3", {"partial_rotary_factor": 0.5}, "short_factor"),
         ("phi3", {"partial_rotary_factor": 0.2}, "partial_rotary_factor"),
         ("phi3", {"rope_scaling": {"rope_type": "linear", "factor": 2}}, "linear"),
+        ("gpt_oss", {"hidden_act": "gelu"}, "hidden_act"),
+        ("gpt_oss", {"experts_per_token": 2}, "experts_per_token"),
+        ("ministral3", {"rope_scaling": {"original_max_position_embeddings": 8}}, "llama_4_scaling_beta"),
         ("olmo3", {"clip_qkv": 8.0}, "clip_qkv"),
     ],
 )
