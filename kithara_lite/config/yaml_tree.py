@@ -13,7 +13,7 @@ import yaml
 
 from kithara_lite.console import warn
 from kithara_lite.errors import UserError
-from kithara_lite.scoring.scorers import entry_for
+from kithara_lite.scoring.scorers import SCORER_KEYS, entry_for
 
 MAX_BYTES, MAX_DEPTH, MAX_VALUES = 256 * 1024, 20, 5_000
 LIMITS = f"{MAX_VALUES:,} keys and values, {MAX_BYTES // 1024} KiB and {MAX_DEPTH} levels, aliases expanded"
@@ -86,7 +86,7 @@ def from_python(value: Any, place: str, depth: int = 0) -> Any:
 
 
 def _with_named_scorers(key: Any, value: Any) -> Any:
-    if str(key).rpartition(".")[2] in ("metrics", "rewards") and isinstance(value, list | tuple):
+    if str(key).rpartition(".")[2] in SCORER_KEYS and isinstance(value, list | tuple):
         return [entry_for(item) if callable(item) else item for item in value]
     return value
 

@@ -6,19 +6,21 @@ import re
 import shlex
 import sys
 from functools import partial
+from modulefinder import ModuleFinder
 from pathlib import Path
 
 from kithara_lite import storage
 from kithara_lite.config.data_schema import DataConfig
 from kithara_lite.config.loading import dump_config
+from kithara_lite.config.schema import Config
 from kithara_lite.console import format_bytes
 from kithara_lite.data.chat import SHIPPED_TEMPLATES
 from kithara_lite.data.files import local_files
 from kithara_lite.errors import UserError
-from kithara_lite.formats.keras_hub.presets import is_kaggle_name
 from kithara_lite.launch.job import Bundle, Job
 from kithara_lite.locations import recipes_folder
 from kithara_lite.parallel.machine import installed_version
+from kithara_lite.scoring.scorers import SCORER_KEYS, with_file
 
 PYTHON_VERSION = f"{sys.version_info.major}.{sys.version_info.minor}"
 DATA_FOLDER = "launch_data"
@@ -28,6 +30,8 @@ _LOOKS_LIKE_A_FILE = re.compile(r"^[./~]|\*|\.(jsonl?|ndjson|csv|tsv|parquet|txt
 
 def payload(job: Job, disk_lasts: bool = False) -> Bundle:
     """`disk_lasts` says that there is one host, whose disk outlives the run."""
+    from kithara_lite.formats.keras_hub.presets import is_kaggle_name  # it imports JAX
+
     config, bundle = job.config, Bundle()
     if not disk_lasts and not storage.in_bucket(str(config.output_dir)):
         raise UserError(
@@ -51,6 +55,7 @@ def payload(job: Job, disk_lasts: bool = False) -> Bundle:
         data = data.model_copy(
             update={"chat_template": _carry(bundle, "chat_template", 0, data.chat_template)}
         )
+    config = _with_functions_carried(config, bundle)
     size = sum(path.stat().st_size for path in bundle.copies.values())
     if size > _MOST_DATA_BYTES:
         raise UserError(
@@ -82,6 +87,30 @@ def _carry(bundle: Bundle, key: str, index: int, value: str) -> str:
     if _LOOKS_LIKE_A_FILE.search(value):
         raise UserError(f"data.{key} is {value}, which is not on this machine. Check the path, or use gs://.")
     return value
+
+
+def _with_functions_carried(config: Config, bundle: Bundle) -> Config:
+    """Add the files of metrics and rewards, and those beside them that they import."""
+    places: dict[Path, str] = {}
+
+    def carry(file: str) -> str:
+        if not (path := Path(file).expanduser().resolve()).is_file():
+            raise UserError(f"There is no file {file} to take a metric or a reward from. Check the path.")
+        place = places.setdefault(path.parent, f"{DATA_FOLDER}/functions/{len(places)}")
+        finder = ModuleFinder([str(path.parent)])
+        try:
+            finder.run_script(str(path))
+        except SyntaxError as error:
+            raise UserError(f"{error.filename}, line {error.lineno}: {error.msg}. Mend it first.") from None
+        for source in filter(None, (vars(module)["__file__"] for module in finder.modules.values())):
+            bundle.copies[f"{place}/{Path(source).relative_to(path.parent)}"] = Path(source)
+        return f"{place}/{path.name}"
+
+    for name, section in config:
+        for key in set(SCORER_KEYS) & set(getattr(type(section), "model_fields", ())):
+            entries = [with_file(entry, carry) for entry in getattr(section, key)]
+            config = config.model_copy(update={name: section.model_copy(update={key: entries})})
+    return config
 
 
 def _add_folder(source: Path, place: str, bundle: Bundle) -> None:

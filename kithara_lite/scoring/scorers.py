@@ -17,6 +17,7 @@ from kithara_lite.scoring.built_in import AGAINST_EXPECTED, after_reasoning, val
 
 Entry = str | Callable[..., Any]
 
+SCORER_KEYS = ("metrics", "rewards")  # the config keys that list them
 BUILT_IN = (*AGAINST_EXPECTED, "valid_json", "format:REGEX", "length", "length:TOKENS")
 _OF_A_FILE = re.compile(r"(?!format:)(.+\.py):(\w+)")
 _OF_THIS_PROCESS = re.compile(r"python#(\d+):(.+)")
