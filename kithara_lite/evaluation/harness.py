@@ -3,8 +3,10 @@
 import itertools
 import json
 import os
+import re
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from kithara_lite.console import warn
@@ -13,6 +15,7 @@ from kithara_lite.inference.engine import Engine
 from kithara_lite.inference.likelihood import continuation_scores
 from kithara_lite.inference.requests import Decoding, Request
 from kithara_lite.inference.sampling import choose_sampling
+from kithara_lite.reporting.counting import counted
 from kithara_lite.reporting.records import STDERR, is_number
 
 try:
@@ -106,6 +109,7 @@ class HarnessModel(TemplateLM):
         )
         requests = [Request(number, one, limit) for number, one in zip(prompts, ids, strict=True)]
         answers = self._engine.stream(requests, Decoding(self._stop_ids, sampling, stops_after=has_ended))
+        answers = counted(answers, "Answering", len(requests))
         texts = (
             (one.index, self.tokenizer.decode(one.token_ids, skip_special_tokens=True)) for one in answers
         )
@@ -133,17 +137,21 @@ class Tasks:
                 raise UserError(f"The tasks' {what} is {count}. Give {least} or more.")
         if self.include_path and not os.path.isdir(self.include_path):
             raise UserError(f"There is no folder of tasks {self.include_path}.")
-        # Indexing lm-eval's own thousands of files takes seconds.
+        # Indexing lm-eval's own thousands of files takes seconds. A group of the user's may name them.
         self._manager = TaskManager(include_path=self.include_path, include_defaults=False)
-        if self._unknown():
+        if not all(map(self._is_plain_task, self.names)):
             self._manager = TaskManager(include_path=self.include_path)
-        if unknown := self._unknown():
+        if unknown := [
+            one for one in self.names if one not in self._manager.all_tasks and not os.path.isfile(one)
+        ]:
             hint = suggest(unknown[0], self._manager.all_tasks)
             hint = hint if hint.startswith("Did") else "`lm-eval ls tasks` lists them."
             raise UserError(f"There is no task, and no YAML file, named {unknown[0]}. {hint}")
 
-    def _unknown(self) -> list[str]:
-        return [one for one in self.names if one not in self._manager.all_tasks and not os.path.isfile(one)]
+    def _is_plain_task(self, name: str) -> bool:
+        if os.path.isfile(name):
+            return not re.search(rb"^group *:", Path(name).read_bytes(), re.MULTILINE)
+        return name in self._manager.all_subtasks
 
     def scores(self, model: HarnessModel) -> dict[str, float | None]:
         """Under `task/metric`, or `task/metric/filter`, each with its standard error."""
