@@ -75,7 +75,9 @@ def evaluate_run(
     insisted = insisted_keys(config, overrides)
     trained = format_changes(config.data, model._trained_format(), insisted)  # the training sources count too
     config = config.model_copy(update={"data": data})
-    _, _, held_out = datasets_as_trained(config, _as_trained(model), objective.data, trained, insisted)
+    _, _, held_out = datasets_as_trained(
+        config, _with_trained_template(model), objective.data, trained, insisted
+    )
     assert held_out is not None
     for line in held_out.summary():
         say(line)
@@ -93,10 +95,12 @@ def evaluate_tasks(config: Config, names: Sequence[str], **options: Any) -> dict
     tasks, model = Tasks(names, **options), open_run(config)
     restore_run_or_base(model)
     context = model._network.spec.max_positions
-    return tasks.scores(HarnessModel(model._engine(), _as_trained(model), model._stop_ids(), context))
+    return tasks.scores(
+        HarnessModel(model._engine(), _with_trained_template(model), model._stop_ids(), context)
+    )
 
 
-def _as_trained(model: Model) -> Any:
+def _with_trained_template(model: Model) -> Any:
     tokenizer = copy.copy(model.tokenizer)
     tokenizer.chat_template = model._chat_template or tokenizer.chat_template
     return tokenizer
@@ -117,7 +121,7 @@ def _answering(
 
     def answer() -> dict[str, Any]:
         try:
-            figures = metrics()
+            figures = metrics(with_bar=True)
         except SourceFailure as failure:
             if path is None:
                 raise

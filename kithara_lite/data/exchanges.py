@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from kithara_lite.data.cells import as_list, as_object, as_text, parse_cell, plain
+from kithara_lite.data.cells import as_json, as_list, as_object, as_text, parse_cell, plain
 from kithara_lite.data.messages import link_results_to_calls, read_messages, read_tools
 from kithara_lite.data.records import BrokenRecord, Completion, Conversation, Example, Message, Note, excerpt
 
@@ -68,7 +68,8 @@ class Exchange:
         assert isinstance(example, Conversation)
         turns, expected = example.messages, answer if isinstance(answer, str) else ""
         if turns and turns[-1]["role"] == "assistant":
-            turns, expected = turns[:-1], turns[-1]["content"]
+            calls = [as_json(call["function"]) for call in turns[-1].get("tool_calls", ())]
+            turns, expected = turns[:-1], "\n".join(filter(None, [turns[-1]["content"], *calls]))
         if not turns:
             raise BrokenRecord("it has no message to answer")
         bare = [{key: turn[key] for key in turn if key not in ("weight", "pieces")} for turn in turns]

@@ -1,6 +1,6 @@
 """What the model answers to held-out prompts."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from kithara_lite.config.schema import ReportConfig
 from kithara_lite.data.datasets import Dataset
@@ -11,15 +11,13 @@ from kithara_lite.training.trainable import Trainable
 
 def greedy_answers(
     model: Trainable, dataset: Dataset, prompts: Sequence[list[int]], limits: Sequence[int]
-) -> list[tuple[str, Answer]]:
+) -> Iterator[tuple[str, Answer]]:
     """Each with its text, which leaves out the stop token."""
     decoder = model._as_decoder("Answering")
     stops, codec = decoder._stop_ids() + dataset.stop_token_ids, decoder._codec(dataset.tokenizer)
     answers = decoder._engine().stream(map(Request, range(len(prompts)), prompts, limits), Decoding(stops))
-    return [
-        (codec.decode(prompt, [one for one in answer.token_ids if one not in stops], True, False), answer)
-        for prompt, answer in zip(prompts, answers, strict=True)
-    ]
+    for prompt, answer in zip(prompts, answers, strict=True):
+        yield codec.decode(prompt, [one for one in answer.token_ids if one not in stops], True, False), answer
 
 
 class Samples:

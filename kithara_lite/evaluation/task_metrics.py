@@ -11,7 +11,9 @@ from kithara_lite.data.datasets import Dataset
 from kithara_lite.data.prompts import Prompt
 from kithara_lite.errors import UserError
 from kithara_lite.evaluation.answers import greedy_answers
+from kithara_lite.inference.prompts import within_context
 from kithara_lite.parallel.hosts import failing_together, from_first_host
+from kithara_lite.reporting.counting import counted
 from kithara_lite.reporting.records import STDERR, Record
 from kithara_lite.scoring.answer import Answer
 from kithara_lite.scoring.built_in import OVER_LABELS
@@ -31,16 +33,19 @@ class TaskMetrics:
 
     def __init__(self, model: Trainable, dataset: Dataset, settings: EvaluationConfig) -> None:
         context = model._as_decoder("A task metric")._network.spec.max_positions
-        self._model, self._dataset, self._prompts = model, dataset, _with_expected_calls(dataset)
+        self._model, self._dataset, self._prompts = model, dataset, _as_trained(dataset)
         with failing_together():
             self._scorers = load_scorers(settings.metrics, "evaluation.metrics")
-        self._check_prompts(context)
+        self._check_prompts()
         most = self._enough_tokens() if settings.max_new_tokens == "auto" else settings.max_new_tokens
-        self._limits = [min(most, context - len(prompt.ids)) for prompt in self._prompts]
+        self._limits = [
+            within_context(one.ids, most, context, f"{one.place}: its prompt") for one in self._prompts
+        ]
         self.predictions: list[Record] = []
 
-    def __call__(self, step: int = 0, last_step: int = 0) -> dict[str, Any]:
+    def __call__(self, step: int = 0, last_step: int = 0, with_bar: bool = False) -> dict[str, Any]:
         written = greedy_answers(self._model, self._dataset, [one.ids for one in self._prompts], self._limits)
+        written = counted(written, "Answering", len(self._prompts)) if with_bar else written
         answers, self.predictions = [], []
         for prompt, (text, answer) in zip(self._prompts, written, strict=True):
             answers.append(
@@ -82,15 +87,9 @@ class TaskMetrics:
         extras = json.loads(json.dumps(scores.extras, default=str), parse_constant=lambda _: None)
         return figures, scores.values | {f"logged_{name}": column for name, column in extras.items()}
 
-    def _check_prompts(self, context: int) -> None:
+    def _check_prompts(self) -> None:
         if not self._prompts:
             raise UserError("Task metrics need prompts to answer, and the held-out data is plain text.")
-        for prompt in self._prompts:
-            if len(prompt.ids) >= context:
-                raise UserError(
-                    f"{prompt.place}: its prompt has {len(prompt.ids):,} tokens, which leaves no room for an "
-                    f"answer in the model's {context:,}. Shorten it, or lower data.seq_len to leave it out."
-                )
         for scorer in self._scorers:
             blanks = (Answer("", "", expected=prompt.expected) for prompt in self._prompts)
             if scorer.needs_expected and all(scorer.function(blank) is None for blank in blanks):
@@ -112,12 +111,15 @@ class TaskMetrics:
         return max(_FREE_ANSWER_TOKENS, 2 * longest)
 
 
-def _with_expected_calls(dataset: Dataset) -> list[Prompt]:
-    """An answer that calls a tool is expected as the chat template writes it."""
-    trained = {
-        tuple(ids): text for ids, text in dataset.prompts() if dataset.chat_template and find_calls(text)
-    }
-    return [
-        one._replace(expected=trained.get(tuple(one.ids), one.expected)) if trained else one
-        for one in dataset.read_prompts()
-    ]
+def _as_trained(dataset: Dataset) -> list[Prompt]:
+    """A tool call is expected as the chat template writes it, and no answer with its stop token."""
+    if dataset.stream:
+        raise UserError("Held-out data can't be streamed: an evaluation has to reach its end.")
+    prompts, eos = dataset.read_prompts(), dataset.tokenizer.eos_token
+    for number, (prompt, (ids, trained)) in enumerate(zip(prompts, dataset.prompts(), strict=False)):
+        expected = prompt.expected or ""
+        if prompt.is_chat and ids == prompt.ids and find_calls(expected) and find_calls(trained):
+            prompts[number] = prompt._replace(expected=trained)
+        elif expected.rstrip().endswith(eos):
+            prompts[number] = prompt._replace(expected=expected.rstrip().removesuffix(eos))
+    return prompts

@@ -11,13 +11,15 @@ from kithara_lite.reporting.records import Record
 from kithara_lite.reporting.result import TrainResult
 from kithara_lite.scoring.built_in import OVER_LABELS, labels
 
+_LINE_BREAKS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}  # to str.splitlines
 _ANSWERS_SHOWN = 200
 _LABELS_SHOWN = 12
 _MISTAKES_A_LABEL = 4
 
 
 def write_predictions(path: storage.PathLike, predictions: Sequence[Record]) -> None:
-    storage.write_whole(path, "".join(json.dumps(one, ensure_ascii=False) + "\n" for one in predictions))
+    lines = (json.dumps(one, ensure_ascii=False).translate(_LINE_BREAKS) + "\n" for one in predictions)
+    storage.write_whole(path, "".join(lines))
 
 
 def read_predictions(path: storage.PathLike) -> list[Record]:

@@ -11,6 +11,8 @@ from kithara_lite import Checkpointer, Dataloader, Model, SFTDataset, Trainer, U
 from kithara_lite.cli.main import main
 from kithara_lite.config.loading import load_config
 from kithara_lite.config.schema import OptimizerConfig
+from kithara_lite.evaluation.task_metrics import _as_trained
+from kithara_lite.scoring.tool_calls import find_calls
 from tests.support.compiler import hasty_compiler  # noqa: F401
 from tests.support.data import write_jsonl
 from tests.support.tiny_models import tiny_model
@@ -237,3 +239,15 @@ def test_a_prompt_past_the_context_is_refused_with_its_row(tmp_path):
 def test_keys_that_cannot_work_are_refused(keys, message):
     with pytest.raises(UserError, match=message):
         load_config("tiny.yaml", keys.split())
+
+
+def test_a_tool_call_is_expected_as_the_template_writes_it(folder):
+    call = {"function": {"name": "weather", "arguments": '{"city": "Oslo"}'}}
+    row = {"messages": [{"role": "user", "content": "Rain?"}, {"role": "assistant", "tool_calls": [call]}]}
+    model = Model.from_preset(folder / "model")
+    dataset = SFTDataset([row], model.tokenizer, chat_template="chatml")
+    [as_read], [as_scored] = dataset.read_prompts(), _as_trained(dataset)
+    assert find_calls(as_read.expected) == find_calls(as_scored.expected) == [("weather", '{"city": "Oslo"}')]
+    assert as_scored.expected == dataset.prompts()[0][1] != as_read.expected
+    [plain] = _as_trained(SFTDataset([{"prompt": "a", "completion": "b<eos>"}], model.tokenizer))
+    assert plain.expected == "b"
