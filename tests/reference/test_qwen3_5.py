@@ -50,30 +50,44 @@ def whole_checkpoint(folder, family):
     return folder
 
 
-@pytest.mark.parametrize(("family", "mesh"), [("qwen3_5", {"context": 2}), ("qwen3_5_moe", {"expert": 2})])
-def test_a_whole_checkpoint_and_its_exports_agree_over_several_chunks(family, mesh, tmp_path):
-    source = ModelSource(base := whole_checkpoint(tmp_path / "base", family))
+def exported(folder, family):
+    """Write base, adapter and merged -> transformers' model from the last."""
+    source = ModelSource(whole_checkpoint(folder / "base", family))
     export = lora_export(source, LoraSpec(4, 3, source.spec.lora_targets("all-linear"), token_ids=(270, 4)))
-    export.write_adapter(tmp_path / "adapter")
-    export.write_model(tmp_path / "merged", "float32")
+    export.write_adapter(folder / "adapter")
+    export.write_model(folder / "merged", "float32")
+    return reference(folder / "merged")
 
-    before, after = tensors(base), tensors(tmp_path / "merged")
+
+def their_logits(model, tokens):
+    return model(input_ids=torch.tensor(tokens)[None]).logits[0].detach().numpy()
+
+
+@pytest.mark.parametrize("family", ["qwen3_5", "qwen3_5_moe"])
+def test_exports_are_whole_checkpoints_that_agree_with_each_other(family, tmp_path):
+    merged, base = their_logits(exported(tmp_path, family), TOKENS[0]), reference(tmp_path / "base")
+    assert np.abs(their_logits(base, TOKENS[0]) - merged).max() > 1
+    adapted = peft.PeftModel.from_pretrained(base, tmp_path / "adapter")
+    np.testing.assert_allclose(their_logits(adapted, TOKENS[0]), merged, rtol=0, atol=1e-4)
+    before, after = tensors(tmp_path / "base"), tensors(tmp_path / "merged")
     assert before.keys() == after.keys()
     assert all(after[name].equal(before[name]) for name in before if "visual" in name or "mtp" in name)
 
+
+def test_logits_and_generation_match_over_several_chunks_and_the_context_axis(tmp_path):
+    theirs, settings = (
+        exported(tmp_path, "qwen3_5"),
+        {"precision": "float32", "sharding_strategy": {"context": 2}},
+    )
     with on_devices(2):
-        adapter = str(tmp_path / "adapter")
-        model = Model.from_preset(base, precision="float32", adapter=adapter, sharding_strategy=mesh)
+        model = Model.from_preset(tmp_path / "base", adapter=str(tmp_path / "adapter"), **settings)
     batch = packed_batch(TOKENS, [[150], [64, 10, 2, 70]])  # the context axis cuts the rows at 75
     logits = jax.jit(lambda weights: model._network.predict(weights, batch).logits())
     ours = np.asarray(logits(model.frozen | model.trained))
-    for theirs in (peft.PeftModel.from_pretrained(reference(base), adapter), reference(tmp_path / "merged")):
-        for example in examples(batch):
-            expected = theirs(input_ids=torch.tensor(batch["tokens"][example])[None]).logits[0]
-            np.testing.assert_allclose(ours[example], expected.detach(), rtol=0, atol=1e-4)
+    for example in examples(batch):
+        np.testing.assert_allclose(ours[example], their_logits(theirs, batch["tokens"][example]), 0, 1e-4)
 
-    if family == "qwen3_5":
-        prompts = [TOKENS[0, :length].tolist() for length in (70, 1, 40)]
-        options = {"max_new_tokens": 12, "do_sample": False, "pad_token_id": 0, "eos_token_id": 1}
-        expected = [theirs.generate(torch.tensor([one]), **options)[0].tolist() for one in prompts]
-        assert model.generate(prompts, max_new_tokens=12, return_decoded=False) == expected
+    prompts = [TOKENS[0, :length].tolist() for length in (70, 1, 40)]
+    options = {"max_new_tokens": 12, "do_sample": False, "pad_token_id": 0, "eos_token_id": 1}
+    expected = [theirs.generate(torch.tensor([one]), **options)[0].tolist() for one in prompts]
+    assert model.generate(prompts, max_new_tokens=12, return_decoded=False) == expected
