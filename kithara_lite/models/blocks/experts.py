@@ -9,7 +9,7 @@ from jax import Array
 from jax.ad_checkpoint import checkpoint_name
 
 from kithara_lite.models.blocks.base import Block, Context
-from kithara_lite.models.blocks.basic import scaled
+from kithara_lite.models.blocks.basic import Linear, scaled
 from kithara_lite.models.blocks.mlp import ACTIVATIONS, GatedMlp
 from kithara_lite.ops.dispatch import Routing, through_experts
 from kithara_lite.ops.grouped_matmul import Factors, Kernel, grouped_matmul
@@ -163,11 +163,12 @@ class SparseMlp(Block):
         self.mix = self.add_part("experts", self.experts, width)
         if self.shared:
             self.shared_expert = self.add_part("shared_expert", self.shared, width)
-            self.shared_gate = self.add_part("shared_expert_gate", Scores(1), width)
+            gate = Linear(1, (None, "hidden"), is_exact=True)
+            self.shared_gate = self.add_part("shared_expert_gate", gate, width)
 
     def call(self, x: Array, context: Context) -> Array:
         y = self.mix(x, context=context, routing=self.route(x, context=context))
         if self.shared:
-            share = jax.nn.sigmoid(self.shared_gate(x, context=context))
+            share = jax.nn.sigmoid(self.shared_gate(x, context=context).astype(jnp.float32))
             y += (share * self.shared_expert(x, context=context)).astype(x.dtype)
         return y
