@@ -50,6 +50,7 @@ def delta_step(memory: Array, tokens: DeltaInputs) -> tuple[Array, Array]:
     return (q * memory).sum(-2)[:, None].astype(v.dtype), memory
 
 
+@partial(jax.jit, static_argnames="mesh")  # so that a model's stacks share one trace
 def delta_rule(tokens: DeltaInputs, mesh: Mesh, ends: Array | None = None) -> tuple[Array, Array | None]:
     """Whole rows, from an empty memory -> the outputs, shaped as v, and the memories after the columns `ends`
     [rows, n], as [rows, n, key heads, group, key size, value size].

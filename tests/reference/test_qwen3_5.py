@@ -74,9 +74,18 @@ def test_exports_are_whole_checkpoints_that_agree_with_each_other(family, tmp_pa
     assert all(after[name].equal(before[name]) for name in before if "visual" in name or "mtp" in name)
 
 
+@pytest.mark.parametrize("family", ["qwen3_5_text", "qwen3_5_moe_text"])
+def test_all_linear_takes_each_projection_that_peft_s_does(family, tmp_path):
+    base = transformers.AutoModelForCausalLM.from_pretrained(tiny_model(tmp_path, family))
+    theirs = {
+        name.split(".")[-1] for name, one in base.model.named_modules() if isinstance(one, torch.nn.Linear)
+    }
+    assert {one for one in ModelSource(tmp_path).spec.lora_targets("all-linear") if "." not in one} == theirs
+
+
 def test_logits_and_generation_match_over_several_chunks_and_the_context_axis(tmp_path):
     theirs, settings = (
-        exported(tmp_path, "qwen3_5"),
+        exported(tmp_path, "qwen3_5_moe"),
         {"precision": "float32", "sharding_strategy": {"context": 2}},
     )
     with on_devices(2):
