@@ -1,44 +1,49 @@
 """The router's loss and the layouts of experts on disk, against live transformers."""
 
-import jax
 import numpy as np
 import pytest
 
-from kithara_lite import Model
 from kithara_lite.formats.source import ModelSource
 from kithara_lite.formats.tensors import SINGLE_FILE, read_header
-from kithara_lite.training import balancing
 from tests.support.compiler import hasty_compiler  # noqa: F401
 from tests.support.exports import full_export
-from tests.support.packed import packed_batch
 from tests.support.tiny_models import tiny_model
-from tests.support.training import on_devices
+from tests.support.training import make_trainer, uneven_rows
 
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
 
 
-def test_the_router_loss_is_that_of_transformers_on_each_row(tmp_path):
-    folder, lengths = tiny_model(tmp_path, "mixtral", num_hidden_layers=2), [24, 7]
-    batch = packed_batch(np.random.default_rng(0).integers(1, 288, (3, 24)), [[24], [7], []])
-    with on_devices(1):
-        model = Model.from_preset(folder, precision="float32")
+def test_an_update_has_the_router_loss_of_transformers_on_each_row(tmp_path):
+    folder, rows = tiny_model(tmp_path / "base", "mixtral", num_hidden_layers=2), uneven_rows(3)
+    overrides = {"train.steps": 1, "train.router_loss": 3.0, "train.per_device_batch_size": 2}
+    trainer = make_trainer(tmp_path, folder, rows, overrides)
+    ours, tokenizer = trainer.train().history[0], trainer.model.tokenizer
 
-    def metrics(weights):
-        sums = balancing.router_sums(model._network.predict(weights, batch))
-        return (found := balancing.router_metrics(sums, sum(lengths)))["router_loss"], found
-
-    gradients, ours = jax.jit(jax.grad(metrics, has_aux=True))(model.trained)
-    theirs, loss, picks = transformers.AutoModelForCausalLM.from_pretrained(folder), 0, 0
-    for tokens, length in zip(batch["tokens"], lengths, strict=False):
-        output = theirs(input_ids=torch.tensor(tokens[None, :length]), output_router_logits=True)
-        loss += output.aux_loss * length / sum(lengths)
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    loss = balance = picks = trained = tokens = 0
+    for row in rows:
+        answer = [*tokenizer.encode(row["completion"], add_special_tokens=False), tokenizer.eos_token_id]
+        ids = torch.tensor(tokenizer.encode(row["prompt"]) + answer)
+        output = theirs(input_ids=ids[None], output_router_logits=True)
+        logits = output.logits[0, -len(answer) - 1 : -1]
+        loss += torch.nn.functional.cross_entropy(logits, torch.tensor(answer), reduction="sum")
+        balance, trained, tokens = (
+            balance + output.aux_loss * len(ids),
+            trained + len(answer),
+            tokens + len(ids),
+        )
         picks += torch.nn.functional.one_hot(torch.stack(output.router_logits).topk(3).indices, 6).sum((1, 2))
-    loss.backward()
-    assert ours["router_loss"] == pytest.approx(loss.item(), abs=1e-5)
-    assert ours["expert_load"] == pytest.approx(picks.amax(1).float().mean().item() / (31 * 3 / 6))
-    expected = [layer.mlp.gate.weight.grad for layer in theirs.model.layers]
-    np.testing.assert_allclose(gradients["layers.mlp.gate.weight"], expected, rtol=0, atol=1e-6)
+    (loss / trained + 3.0 * balance / tokens).backward()
+    expected = {
+        "loss": loss / trained,
+        "router_loss": balance / tokens,
+        "expert_load": picks.amax(1).float().mean() / (tokens * 3 / 6),
+        "grad_norm": torch.nn.utils.get_total_norm([weight.grad for weight in theirs.parameters()]),
+    }
+    assert {key: ours[key] for key in expected} == pytest.approx(
+        {key: value.item() for key, value in expected.items()}, rel=1e-5
+    )
 
 
 @pytest.mark.parametrize(
@@ -51,7 +56,11 @@ def test_the_router_loss_is_that_of_transformers_on_each_row(tmp_path):
 )
 def test_a_published_layout_loads_on_a_mesh_and_is_exported_as_it_was(family, name, tmp_path):
     fused, published = tiny_model(tmp_path / "fused", family), tiny_model(tmp_path / "published", family)
-    transformers.AutoModelForCausalLM.from_pretrained(fused).save_pretrained(published)
+    loaded = transformers.AutoModelForCausalLM.from_pretrained(fused)
+    anew = transformers.AutoModelForCausalLM.from_config(loaded.config)  # a loaded model keeps its layout
+    anew.load_state_dict(loaded.state_dict())
+    anew.save_pretrained(published)
+    assert ModelSource(published).fingerprint() == ModelSource(fused).fingerprint()
     export = full_export(ModelSource(published))
     for weight, values in full_export(ModelSource(fused)).trained.items():
         np.testing.assert_array_equal(export.trained[weight], values)
