@@ -1,13 +1,14 @@
 """`kithara-lite generate`."""
 
 import argparse
+import itertools
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing
 from typing import TYPE_CHECKING, Any
 
 from kithara_lite.cli import asking
 from kithara_lite.console import output_optional, say, warn
-from kithara_lite.errors import UserError
+from kithara_lite.errors import TemporaryError, UserError
 from kithara_lite.locations import cache_folder
 from kithara_lite.reporting.counting import counted
 
@@ -84,8 +85,24 @@ def _prompts(args: argparse.Namespace, row: dict[str, str], codec: "TextCodec") 
                 ids, "", None, row or {"prompt": args.prompt[number - 1]}, f"number {number}", False, 0
             )
         return
-    notes, templates = Notes(), (codec.trained_template, codec.preamble)
-    yield from read_prompts(args.input, codec.tokenizer(), codec.data, notes, *templates)
+    notes = Notes()
+
+    def read(**changes: None) -> Iterator[Prompt]:
+        data, templates = codec.data.model_copy(update=changes), (codec.trained_template, codec.preamble)
+        prompts = read_prompts(args.input, codec.tokenizer(), data, notes, *templates)
+        return itertools.chain(list(itertools.islice(prompts, 1)), prompts)  # the first row shows what fits
+
+    try:
+        prompts = read()
+    except UserError as error:
+        if codec.data.prompt == args.config.data.prompt or isinstance(error, TemporaryError):
+            raise
+        try:
+            prompts = read(prompt=None, completion=None)
+        except UserError:
+            raise error from None
+        say("This data doesn't fit the prompt template that the model was trained with, so that isn't used.")
+    yield from prompts
     for note in notes.lines():
         warn(note)
 

@@ -20,6 +20,7 @@ from kithara_lite.models.network import Weights
 from kithara_lite.models.pages import page_table
 from kithara_lite.models.spec import ModelSpec
 from kithara_lite.parallel.hosts import gather_from_hosts
+from kithara_lite.parallel.machine import host_bytes
 from kithara_lite.parallel.mesh import first_device
 from kithara_lite.parallel.sharding import GATHERED, ROWS, TOKENS, bytes_per_device, shardings_of
 
@@ -183,7 +184,8 @@ def _row_bytes(spec: ModelSpec, mesh: Mapping[str, int], dtype: str, paging: Pag
 def _free_bytes(mesh: Mesh) -> int:
     """On the fullest device of any host, so that all choose the same shapes."""
     if first_device(mesh).platform == "cpu":
-        free = psutil.virtual_memory().available // len(mesh.local_devices)
+        allowed = host_bytes() - psutil.Process().memory_info().rss
+        free = min(psutil.virtual_memory().available, allowed) // len(mesh.local_devices)
     else:
         stats = [device.memory_stats() for device in mesh.local_devices]
         free = min(one["bytes_limit"] - one["bytes_in_use"] for one in stats)

@@ -3,11 +3,15 @@
 import importlib.metadata
 import importlib.util
 import os
+from contextlib import suppress
 from pathlib import Path
+
+import psutil
 
 from kithara_lite.errors import UserError
 
 PCI_DEVICES = Path("/sys/bus/pci/devices")
+_CGROUPS = Path("/sys/fs/cgroup")
 _GOOGLE = "0x1ae0"
 _TPU_DEVICE_IDS = ("0x0027", "0x005e", "0x0062", "0x0063", "0x006f", "0x0076")  # v2 and v3, v4 ... 7x
 
@@ -17,6 +21,22 @@ def installed_version(package: str) -> str | None:
         return importlib.metadata.version(package)
     except importlib.metadata.PackageNotFoundError:
         return None
+
+
+def host_bytes() -> int:
+    """The machine's RAM, or less in a container or a Slurm job."""
+    limits = [psutil.virtual_memory().total]
+    with suppress(OSError):
+        for line in Path("/proc/self/cgroup").read_text().splitlines():
+            group = Path(line.split(":", 2)[2].lstrip("/"))
+            for folder in (group, *group.parents):
+                files = (
+                    _CGROUPS / folder / "memory.max",
+                    _CGROUPS / "memory" / folder / "memory.limit_in_bytes",
+                )
+                texts = [file.read_text().strip() for file in files if file.is_file()]
+                limits += [int(text) for text in texts if text.isdigit()]
+    return min(limits)
 
 
 def has_libtpu() -> bool:

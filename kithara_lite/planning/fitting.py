@@ -4,10 +4,8 @@ import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
-from pathlib import Path
 
 import jax
-import psutil
 from jax.sharding import Mesh
 
 from kithara_lite.config.schema import Config, MeshConfig
@@ -16,6 +14,7 @@ from kithara_lite.data.dataloader import BatchPlan
 from kithara_lite.errors import UserError
 from kithara_lite.models.decoder import Decoder
 from kithara_lite.parallel.hosts import gather_from_hosts
+from kithara_lite.parallel.machine import host_bytes
 from kithara_lite.parallel.mesh import build_mesh, first_device
 from kithara_lite.parallel.sharding import bytes_per_device
 from kithara_lite.planning.advice import change_lines, changes_that_fit
@@ -27,7 +26,6 @@ from kithara_lite.planning.timing import step_time
 from kithara_lite.training.frozen import StartingModel
 from kithara_lite.training.step import TrainStep
 
-_CGROUPS = Path("/sys/fs/cgroup")
 _GENERAL_ADVICE = "Lower the rows a device or their length, or use more devices."
 # The ways in which the TPU compiler says how much a program needs.
 _NEEDED = re.compile(
@@ -216,20 +214,4 @@ def _capacity_here(mesh: Mesh) -> int:
     if chip := chip_for_device_kind(first_device(mesh).device_kind):
         return chip.hbm_bytes
     limits = [(device.memory_stats() or {}).get("bytes_limit", 0) for device in mesh.local_devices]
-    return min(limits) or _host_bytes() // len(limits)
-
-
-def _host_bytes() -> int:
-    """The machine's RAM, or less in a container or a Slurm job."""
-    limits = [psutil.virtual_memory().total]
-    with suppress(OSError):
-        for line in Path("/proc/self/cgroup").read_text().splitlines():
-            group = Path(line.split(":", 2)[2].lstrip("/"))
-            for folder in (group, *group.parents):
-                files = (
-                    _CGROUPS / folder / "memory.max",
-                    _CGROUPS / "memory" / folder / "memory.limit_in_bytes",
-                )
-                texts = [file.read_text().strip() for file in files if file.is_file()]
-                limits += [int(text) for text in texts if text.isdigit()]
-    return min(limits)
+    return min(limits) or host_bytes() // len(limits)

@@ -3,6 +3,7 @@
 import fcntl
 import io
 import json
+import shutil
 
 import pytest
 
@@ -148,6 +149,18 @@ def test_bad_input_is_refused_before_anything_is_written(command, tmp_path, rows
     command(*TO_FILE, *arguments, status=2)
     assert message in command.said
     assert not (tmp_path / "out.jsonl").exists()
+
+
+def test_a_model_s_own_template_is_used_where_it_fits(command, base, model, tmp_path):
+    tuned = shutil.copytree(base, tmp_path / "tuned")
+    (tuned / "prompt_format.json").write_text(json.dumps({"prompt": "A {animal}:", "completion": " {sound}"}))
+    write_jsonl(tmp_path / "plain.jsonl", [{"prompt": "Hi"}])
+    for file, prompt in (("rows.jsonl", "A cow:"), ("plain.jsonl", "Hi")):
+        lines = command(
+            "generate", "--input", file, "--max-new-tokens", 1, f"model.name={tuned}", "data.prompt=null"
+        )
+        assert lines[0]["prompt_ids"] == model.tokenizer.encode(prompt)
+    assert "doesn't fit the prompt template" in command.said
 
 
 def test_a_stop_string_ends_the_answer_and_is_cut_from_its_text(model):

@@ -74,19 +74,28 @@ def test_refilled_rows_give_the_log_probabilities_of_whole_passes(model, answers
         np.testing.assert_allclose(answer.log_probs, log_probs[places, answer.token_ids], atol=1e-4)
 
 
-@pytest.mark.parametrize(
-    ("stored", "copy_bytes", "decoding"),
-    [
-        ({"data": 2, "fsdp": 4}, 100_000, {"data": 2, "context": 2, "tensor": 2}),
-        ({"fsdp": 2, "tensor": 4}, 0, {"context": 2, "tensor": 4}),
-    ],
-)
-def test_the_mesh_changes_no_answer(folder, answers, monkeypatch, stored, copy_bytes, decoding):
-    monkeypatch.setattr(layout, "COPY_BYTES", copy_bytes)
-    engine = Model.from_preset(folder, precision="float32", sharding_strategy=stored)._engine()
-    assert {axis: size for axis, size in engine._decoder().mesh.shape.items() if size > 1} == decoding
+def test_the_mesh_changes_no_answer(folder, answers, monkeypatch):
+    monkeypatch.setattr(layout, "COPY_BYTES", 100_000)
+    engine = Model.from_preset(
+        folder, precision="float32", sharding_strategy={"data": 2, "fsdp": 4}
+    )._engine()
+    assert [engine._decoder().mesh.shape[axis] for axis in ("data", "context", "tensor")] == [2, 2, 2]
     shape = replace(engine.shape_for(Load.of(REQUESTS)), rows=16)
     assert_same(list(engine.stream(REQUESTS, DECODING, shape)), answers)
+
+
+def test_weights_too_large_to_copy_are_used_where_they_lie(folder, monkeypatch):
+    def places(weights):
+        return {
+            name: [one.data.unsafe_buffer_pointer() for one in array.addressable_shards]
+            for name, array in weights.items()
+        }
+
+    monkeypatch.setattr(layout, "COPY_BYTES", 0)
+    engine = Model.from_preset(
+        folder, precision="mixed_bfloat16", sharding_strategy={"fsdp": 4, "tensor": 2}
+    )._engine()
+    assert places(layout.laid_out(engine._decoder(), engine.weights)) == places(engine.weights)
 
 
 def test_other_weights_steps_and_requests_compile_nothing(model, shape, answers, caplog):

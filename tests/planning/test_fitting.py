@@ -47,7 +47,7 @@ def test_a_job_too_large_is_refused_before_its_weights_or_data_are_read(tmp_path
     only_config = tmp_path / "model"
     only_config.mkdir()
     (only_config / "config.json").write_text((model / "config.json").read_text())
-    monkeypatch.setattr(fitting, "_host_bytes", lambda: 2**20)
+    monkeypatch.setattr(fitting, "host_bytes", lambda: 2**20)
     with pytest.raises(UserError, match=r"(?s)have 512.00 KiB.*train.check_memory=false"):
         make_trainer(tmp_path, only_config, uneven_rows(), devices=2)
     make_trainer(tmp_path, model, uneven_rows(), {"train.check_memory": False}, devices=2)
@@ -75,7 +75,7 @@ def test_auto_steps_down_until_the_compiler_takes_it_and_says_so(trainer, monkey
 def test_auto_starts_from_what_the_estimate_allows(trainer, monkeypatch):
     step, asked = trainer._run._step, compiler_that_takes(memory.AUTO_LEVELS, monkeypatch)
     needed = memory.estimate(replace(fitting._job_of(step, step.network), remat="qkv")).peak
-    monkeypatch.setattr(fitting, "_host_bytes", lambda: 4 * needed + 4)  # two devices, each filled by half
+    monkeypatch.setattr(fitting, "host_bytes", lambda: 4 * needed + 4)  # two devices, each filled by half
     fitting.compile_to_fit(step)
     assert asked == ["qkv"]
 
@@ -106,9 +106,9 @@ def test_other_networks_and_other_errors_are_left_alone():
 
 @pytest.mark.parametrize("file", ["memory.max", "memory/memory.limit_in_bytes"])
 def test_a_containers_limit_counts(tmp_path, monkeypatch, file):
-    monkeypatch.setattr(fitting, "_CGROUPS", tmp_path)
+    monkeypatch.setattr("kithara_lite.parallel.machine._CGROUPS", tmp_path)
     (tmp_path / "memory").mkdir()
     (tmp_path / file).write_text("max\n")
-    assert fitting._host_bytes() > 2**30
+    assert fitting.host_bytes() > 2**30
     (tmp_path / file).write_text("123456\n")
-    assert fitting._host_bytes() == 123456
+    assert fitting.host_bytes() == 123456
