@@ -1,7 +1,6 @@
 """Small GRPO runs, and rewards for them with TRL's signature. A config names one through `reward`."""
 
 import json
-import time
 from pathlib import Path
 
 PROMPTS = [
@@ -21,23 +20,6 @@ def high_ids(completion_ids, **_):
 async def odd_start(completion_ids, number, **_):
     """It has no opinion on one prompt."""
     return [None if n == 2 else float(ids[0] % 2) for ids, n in zip(completion_ids, number, strict=True)]
-
-
-def constant(completions, **_):
-    return [1.0] * len(completions)
-
-
-def failing(how):
-    """From the third update on, for one row."""
-
-    def judge(completion_ids, number, trainer_state, **_):
-        if trainer_state.global_step >= 2 and 3 in number:
-            return [
-                {"raises": lambda: 1 / 0, "hangs": lambda: time.sleep(5), "nan": lambda: float("nan")}[how]()
-            ] * len(number)
-        return high_ids(completion_ids)
-
-    return judge
 
 
 def stopping_often(folder):

@@ -1,6 +1,8 @@
 """GRPO and distillation as a user meets them. Their losses are held against TRL and torch elsewhere."""
 
 import json
+import math
+import time
 from pathlib import Path
 
 import jax
@@ -8,7 +10,7 @@ import numpy as np
 import optax
 import pytest
 
-from kithara_lite import Dataloader, Model, PromptDataset, SFTDataset, Trainer, UserError
+from kithara_lite import Checkpointer, Dataloader, Model, PromptDataset, SFTDataset, Trainer, UserError
 from kithara_lite.cli.main import main
 from kithara_lite.config.loading import load_config
 from kithara_lite.data.rounds import Answering, RoundLoader
@@ -18,14 +20,11 @@ from tests.support.data import make_tokenizer
 from tests.support.rewards import (
     PROMPTS,
     STOP_IDS,
-    constant,
-    failing,
     grpo_config,
     high_ids,
     rollouts_of,
     stopping_often,
 )
-from tests.support.small_runs import assert_same_run
 from tests.support.tiny_models import tiny_model
 from tests.support.training import curve, on_devices, uneven_rows
 
@@ -42,8 +41,8 @@ def one_device():
 
 
 def test_grpo_raises_the_reward_and_shows_its_answers(model, tmp_path):
-    config = grpo_config(tmp_path, model, beta=0.01) | {"lora": {"rank": 4}}
-    held_out = {"data.eval": config["data"]["train"], "train.steps": 30, "optimizer.learning_rate": 0.02}
+    config = grpo_config(tmp_path, model, beta=0.01) | {"lora": {"rank": 4, "targets": ["down_proj"]}}
+    held_out = {"data.eval": config["data"]["train"], "train.steps": 30, "optimizer.learning_rate": 0.05}
     result = Trainer.from_config(config, held_out).train()
 
     rewards, (before, after) = curve(result, "reward"), curve(result, "eval_reward")
@@ -66,40 +65,32 @@ def test_grpo_raises_the_reward_and_shows_its_answers(model, tmp_path):
     assert f"<th>Best</th><td>{max(line['reward'] for line in first):.3g} (high_ids" in page
 
 
-def test_a_failed_reward_saves_and_a_mended_one_resumes_even_within_a_round(model, tmp_path):
-    def judge(completion_ids, **_):
-        return high_ids(completion_ids)
+def test_no_signal_is_warned_of_and_a_failed_reward_saves_the_run(model, tmp_path, capsys):
+    faults = {"ZeroDivisionError": lambda: 1 / 0, "gave nan": lambda: math.nan}
+    faults["nothing in 0.5 s"] = lambda: time.sleep(5)
 
-    def train(name, function, steps=6):
-        settings = {"rewards": [function], "prompts": 5, "iterations": 2, "beta": 0.1, "reward_timeout": 0.5}
-        return Trainer.from_config(
-            grpo_config(tmp_path / name, model, **settings), {"train.steps": steps}
-        ).train()
+    def judge(number, trainer_state, **_):
+        return [fault() if n == 3 and trainer_state.global_step == 2 else 1.0 for n in number]
 
-    for how, problem in {
-        "raises": "ZeroDivisionError",
-        "hangs": "nothing in 0.5 s",
-        "nan": "gave nan",
-    }.items():
-        told = rf"(?s)judge.*{problem}.*prompts.jsonl, line 4.*Answer: .*Step 2 is saved"
-        with pytest.raises(UserError, match=told):
-            train("broken", failing(how))
-    train("broken", judge, steps=3)
-    found, expected = (train(name, judge).output_dir for name in ("broken", "whole"))
-    assert_same_run(found, expected)
-    assert [line | {"row": ""} for line in rollouts_of(found)] == [
-        line | {"row": ""} for line in rollouts_of(expected)
-    ]
-
-
-def test_a_reward_with_no_signal_is_warned_of_and_changes_nothing(model, capsys):
     student = Model.from_preset(model, precision="float32", remat="full")
-    before = jax.device_get(student.trained)
+    before, checkpointer = jax.device_get(student.trained), Checkpointer(tmp_path)
     loader = Dataloader(PromptDataset(PROMPTS, student.tokenizer, max_seq_len=48).to_packed_dataset())
-    settings = {"rewards": [constant], "prompts": 3, "generations": 4, "max_new_tokens": 10}
-    result = Trainer(student, optax.sgd(1.0), loader, steps=2, grpo=settings).train()
+    settings = {
+        "rewards": [judge],
+        "prompts": 5,
+        "generations": 2,
+        "max_new_tokens": 10,
+        "reward_timeout": 0.5,
+    }
+    trainer = Trainer(student, optax.sgd(1.0), loader, steps=3, checkpointer=checkpointer, grpo=settings)
+    for problem, fault in faults.items():  # noqa: B007 - the judge reads it
+        with pytest.raises(UserError, match=rf"(?s)judge.*{problem}.*row 4.*Answer: .*Step 2 is saved"):
+            trainer.train()
+    assert checkpointer.latest_notes()["tally"]["step"] == 2
+
+    fault = lambda: 1.0  # noqa: E731
+    assert list(curve(trainer.train(), "no_signal")) == [1, 1, 1]
     assert capsys.readouterr().err.count("No signal") == 1
-    assert list(curve(result, "no_signal")) == [1, 1]
     jax.tree.map(np.testing.assert_array_equal, before, jax.device_get(student.trained))
 
 

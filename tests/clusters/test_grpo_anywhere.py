@@ -1,0 +1,39 @@
+"""A run on the model's own answers is the same after kills, and on two hosts."""
+
+import json
+
+import pytest
+
+from benchmarks.kill_and_resume import compare
+from kithara_lite import Trainer
+from tests.support.compiler import hasty_compiler  # noqa: F401
+from tests.support.rewards import grpo_config, reward, rollouts_of, stopping_often
+from tests.support.small_runs import assert_same_run, finish, host_settings, start
+from tests.support.tiny_models import tiny_model
+from tests.support.training import on_devices
+
+
+@pytest.fixture
+def config(tmp_path):
+    model = stopping_often(tiny_model(tmp_path / "model", num_hidden_layers=1))
+    rewards = [reward("high_ids"), reward("odd_start")]
+    settings = grpo_config(
+        tmp_path, model, rewards=rewards, iterations=3, beta=0.1
+    )  # saves fall within rounds
+    (tmp_path / "run.yaml").write_text(json.dumps(settings))
+    return tmp_path / "run.yaml"
+
+
+def test_a_run_killed_five_times_ends_as_the_unbroken_one(config, tmp_path):
+    outcome = compare(["--config", str(config), "train.steps=60"], tmp_path / "runs", kills=5, devices=[1])
+    assert outcome["each_step_once"]
+    assert outcome["largest_weight_difference"] == outcome["largest_loss_difference"] == 0
+    assert rollouts_of(tmp_path / "runs/broken") == rollouts_of(tmp_path / "runs/unbroken")
+
+
+def test_two_processes_give_ones_answers_and_rewards(config, tmp_path):
+    finish(*(start(config, tmp_path / "two", *settings, devices=1) for settings in host_settings()))
+    with on_devices(1):
+        Trainer.from_config(config, [f"output_dir={tmp_path / 'one'}"]).train()
+    assert rollouts_of(tmp_path / "two") == rollouts_of(tmp_path / "one") != []
+    assert_same_run(tmp_path / "two", tmp_path / "one", tolerance=1e-4)
