@@ -2,6 +2,7 @@
 
 from collections import Counter
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -79,12 +80,13 @@ class Experts(Block):
     clamp: tuple[float, float] | None = None  # gpt-oss's activation, by its sigmoid's slope and its limit
 
     def build(self, width: int) -> None:
-        self.width, self.values, lora = width, {}, self.site.lora
+        self.width, lora = width, self.site.lora
+        self.values: dict[str, Any] = {}
         self.sizes = dict(zip(MATRICES, [(2 * self.size, width), (width, self.size)], strict=True))
         self.targets = {f"experts.{name}": name for name in MATRICES}
         self.adapted = [name for target, name in self.targets.items() if lora and target in lora.targets]
 
-        def declare(name: str, *shape: int, **flags: bool) -> None:
+        def declare(name: str, *shape: int, **flags: Any) -> None:
             axes = ("experts", *[None] * len(shape))
             self.values[name] = self.declare(name, (self.count, *shape), axes, **flags)
 
