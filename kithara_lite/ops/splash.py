@@ -116,7 +116,8 @@ class _Work:
             )
             # Splash's metadata only repeats its block sizes, and puts line breaks between a call and its cost
             # in the compiled text, which is read a line at a time.
-            return plain(*arguments, name=name, **options | {"cost_estimate": cost, "metadata": None})
+            options.update(cost_estimate=cost, metadata=None)
+            return plain(*arguments, name=name, **options)
 
         return patch.object(pallas, "pallas_call", pallas_call)
 
