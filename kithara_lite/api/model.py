@@ -231,6 +231,7 @@ class Model(Trainable):
         other._network = other._first_network = replace(
             other._network, lora=other._network.lora or NO_ADAPTER
         )
+        other._network.spec.check_split({**self._network.mesh.shape, "expert": 1})  # it may have none
         other._chooses_mesh = True
         other._move_to(self._network.mesh)
         return other

@@ -59,8 +59,9 @@ class GrpoConfig(MethodSection):
     """Built-in names, or `file.py:function` with TRL's signature. An answer's reward is their sum."""
     reward_weights: list[float] | None = None
     """A weight for each reward in that sum. Default: 1."""
-    reward_timeout: PositiveFloat = 120
-    """Seconds that a reward may take over one prompt's answers before the run saves and stops."""
+    reward_timeout: PositiveFloat | None = 120
+    """Seconds that a reward may take over one prompt's answers before the run saves and stops. With `null`,
+    rewards run in the main thread, after the round is written."""
     prompts: _Count = 8
     """Prompts an update."""
     generations: Annotated[int, Field(ge=2, le=4096)] = 8

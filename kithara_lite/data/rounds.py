@@ -87,7 +87,7 @@ class RoundPlan(BatchPlan):
         self._dataset = dataset = (
             dataset if max_examples is None else dataset.sample(max_examples, loader.seed)
         )
-        self._seed, self._once = loader.seed if loader.shuffle else None, loader.once
+        self._seed, self.once = loader.seed if loader.shuffle else None, loader.once
         lengths = dataset.column("length").ravel() - 1
         self.size = size = RoundSize(
             answering, prompts, int(lengths.max()), dataset.max_seq_len, dataset.packed
@@ -114,7 +114,7 @@ class RoundPlan(BatchPlan):
         return [
             int(every[_order(len(every), self._seed, epoch)[place]])
             for epoch, place in epochs_and_places
-            if not (self._once and epoch)
+            if not (self.once and epoch)
         ]
 
     def packed(self, texts: Sequence[tuple[list[int], list[int], dict]]) -> dict[str, np.ndarray]:

@@ -40,11 +40,12 @@ def payload(job: Job, disk_lasts: bool = False) -> Bundle:
         )
     if job.secrets and not job.project:
         raise UserError("A secret needs --project, to say whose Secret Manager holds it.")
-    for key, name in {"name": config.model.name, "adapter": config.model.adapter}.items():
+    names = {f"{config.train.objective}.{key}": name for key, (name, _) in config.method.models().items()}
+    for key, name in (
+        {"model.name": config.model.name, "model.adapter": config.model.adapter} | names
+    ).items():
         if name and os.path.exists(os.path.expanduser(name)):
-            raise UserError(
-                f"model.{key} is the local folder {name}. Copy it to gs://, and name that instead."
-            )
+            raise UserError(f"{key} is the local folder {name}. Copy it to gs://, and name that instead.")
     if is_kaggle_name(config.model.name):
         raise UserError(
             f"model.name is {config.model.name}, but the job has neither KerasHub nor a Kaggle login to read "

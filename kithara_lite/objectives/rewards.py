@@ -2,9 +2,11 @@
 
 import inspect
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from statistics import fmean
+from typing import Any
 
 import jax
 import numpy as np
@@ -51,15 +53,17 @@ class RewardedRollouts(Rollouts):
         """A finished group is scored in the background, on one of the hosts, while the next are written."""
         own = [one.function for one in self._scorers if not one.is_built_in]
         threads = _MOST_THREADS if own and all(map(inspect.iscoroutinefunction, own)) else 1
-        pool, written, calls = ThreadPoolExecutor(threads, "rewards"), [], {}
+        pool, written = ThreadPoolExecutor(threads, "rewards"), []
+        calls: dict[int, Callable[[], Any]] = {}
         try:
             for number, group in enumerate(groups):
                 written.append(group)
                 if number % jax.process_count() == jax.process_index():
-                    calls[number] = pool.submit(self._score, group, step)
+                    call = partial(self._score, group, step)
+                    calls[number] = pool.submit(call).result if self._settings.reward_timeout else call
             try:
                 with failing_together():
-                    mine = [(number, call.result()) for number, call in calls.items()]
+                    mine = [(number, call()) for number, call in calls.items()]
             except UserError as error:
                 raise SourceFailure(str(error)) from error
         finally:

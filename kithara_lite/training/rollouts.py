@@ -108,9 +108,9 @@ class Rollouts(LiveSource):
             "cut_off": float(np.mean([one.is_cut_off for one in rollouts])),
             "entropy": float(-log_probs.mean()),  # the mean surprise of a sampled token estimates it
         }
+        if number == 0 and measured["cut_off"] == 1 and not self._plan.once:
+            warn("Every answer of step 1 was cut off before it stopped. Raise max_new_tokens.")
         if self.on_answers:
-            if number == 0 and measured["cut_off"] == 1:
-                warn("Every answer of step 1 was cut off before it stopped. Raise max_new_tokens.")
             self.on_answers([_line(step + 1, one) for one in rollouts])
         return {"number": number, "texts": self._texts(rollouts), "measured": measured}
 

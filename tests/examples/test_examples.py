@@ -10,13 +10,16 @@ import sys
 import jax
 import nbformat
 import pytest
+from IPython.core.inputtransformer2 import TransformerManager
 from nbclient import NotebookClient
 from safetensors.numpy import load_file
 
 from kithara_lite.formats.source import ModelSource
 from kithara_lite.parallel.mesh import build_mesh
 from tests.support.compiler import hasty_compiler  # noqa: F401
+from tests.support.data import write_jsonl
 from tests.support.examples import EXAMPLES, run_example
+from tests.support.rewards import rollouts_of
 from tests.support.small_runs import finish
 
 TINY = {"model": "builtin:tiny", "steps": 3}
@@ -104,3 +107,19 @@ def test_the_notebook_shows_progress_and_the_loss_curve(tmp_path, monkeypatch):
     )  # tqdm misses it; Colab and Kaggle have it
     assert "\\u001b" not in json.dumps(outputs)
     assert has_learned(tmp_path / "adapter")
+
+
+def test_the_grpo_notebook(tmp_path):
+    """In this process, as the other notebook's test has a kernel show the bar and the curve."""
+    rows = [{"question": f"What is {n} and 2?", "answer": f"{n} + 2\n#### {n + 2}"} for n in range(4)]
+    path, names = write_jsonl(tmp_path / "rows.jsonl", rows), {}
+    for cell in nbformat.read(EXAMPLES / "gsm8k_grpo.ipynb", as_version=4).cells:
+        if cell.cell_type == "code":
+            exec(TransformerManager().transform_cell(cell.source), names)
+        if "parameters" in cell.metadata.get("tags", ()):
+            names.update(MODEL="builtin:tiny", TRAIN=path, TEST=path, STEPS=2, PROMPTS=1, NEW_TOKENS=4)
+    lines = rollouts_of(tmp_path / "gsm8k_grpo")
+    assert len(lines) == 16 and lines[0]["rewards"].keys() == {"number_match", "form"}
+    assert lines[0]["prompt"].startswith("Reason inside <reasoning>")
+    assert names["form"](["<reasoning>So.</reasoning><answer>3</answer>", "<answer>3"]) == [1, 0.25]
+    assert (tmp_path / "gsm8k_grpo/adapter/adapter_model.safetensors").exists()
