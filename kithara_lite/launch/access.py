@@ -8,7 +8,7 @@ from contextlib import suppress
 from kithara_lite.errors import UserError
 from kithara_lite.launch.job import Job
 from kithara_lite.parallel.machine import installed_version
-from kithara_lite.planning.published import SIZES
+from kithara_lite.planning.published import listed_name
 
 _HUB_TIMEOUT_SECONDS = 10
 
@@ -52,11 +52,6 @@ def check_hub_access(job: Job, name: str, revision: str | None, file: str, submi
     raise _lacking(submits and not is_cached, f"{barrier}, and log in with `hf auth login`.")
 
 
-def has_published_sizes(name: str) -> bool:
-    """Whether it is one of the gated models that can be planned without the hub."""
-    return name.removeprefix("hf://").removesuffix("-it").removesuffix("-Instruct") in SIZES
-
-
 def _barrier(repo: str, revision: str | None, file: str, token: str | bool) -> str | None:
     """What keeps the holder of this token from the file, if anything."""
     import huggingface_hub as hub
@@ -75,7 +70,7 @@ def _barrier(repo: str, revision: str | None, file: str, token: str | bool) -> s
     except errors.RemoteEntryNotFoundError:
         raise UserError(f"{repo} has no {file}. Name a repository in Hugging Face's layout.") from None
     except Exception as error:  # the client's HTTP library, and so its errors, differ by version
-        if has_published_sizes(repo):
+        if listed_name(repo):
             return gated
         cause = str(error).strip().partition("\n")[0]
         raise Unchecked(f"The hub didn't say whether {repo} exists or is gated: {cause}") from error

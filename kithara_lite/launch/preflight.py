@@ -16,7 +16,7 @@ from kithara_lite.formats.checkpoint import lacks_safetensors
 from kithara_lite.formats.keras_hub.presets import is_kaggle_name
 from kithara_lite.formats.source import CONFIG, ModelSource
 from kithara_lite.formats.tensors import INDEX, SINGLE_FILE
-from kithara_lite.launch.access import Unchecked, check_hub_access, check_wandb_key, has_published_sizes
+from kithara_lite.launch.access import Unchecked, check_hub_access, check_wandb_key
 from kithara_lite.launch.job import Job
 from kithara_lite.objectives import objective_from_config
 from kithara_lite.parallel.mesh import mesh_shape
@@ -24,7 +24,7 @@ from kithara_lite.planning.advice import change_lines, changes_that_fit, smalles
 from kithara_lite.planning.job import Job as PlannedJob
 from kithara_lite.planning.layout import choose_layout, describe_layout
 from kithara_lite.planning.memory import estimate, with_remat_chosen
-from kithara_lite.planning.published import spec_for_planning
+from kithara_lite.planning.published import listed_name, spec_for_planning
 from kithara_lite.planning.workload import MOST_BYTES_READ, with_accumulation, workload_from_data
 
 
@@ -53,7 +53,7 @@ def check_job(job: Job, submits: bool) -> dict[str, str]:
             check_hub_access(
                 job, name, revision, "adapter_config.json" if key == "adapter" else CONFIG, submits
             )
-    spec = spec_for_planning(config)[1] if has_published_sizes(model.name) and not model.revision else None
+    spec = spec_for_planning(config)[1] if listed_name(model.name) and not model.revision else None
     tokenizer, trained = None, {}
     is_doubtful = any(subject.startswith("access") for subject in unchecked)
     with checking("the model's files"):

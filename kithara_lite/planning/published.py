@@ -4,12 +4,12 @@ Only what bears on memory and work is here. Training always reads the model's ow
 """
 
 import os
+from typing import TYPE_CHECKING
 
 from kithara_lite.config.schema import Config, ModelConfig
-from kithara_lite.formats.adapter_choice import open_model
-from kithara_lite.formats.source import CONFIG
-from kithara_lite.models.families import spec_from_config
-from kithara_lite.models.spec import ModelSpec
+
+if TYPE_CHECKING:  # `launch` reads the table before it needs JAX
+    from kithara_lite.models.spec import ModelSpec
 
 _KEYS = (
     "model_type", "num_hidden_layers", "hidden_size", "intermediate_size", "num_attention_heads",
@@ -27,13 +27,16 @@ SIZES = {
 }
 
 
-def spec_for_planning(config: Config) -> tuple[Config, ModelSpec]:
+def spec_for_planning(config: Config) -> tuple[Config, "ModelSpec"]:
     """From the table for these hub models and their instruction-tuned twins, else from config.json.
 
     The config comes back with any adapter that the model's folder holds.
     """
+    from kithara_lite.formats.adapter_choice import open_model
+    from kithara_lite.models.families import spec_from_config
+
     model = config.model
-    if (name := _listed_name(model)) and model.revision is None:
+    if (name := listed_name(model.name)) and model.revision is None:
         return config, spec_from_config(dict(zip(_KEYS, SIZES[name], strict=True)))
     config, source = open_model(config)
     return config, source.spec
@@ -43,11 +46,13 @@ def is_out_of_reach(model: ModelConfig) -> bool:
     """One of these gated models, with no login and no copy here. Asking the hub would only take time."""
     import huggingface_hub as hub
 
-    if not _listed_name(model) or hub.get_token():
+    from kithara_lite.formats.source import CONFIG
+
+    if not listed_name(model.name) or hub.get_token():
         return False
     return not hub.try_to_load_from_cache(model.name.removeprefix("hf://"), CONFIG, revision=model.revision)
 
 
-def _listed_name(model: ModelConfig) -> str | None:
-    name = model.name.removeprefix("hf://").removesuffix("-it").removesuffix("-Instruct")
-    return name if name in SIZES and not os.path.isdir(model.name) else None
+def listed_name(model: str) -> str | None:
+    name = model.removeprefix("hf://").removesuffix("-it").removesuffix("-Instruct")
+    return name if name in SIZES and not os.path.isdir(model) else None

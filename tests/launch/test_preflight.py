@@ -115,7 +115,7 @@ def test_offline_the_folder_is_written_and_what_is_known_is_still_checked(hub, c
 
 
 def test_data_that_is_large_or_remote_is_named_and_not_read(monkeypatch, capsys):
-    monkeypatch.setattr(preflight, "_MOST_BYTES_READ", 100)
+    monkeypatch.setattr(preflight, "MOST_BYTES_READ", 100)
     Path("small.jsonl").write_text('{"text": "hello"}\n')
     Path("large.jsonl").write_text("not JSON\n" * 20)
     sources = ["data.train=[small.jsonl, large.jsonl, gs://bucket/more.jsonl]", "data.weights=[1, 2, 3]"]

@@ -20,6 +20,7 @@ from kithara_lite.planning.published import spec_for_planning
 from kithara_lite.planning.timing import least_seconds, step_time
 from kithara_lite.planning.workload import read_workload
 from kithara_lite.run import summary
+from tests.support.compiler import hasty_compiler  # noqa: F401
 from tests.support.tiny_models import tiny_model
 from tests.support.training import make_trainer, uneven_rows
 
@@ -107,6 +108,7 @@ def test_auto_is_the_default_and_any_key_turns_it_off(tmp_path):
 
 def test_a_run_moves_to_the_planned_layout_and_resumes_on_the_same_losses(tmp_path, monkeypatch, capsys):
     model, rows, tpu = tiny_model(tmp_path / "model"), uneven_rows(), parse_slice("v6e-4")
+    tpu = replace(tpu, chip=replace(tpu.chip, link_bandwidth=1e9))  # so that a tiny model's gathers count
     settings = {"lora.rank": 4, "train.per_device_batch_size": "auto", "train.batch_size": 8}
 
     def trainer(folder, steps):
