@@ -102,6 +102,8 @@ CASES = HEADLINE | {
     "qwen3-moe-expert": Case("Qwen/Qwen3-30B-A3B", "v5e:2x4", 2048, f"{ALL_LINEAR} mesh.expert=8"),
     "qwen3.5": Case("Qwen/Qwen3.5-27B", "v5e:2x4", 2048, ALL_LINEAR, pinned=False),
     "qwen3.5-moe": Case("Qwen/Qwen3.5-35B-A3B", "v5e:2x4", 2048, ALL_LINEAR, pinned=False),
+    "gemma4-e2b": Case("google/gemma-4-E2B-it", "v5e:1x1", 2048, ALL_LINEAR, pinned=False),
+    "gemma4-moe": Case("google/gemma-4-26B-A4B-it", "v5e:2x4", 2048, ALL_LINEAR, pinned=False),
     "gpt-oss": Case("openai/gpt-oss-20b", "v5e:2x2", 2048, ALL_LINEAR, pinned=False),
 }
 

@@ -28,6 +28,11 @@ TOKENS[:, 5], TOKENS[:, 9] = 270, 4  # rows that the adapters replace
 ROWS = [{"prompt": f"Count to {n}:", "completion": " " + " ".join("123456789"[:n])} for n in range(2, 10)]
 
 
+def families_but(*starts):
+    """These are slow to compile, and their own test files hold the same."""
+    return [family for family in TINY_CONFIGS if not family.startswith(starts)]
+
+
 def reference(folder):
     model, notes = transformers.AutoModelForCausalLM.from_pretrained(
         folder, dtype=torch.float32, attn_implementation="eager", output_loading_info=True
@@ -97,7 +102,7 @@ def test_logits_and_gradients_match_packed_and_on_a_mesh(family, tmp_path):
             np.testing.assert_allclose(ours[name].detach(), weight.grad, 0, 1e-4 * size, err_msg=name)
 
 
-@pytest.mark.parametrize("family", [one for one in TINY_CONFIGS if "3_5_moe" not in one])  # test_qwen3_5.py
+@pytest.mark.parametrize("family", families_but("qwen3_5_moe", "gemma4_unified"))
 def test_greedy_generation_gives_the_same_tokens(family, tmp_path):
     folder = tiny_model(tmp_path, family, tie_word_embeddings=False)  # tied, it would echo one token
     prompts = [TOKENS[0, 10:30].tolist(), TOKENS[1, 10:13].tolist()]
@@ -139,7 +144,7 @@ def test_rope_scalings_match_at_full_size(scaling):
     assert rope.amplitude == pytest.approx(theirs.attention_scaling)
 
 
-@pytest.mark.parametrize("family", [one for one in TINY_CONFIGS if "qwen3_5" not in one])  # test_qwen3_5.py
+@pytest.mark.parametrize("family", families_but("qwen3_5", "gemma4"))
 def test_peft_and_transformers_give_our_loss_after_training(family, tmp_path):
     base, rows = tiny_model(tmp_path / "base", family), tmp_path / "rows.jsonl"
     rows.write_text("".join(json.dumps(row) + "\n" for row in ROWS))
