@@ -41,8 +41,8 @@ def one_device():
 
 
 def test_grpo_raises_the_reward_and_shows_its_answers(model, tmp_path):
-    config = grpo_config(tmp_path, model, beta=0.01) | {"lora": {"rank": 4, "targets": ["down_proj"]}}
-    held_out = {"data.eval": config["data"]["train"], "train.steps": 30, "optimizer.learning_rate": 0.05}
+    config = grpo_config(tmp_path, model, beta=0.01) | {"lora": {"rank": 4}}
+    held_out = {"data.eval": config["data"]["train"], "train.steps": 30, "optimizer.learning_rate": 0.02}
     result = Trainer.from_config(config, held_out | {"grpo.reward_timeout": None}).train()
 
     rewards, (before, after) = curve(result, "reward"), curve(result, "eval_reward")
