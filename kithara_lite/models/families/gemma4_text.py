@@ -39,12 +39,9 @@ def model(
         settings.refuse("use_bidirectional_attention", "the decoder is causal")
     norm, mlp, windows = common.norm(settings), common.mlp(settings, "hidden_activation"), _windows(settings)
     wide = replace(mlp, size=2 * mlp.size) if settings.flag("use_double_wide_mlp") else mlp
-    gate = (
-        [Branch("", PerLayerGate(per_layer.size, mlp.activation), None, "post_per_layer_input_norm")]
-        if per_layer
-        else []
-    )
-    layers = []
+    layers, gate = [], []
+    if per_layer:
+        gate = [Branch("", PerLayerGate(per_layer.size, mlp.activation), None, "post_per_layer_input_norm")]
     for attention in _attentions(settings, norm):
         first = Branch("self_attn", attention, "input_layernorm", "post_attention_layernorm")
         second = _feed_forward(wide if attention.projects == "q" else mlp, experts, norm)
