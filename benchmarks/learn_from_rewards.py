@@ -1,11 +1,13 @@
 """GRPO on SmolLM2-135M-Instruct, here and in TRL, each in a process of its own and scored in transformers.
 
-    python benchmarks/learn_from_rewards.py --seeds 0 1 2     # the held-out reward, before and after
-    python benchmarks/learn_from_rewards.py --seeds 0 --trl   # and the time beside TRL's GRPOTrainer
+    python benchmarks/learn_from_rewards.py rooms --seeds 0 1 2    # the held-out reward, before and after
+    python benchmarks/learn_from_rewards.py sums --seeds 0 --trl   # and the time beside TRL's GRPOTrainer
 
-The job is configs/grpo.yaml, on 160 of the bundled sums, with the other 40 held out. Both sides use LoRA, no
-gradient checkpointing, and the same precision. Times include imports, loading and compiling from a cold
-cache. Run nothing else meanwhile.
+rooms  Name the room of a bundled request, in one token. The cheapest task to learn.
+sums   Answer a bundled sum with its number alone, in up to 12 tokens, as configs/grpo.yaml does.
+
+Both sides have LoRA and the same precision, and TRL has no gradient checkpointing. Times include imports,
+loading, and compiling from a cold cache. Run nothing else meanwhile.
 """
 
 import argparse
@@ -16,22 +18,28 @@ import tempfile
 import time
 from pathlib import Path
 from statistics import fmean
+from typing import NamedTuple
 
 from beside_trl import measure, write_rows
 
-from kithara_lite.config.loading import load_config
-from kithara_lite.locations import recipes_folder
+DATA = Path(__file__).parents[1] / "configs/data"
+RANK, ALPHA, GENERATIONS, TRAINED_ROWS = 16, 32, 8, 160
 
-RECIPE = load_config("grpo.yaml")
-SUMS = map(json.loads, (recipes_folder() / "data/sums.jsonl").read_text().splitlines())
-ROWS = [
-    {
-        "prompt": [{"role": "system", "content": row["system"]}, {"role": "user", "content": row["prompt"]}],
-        "answer": row["answer"],
-    }
-    for row in SUMS
-]
-TRAIN, HELD_OUT = ROWS[:160], ROWS[160:]
+
+class Task(NamedTuple):
+    rows: list  # those past TRAINED_ROWS are held out
+    rewards: list
+    prompts: int
+    new_tokens: int
+    rate: float
+
+
+def bundled(*names):
+    return [json.loads(line) for name in names for line in (DATA / name).read_text().splitlines()]
+
+
+def right_room(completions, answer, **_):
+    return [float(text.strip() == room) for text, room in zip(completions, answer, strict=True)]
 
 
 def right_number(completions, answer, **_):
@@ -43,12 +51,28 @@ def number_alone(completions, **_):
     return [float(bool(re.fullmatch(r"\d+\.?", one[0]["content"].strip()))) for one in completions]
 
 
+ROOMS = [
+    {"prompt": f"Request: {row['prompt']}\nThe room is the", "answer": row["completion"].split()[1]}
+    for row in bundled("quickstart_train.jsonl", "quickstart_eval.jsonl")
+]
+SUMS = [
+    {
+        "prompt": [{"role": "system", "content": row["system"]}, {"role": "user", "content": row["prompt"]}],
+        "answer": row["answer"],
+    }
+    for row in bundled("sums.jsonl")
+]
+TASKS = {
+    "rooms": Task(ROOMS, [right_room], prompts=8, new_tokens=1, rate=3e-4),
+    "sums": Task(SUMS, [right_number, number_alone], prompts=4, new_tokens=12, rate=3e-4),
+}
+
+
 def timed(start, history):
     """`history` has each update's reward, and the time at its end."""
     rewards, ends = zip(*history, strict=True)
     return {
         "seconds": time.perf_counter() - start,
-        "cpu_seconds": time.process_time(),
         "seconds_an_update": (ends[-1] - ends[0]) / (len(ends) - 1),
         "first_reward": rewards[0],
         "last_reward": rewards[-1],
@@ -56,25 +80,28 @@ def timed(start, history):
 
 
 def ours(folder, adapter, seed, args):
-    start = time.perf_counter()
+    start, task = time.perf_counter(), TASKS[args.task]
     from kithara_lite import Trainer
 
-    overrides = {
+    sizes = {"prompts": task.prompts, "generations": GENERATIONS, "max_new_tokens": task.new_tokens}
+    config = {
         "model": {"name": args.model, "precision": args.precision},
-        "data": {"train": write_rows(f"{folder}/train.jsonl", TRAIN), "eval": None},
-        "train": {"steps": args.steps, "seed": seed},
-        "grpo.rewards": [right_number, number_alone],
+        "lora": {"rank": RANK, "alpha": ALPHA},
+        "data": {"train": write_rows(f"{folder}/train.jsonl", task.rows[:TRAINED_ROWS])},
+        "train": {"objective": "grpo", "steps": args.steps, "seed": seed},
+        "grpo": {"rewards": task.rewards} | sizes,
+        "optimizer": {"learning_rate": task.rate, "schedule": "constant", "warmup_steps": 0},
         "output_dir": f"{folder}/run",
         "cache_dir": args.cache_dir or f"{folder}/cache",
     }
-    result = Trainer.from_config(RECIPE, overrides).train()
+    result = Trainer.from_config(config).train()
     shutil.move(result.export_dir, adapter)
     figures = timed(start, [(record["reward"], record["seconds"]) for record in result.history])
     return figures | {"share_generating": result.data_wait_fraction}
 
 
 def theirs(folder, adapter, seed, args):
-    start, history = time.perf_counter(), []
+    start, task, history = time.perf_counter(), TASKS[args.task], []
     import datasets
     import peft
     import transformers
@@ -85,19 +112,17 @@ def theirs(folder, adapter, seed, args):
             if "reward" in logs:
                 history.append((logs["reward"], time.perf_counter()))
 
-    grpo, lora = RECIPE.grpo, RECIPE.lora
     settings = trl.GRPOConfig(
         output_dir=folder,
         max_steps=args.steps,
-        per_device_train_batch_size=grpo.prompts * grpo.generations,
-        num_generations=grpo.generations,
-        max_completion_length=grpo.max_new_tokens,
-        learning_rate=RECIPE.optimizer.learning_rate,
-        lr_scheduler_type=RECIPE.optimizer.schedule,
+        per_device_train_batch_size=task.prompts * GENERATIONS,
+        num_generations=GENERATIONS,
+        max_completion_length=task.new_tokens,
+        learning_rate=task.rate,
+        lr_scheduler_type="constant",
         seed=seed,
         use_cpu=True,
         bf16=args.precision != "float32",
-        model_init_kwargs={"dtype": args.precision.removeprefix("mixed_")},
         gradient_checkpointing=False,
         logging_steps=1,
         save_strategy="no",
@@ -105,11 +130,15 @@ def theirs(folder, adapter, seed, args):
         disable_tqdm=True,
     )
     trainer = trl.GRPOTrainer(
-        args.model,
-        [right_number, number_alone],
+        transformers.AutoModelForCausalLM.from_pretrained(
+            args.model, dtype=args.precision.removeprefix("mixed_")
+        ),
+        task.rewards,
         settings,
-        datasets.Dataset.from_list(TRAIN),
-        peft_config=peft.LoraConfig(r=lora.rank, lora_alpha=lora.alpha, target_modules="all-linear"),
+        datasets.Dataset.from_list(task.rows[:TRAINED_ROWS]),
+        peft_config=peft.LoraConfig(
+            r=RANK, lora_alpha=ALPHA, target_modules="all-linear", task_type="CAUSAL_LM"
+        ),
         callbacks=[Clock()],
     )
     trainer.train()
@@ -133,23 +162,24 @@ def greedy_texts(name, adapter, prompts, new_tokens):
     return tokenizer.batch_decode(ids[:, inputs.input_ids.shape[1] :], skip_special_tokens=True)
 
 
-def score(name, adapter):
-    prompts, expected = ([row[key] for row in HELD_OUT] for key in ("prompt", "answer"))
-    answers = [
-        [{"content": text}] for text in greedy_texts(name, adapter, prompts, RECIPE.grpo.max_new_tokens)
-    ]
-    parts = {one.__name__: fmean(one(answers, answer=expected)) for one in (right_number, number_alone)}
+def score(name, adapter, task):
+    seen = [row["prompt"] for row in task.rows[:TRAINED_ROWS]]
+    rows = [row for row in task.rows if row["prompt"] not in seen]
+    texts = greedy_texts(name, adapter, [row["prompt"] for row in rows], task.new_tokens)
+    answers = texts if isinstance(seen[0], str) else [[{"content": text}] for text in texts]
+    reward = sum(fmean(one(answers, answer=[row["answer"] for row in rows])) for one in task.rewards)
     print(
-        json.dumps({"held out": adapter.name if adapter else "before", "reward": sum(parts.values())} | parts)
+        json.dumps({"held out": adapter.name if adapter else "before", "rows": len(rows), "reward": reward})
     )
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("task", choices=TASKS)
     parser.add_argument("--seeds", type=int, nargs="*", default=[0, 1, 2])
     parser.add_argument("--trl", action="store_true")
-    parser.add_argument("--steps", type=int, default=RECIPE.train.steps)
-    parser.add_argument("--model", default=RECIPE.model.name)
+    parser.add_argument("--steps", type=int, default=8)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--precision", choices=["float32", "mixed_bfloat16"], default="float32")
     parser.add_argument("--cache-dir", help="keep compiled programs here, so that times leave compiling out")
     parser.add_argument("--folder", type=Path, help="keep the adapters here. All that it has are scored")
@@ -163,7 +193,7 @@ def main():
             for key in ("seconds", "seconds_an_update") if args.trl else ():
                 print(f"{key} over TRL's: {times[0][key] / times[1][key]:.2f}")
         for adapter in [None, *sorted(folder.iterdir())]:
-            score(args.model, adapter)
+            score(args.model, adapter, TASKS[args.task])
 
 
 if __name__ == "__main__":

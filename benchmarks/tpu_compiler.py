@@ -30,6 +30,8 @@ LLAMA_8B, LLAMA_70B, LLAMA_405B = (f"meta-llama/Llama-3.1-{size}" for size in ("
 LLAMA_1B, FIRST_GEMMA = "meta-llama/Llama-3.2-1B", "google/gemma-2b"
 LORA, ALL_LINEAR, AUTO = "lora.targets=[q_proj,v_proj]", "lora.rank=16", "model.remat=auto"
 EIGHT_ROWS = "train.batch_size=8"
+GRPO = f"{ALL_LINEAR} train.objective=grpo grpo.rewards=[number_match] grpo.max_new_tokens=1024"
+DISTILL = f"{EIGHT_ROWS} train.objective=distill distill.teacher={GEMMA_27B}"
 # So that a case keeps its meaning whatever `auto` would choose.
 PINNED = "mesh.fsdp=-1 model.remat=full train.per_device_batch_size=1 train.steps_per_dispatch=1"
 
@@ -97,6 +99,9 @@ CASES = HEADLINE | {
     "v4-dpo": Case(FIRST_GEMMA, "v4:2x2x1", 1024, f"{ALL_LINEAR} train.objective=dpo"),
     "pod": Case(LLAMA_8B, "v5e:8x8", 2048),
     "v5p-rows": Case(LLAMA_1B, "v5p:2x2x1", 1024, f"{LORA} lora.train_tokens=[a,b]"),
+    "gemma-grpo": Case("google/gemma-3-1b-it", "v5e:1x1", 1280, GRPO, pinned=False),
+    "qwen3-grpo": Case("Qwen/Qwen3-8B", "v5e:2x4", 1280, GRPO, pinned=False),
+    "gemma-distill": Case(GEMMA_2B, "v6e:2x4", 2048, DISTILL, pinned=False),
     "qwen3-moe": Case("Qwen/Qwen3-30B-A3B", "v5e:2x4", 2048, ALL_LINEAR, pinned=False),
     "qwen3-moe-fsdp": Case("Qwen/Qwen3-30B-A3B", "v5e:2x4", 2048, ALL_LINEAR),
     "qwen3-moe-expert": Case("Qwen/Qwen3-30B-A3B", "v5e:2x4", 2048, f"{ALL_LINEAR} mesh.expert=8"),

@@ -14,12 +14,14 @@ if TYPE_CHECKING:  # `launch` reads the table before it needs JAX
 _KEYS = (
     "model_type", "num_hidden_layers", "hidden_size", "intermediate_size", "num_attention_heads",
     "num_key_value_heads", "head_dim", "vocab_size", "max_position_embeddings", "tie_word_embeddings",
+    "sliding_window",  # where it isn't the family's default
 )  # fmt: skip
 SIZES = {
     "google/gemma-2b": ("gemma", 18, 2048, 16384, 8, 1, 256, 256000, 8192, True),
     "google/gemma-2-2b": ("gemma2", 26, 2304, 9216, 8, 4, 256, 256000, 8192, True),
     "google/gemma-2-9b": ("gemma2", 42, 3584, 14336, 16, 8, 256, 256000, 8192, True),
     "google/gemma-2-27b": ("gemma2", 46, 4608, 36864, 32, 16, 128, 256000, 8192, True),
+    "google/gemma-3-1b": ("gemma3_text", 26, 1152, 6912, 4, 1, 256, 262144, 32768, True, 512),
     "meta-llama/Llama-3.2-1B": ("llama", 16, 2048, 8192, 32, 8, 64, 128256, 131072, True),
     "meta-llama/Llama-3.1-8B": ("llama", 32, 4096, 14336, 32, 8, 128, 128256, 131072, False),
     "meta-llama/Llama-3.1-70B": ("llama", 80, 8192, 28672, 64, 8, 128, 128256, 131072, False),
@@ -37,7 +39,7 @@ def spec_for_planning(config: Config) -> tuple[Config, "ModelSpec"]:
 
     model = config.model
     if (name := listed_name(model.name)) and model.revision is None:
-        return config, spec_from_config(dict(zip(_KEYS, SIZES[name], strict=True)))
+        return config, spec_from_config(dict(zip(_KEYS, SIZES[name], strict=False)))
     config, source = open_model(config)
     return config, source.spec
 

@@ -11,10 +11,14 @@ import optax
 import pytest
 
 from kithara_lite import Checkpointer, Dataloader, Model, PromptDataset, SFTDataset, Trainer, UserError
+from kithara_lite.api.planned import planned_step
 from kithara_lite.cli.main import main
 from kithara_lite.config.loading import load_config
 from kithara_lite.data.rounds import Answering, RoundLoader
 from kithara_lite.objectives.rewards import advantages
+from kithara_lite.planning.job import Job
+from kithara_lite.planning.published import spec_for_planning
+from kithara_lite.planning.workload import read_workload
 from tests.support.compiler import hasty_compiler  # noqa: F401
 from tests.support.data import make_tokenizer
 from tests.support.rewards import (
@@ -186,3 +190,20 @@ def test_the_plan_counts_the_cache_and_the_teacher(tmp_path, capsys):
     )  # answers, tokens, layers, keys and values, heads, size, bytes
     assert cache < rewarded["estimated_bytes"]["generation"] < cache + 2.7e9 * 2
     assert rewarded["batch_size"] == 64 and rewarded["step_parts"]["generating"] > 0
+
+
+@pytest.mark.parametrize("has_data", [False, True])
+def test_the_step_for_the_compiler_has_the_plans_rows_and_the_teacher(has_data, model, tmp_path):
+    settings = grpo_config(tmp_path, model) | {"grpo": {}}
+    overrides = {
+        "train": {"objective": "distill", "batch_size": 12},
+        "distill": {"teacher": "google/gemma-3-1b-it", "on_policy": True, "max_new_tokens": 10},
+    }
+    config, spec = spec_for_planning(
+        load_config(settings, overrides | ({} if has_data else {"data.train": None}))
+    )
+    workload = read_workload(config, Job.from_config(config, spec, None), reads_all=False)
+    step = planned_step(config, workload, jax.devices()[:2])
+    assert (step.shape.rows, step.shape.row_length) == (workload.job.rows, 48) == (6 if has_data else 12, 48)
+    teacher = step.objective.frozen_models["teacher"]._abstract_weights()
+    assert sum(weight.size for weight in teacher.values()) == 999_885_952
