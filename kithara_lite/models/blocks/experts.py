@@ -127,9 +127,9 @@ class Experts(Block):
         return project("down_proj", gated.astype(x.dtype), shares)
 
     def _gated(self, both: Array) -> Array:
-        halves = (
-            jnp.unstack(both.reshape(-1, self.size, 2), axis=2) if self.interleaved else jnp.split(both, 2, 1)
-        )
+        # Slices, since a TPU may pad a last axis of 2 to its 128 lanes.
+        alternate = (jax.lax.slice_in_dim(both, first, None, stride=2, axis=1) for first in (0, 1))
+        halves = alternate if self.interleaved else jnp.split(both, 2, 1)
         gate, up = (half.astype(jnp.float32) for half in halves)
         if self.clamp is None:
             return ACTIVATIONS[self.activation](gate) * up
