@@ -80,10 +80,9 @@ def _prompts(args: argparse.Namespace, row: dict[str, str], codec: "TextCodec") 
     from kithara_lite.data.records import Notes
 
     if args.input is None:
-        for number, ids in enumerate(codec.encode(args.prompt or row, args.chat), 1):
-            yield Prompt(
-                ids, "", None, row or {"prompt": args.prompt[number - 1]}, f"number {number}", False, 0
-            )
+        rows = [{"prompt": text} for text in args.prompt] if args.prompt else [row]
+        for number, ids in enumerate(codec.encode(args.prompt or row, args.chat)):
+            yield Prompt(ids, "", None, rows[number], f"number {number + 1}", False, 0)
         return
     notes = Notes()
 
@@ -124,9 +123,8 @@ def _write(
     with ExitStack() as held:
 
         def open_file() -> int:
-            files.append(
-                held.enter_context(closing(AnswerFile(args.output, cache_folder(args.config.cache_dir))))
-            )
+            file = AnswerFile(args.output, cache_folder(args.config.cache_dir))
+            files.append(held.enter_context(closing(file)))
             return files[0].count_done(questions.asked())
 
         held.enter_context(output_optional())
@@ -140,10 +138,8 @@ def _write(
             cut += line["finish_reason"] == "length"
             for file in files:
                 file.add(line)
-    say(
-        f"Wrote {total - done:,} answers to {args.output}."
-        + f" {cut:,} ended at the length limit." * bool(cut)
-    )
+    if done < total:
+        say(f"Wrote {total - done:,} answers to {args.output}. {cut:,} ended at the length limit.")
     return {"output": args.output, "answers": total, "new_answers": total - done}
 
 

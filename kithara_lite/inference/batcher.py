@@ -133,7 +133,7 @@ class Batcher:
         if self._can_halve():
             kept = sorted(range(len(self._rows)), key=lambda row: self._rows[row] is None)
             kept = kept[: len(kept) // 2]
-            self._state = programs.only_rows(*self._program, self._state, np.int32(kept))
+            self._state = programs.only_rows(*self._program, self._state, np.array(kept, np.int32))
             self._rows = [self._rows[row] for row in kept]
         live = {row: text for row, text in enumerate(self._rows) if text}
         rows: Any = np.zeros((len(programs.Rows._fields), len(self._rows)), np.int32)

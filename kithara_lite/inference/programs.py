@@ -86,7 +86,8 @@ def decode(
 
     nothing = (jnp.zeros((MOST_STEPS, len(keys)), dtype) for dtype in (jnp.int32, jnp.float32))
     with matmul_precision(decoder.precision, decoder.mesh):
-        done, state, *new, counts = lax.while_loop(goes_on, add_token, (0, state, *nothing, rows.wanted))
+        start: tuple = (0, state, *nothing, rows.wanted)
+        done, state, *new, counts = lax.while_loop(goes_on, add_token, start)
     results = lax.with_sharding_constraint((*new, jnp.minimum(counts, done)), replicated(decoder.mesh))
     return _placed(decoder, paging, state), results
 

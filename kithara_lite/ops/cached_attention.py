@@ -14,7 +14,7 @@ CPU_ROWS = 16
 _einsum = partial(jnp.einsum, preferred_element_type=jnp.float32)
 
 
-def page_of_prompt(x: Array, end: Array, length: Array, page: Array, slots: int, reach: Array) -> Array:
+def page_of_prompt(x: Array, end: Array, length: Array, page: Array, *, slots: int, reach: Array) -> Array:
     """A packed row [kv_heads, seq, size] -> a page [kv_heads, slots, size] of the prompt ending at `end`."""
     age = (length - 1 - page * slots - jnp.arange(slots)) % reach
     return x[:, end - jnp.minimum(age, length - 1)]

@@ -42,7 +42,7 @@ class KvCache(Block):
                     new,
                     PartitionSpec(ROWS, heads),
                     count=lambda length: -(-jnp.minimum(length, state.reach) // page),
-                    make=lambda row, _, *where: page_of_prompt(row, *where, page, state.reach),
+                    make=lambda row, _, *where: page_of_prompt(row, *where, slots=page, reach=state.reach),
                 )
 
     def attend(self, q: Array, context: Context, cap: float | None, sinks: Array | None = None) -> Array:
