@@ -99,18 +99,18 @@ def chunked_delta_rule(trial: Trial, length: int, size: int) -> Comparison:
     keys, values, gates = (length, 2, size), (length, 2, 2, size), (length, 2, 2)
     q, k, v, d_out, step, beta = _normal(keys, keys, values, values, gates, gates)
     rates = np.array([[0.001, 0.02], [0.3, 5]], np.float32)
-    inputs = DeltaInputs(q, np.abs(k), v, -rates * np.exp(step), 1 / (1 + np.exp(-beta)))
+    inputs = (q, np.abs(k), v, -rates * np.exp(step), 1 / (1 + np.exp(-beta)))
     starts = np.isin(np.arange(length), [0, length // 7, length // 7 + 1])
     ends = np.array([length // 7 - 1, length - 1])
 
     def fused(tokens: DeltaInputs, d_out: Array) -> tuple[Array, ...]:
         def rule(tokens: DeltaInputs) -> tuple[Array, Any]:
-            return delta_rule(tokens.afresh_at(starts[None]), _one_device(), ends[None])
+            return delta_rule(tokens.afresh_at(jnp.asarray(starts[None])), _one_device(), ends[None])
 
         out, backward, memories = jax.vjp(rule, tokens, has_aux=True)
         return memories, out, *backward(d_out)[0]
 
-    narrow = DeltaInputs(*(x[None].astype(_dtype() if n < 3 else x.dtype) for n, x in enumerate(inputs)))
+    narrow = DeltaInputs(*(jnp.asarray(x[None], _dtype() if n < 3 else None) for n, x in enumerate(inputs)))
     found = trial.run(fused, narrow, d_out[None].astype(_dtype()))
     memories, *expected = reference.delta_rule(*inputs, d_out, starts)
     names = ("the memories", "the output", *(f"d_{name}" for name in DeltaInputs._fields))
