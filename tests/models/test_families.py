@@ -100,8 +100,8 @@ def test_the_text_model_of_a_gemma3_with_vision_is_read():
 
 
 def test_an_unknown_architecture_is_named_with_the_known_ones():
-    with pytest.raises(UnknownFamily, match=r"mixtral.*MixtralForCausalLM.*llama, mistral"):
-        spec_from_config({"model_type": "mixtral", "architectures": ["MixtralForCausalLM"]})
+    with pytest.raises(UnknownFamily, match=r"jamba.*JambaForCausalLM.*llama, mistral"):
+        spec_from_config({"model_type": "jamba", "architectures": ["JambaForCausalLM"]})
 
 
 @pytest.mark.parametrize(
