@@ -196,6 +196,8 @@ def test_an_adapter_that_peft_wrote_loads(family, options, tmp_path):
         if weight.requires_grad:
             torch.nn.init.normal_(weight, std=0.1)
     theirs.save_pretrained(tmp_path / "adapter")
+    if "target_parameters" in options:  # in float32, PEFT's own logits are 7e-5 off here
+        theirs.double().get_base_model().set_experts_implementation("eager")
     ours = our_logits(base, adapter=str(tmp_path / "adapter"))
     np.testing.assert_allclose(ours, their_logits(theirs), rtol=0, atol=1e-4)
 
