@@ -143,10 +143,11 @@ class Progress(Callback):
 
 
 def _extras(record: Record) -> list[str]:
+    """A terminal's bar is cut at its edge, so a reward comes first."""
     return [
         f"{name.replace('_', ' ')} "
         + (format_score(record, f"eval_{name}") if f"eval_{name}{STDERR}" in record else f"{value:.3f}")
-        for name, value in extra_metrics(record).items()
+        for name, value in sorted(extra_metrics(record).items(), key=lambda one: one[0] != "reward")
     ]
 
 

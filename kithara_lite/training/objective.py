@@ -14,6 +14,7 @@ from kithara_lite.data.shapes import Task
 from kithara_lite.errors import UserError
 from kithara_lite.models.network import Batch, Network, Predictions, Weights
 from kithara_lite.training.feed import BatchSource
+from kithara_lite.training.frozen import StartingModel
 from kithara_lite.training.rows import Rows
 from kithara_lite.training.trainable import Trainable
 
@@ -43,8 +44,10 @@ class Forward:
         return network.predict(self.frozen["own"], batch)
 
     def frozen_model(self, name: str, batch: Batch) -> Predictions:
-        weights = self.frozen["own"] | self.frozen["others"][name]  # it may share the model's frozen ones
-        return self.frozen_models[name]._network.predict(weights, batch)
+        other, weights = self.frozen_models[name], self.frozen["others"][name]
+        if isinstance(other, StartingModel):
+            return self.network.predict(self.frozen["own"] | weights, batch)
+        return other._network.predict(weights, batch)
 
 
 class Objective(ABC):

@@ -102,9 +102,10 @@ def test_a_student_nears_a_quantized_teacher_on_its_own_answers(model, tmp_path)
     teacher = tiny_model(
         tmp_path / "teacher", "qwen3", 1, num_hidden_layers=1, vocab_size=264, hidden_size=64
     )
-    config = grpo_config(tmp_path, model) | {"grpo": {}}
+    config = grpo_config(tmp_path, model) | {"grpo": {}, "lora": {"rank": 4}}
     overrides = {
         "train": {"objective": "distill", "steps": 20, "batch_size": 12},
+        "optimizer.learning_rate": 0.01,
         "distill": {"teacher": teacher, "quantize": "int8", "on_policy": True, "max_new_tokens": 10},
         "data.eval": config["data"]["train"],
     }
