@@ -77,7 +77,8 @@ class TaskMetrics:
         return lines
 
     def _score(self, answers: Sequence[Answer], step: int, last_step: int) -> tuple[Record, Record]:
-        scores, figures = score(self._scorers, answers, step=step, last_step=last_step), {}
+        scores = score(self._scorers, answers, step=step, last_step=last_step)
+        figures: Record = {}
         for scorer in self._scorers:
             figure, error = summarise(scorer, answers, scores.values[scorer.name])
             figures |= {scorer.name: figure, scorer.name + STDERR: error}

@@ -81,12 +81,12 @@ def differences(runs: Sequence[StoredRun]) -> list[str]:
 
 
 def caution(runs: Sequence[StoredRun]) -> str:
-    keys = (*_CHOOSING_HELD_OUT, "train.objective")
+    keys = [*_CHOOSING_HELD_OUT, "train.objective"]
     if any(isinstance(run.settings.get("data.eval"), float) for run in runs):
-        keys += ("data.train", "train.seed")
+        keys += ["data.train", "train.seed"]
     differing = [key for key in differences(runs) if key in keys]
     return (
-        f"The held-out figures may not measure the same thing, as {', '.join(differing)} differ(s)."
+        f"The held-out figures may not measure the same thing, as these differ: {', '.join(differing)}."
         if differing
         else ""
     )

@@ -25,7 +25,8 @@ pre, .sample { padding: .7rem 1rem; margin: .7rem 0 }
 .grid { border-collapse: collapse; min-width: min(100%, 44rem) }
 .grid th { position: sticky; top: 0; background: Canvas; opacity: 1; color: GrayText }
 .grid th, .grid td { padding: .35rem 1rem .35rem .5rem; border-bottom: 1px solid #8884; min-width: 5rem }
-.answers { table-layout: fixed; width: 100%; min-width: 44rem } .answers th:last-child { width: 6rem }
+.answers { table-layout: fixed; width: 100%; min-width: 44rem }
+.answers th:first-child { width: 25% } .answers th:last-child { width: 5rem }
 .wrong { background: #dc262614 } .wrong td:last-child { color: #e5484d }
 .right td:last-child { color: #30a46c }
 </style>

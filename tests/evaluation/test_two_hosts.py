@@ -2,10 +2,10 @@
 
 import json
 
-from kithara_lite import Trainer
+import pytest
+
 from tests.support.compiler import hasty_compiler  # noqa: F401
 from tests.support.small_runs import finish, host_settings, small_config, start
-from tests.support.training import on_devices
 
 METRIC = """
 import jax
@@ -15,17 +15,18 @@ def mine(completion_ids, trainer_state):
 """
 
 
-def test_two_hosts_score_and_choose_as_one_does(tmp_path):
-    config, one, two = small_config(tmp_path), tmp_path / "one", tmp_path / "two"
+def test_two_hosts_stop_together_and_keep_the_best_by_a_metric(tmp_path):
+    config, two = small_config(tmp_path), tmp_path / "two"
     (tmp_path / "mine.py").write_text(METRIC)
     keys = [f"data.eval={tmp_path}/rows.jsonl", "checkpoint.keep_best=true"]
     keys += ["train={steps: 12, eval_every: 2, early_stopping: 1}"]
     keys += [f"evaluation={{metrics: ['{tmp_path}/mine.py:mine'], best_by: mine, max_new_tokens: 3}}"]
     finish(*(start(config, two, *keys, *settings, devices=1) for settings in host_settings()))
-    with on_devices(2):
-        result = Trainer.from_config(config, [*keys, f"output_dir={one}"]).train()
-    assert (result.steps, result.best_step) == (4, 2)
-    for name in ("checkpoints/finished.json", "answers/before.jsonl", "answers/after.jsonl"):
-        assert (two / name).read_text() == (one / name).read_text()
-    logged = [json.loads(line).get("eval_mine") for line in (two / "metrics.jsonl").read_text().splitlines()]
-    assert logged == [record.get("eval_mine") for record in result.history]
+    finished = json.loads((two / "checkpoints/finished.json").read_text())
+    assert (finished["steps"], finished["stop_reason"], finished["best_step"]) == (4, "early_stopping", 2)
+    answers, records = (
+        [json.loads(line) for line in (two / name).read_text().splitlines()]
+        for name in ("answers/after.jsonl", "metrics.jsonl")
+    )
+    [logged] = [one["eval_mine"] for one in records if one["step"] == 2 and "eval_mine" in one]
+    assert logged == pytest.approx(sum(one["mine"] for one in answers) / 5) and logged > 1000

@@ -107,7 +107,7 @@ def test_compare(tmp_path, capsys, monkeypatch):
         {"lora.rank": None, "data.prompt": MARKUP + "\x1b"},
     ]
     assert re.search(r"eval_accuracy +0.900 ± 0.100 +0.700 ± 0.100", said) and "\x1b" not in said
-    assert "may not measure the same thing, as data.prompt" in said
+    assert "may not measure the same thing, as these differ: data.prompt" in said
     page = (tmp_path / "compare.html").read_text()
     assert "<script" not in page and "<b>" not in page
     assert page.split("<svg")[1].count("<polyline") == 2
