@@ -85,9 +85,9 @@ class RewardedRollouts(Rollouts):
         settings, prompt = self._settings, group[0].prompt
         about = (prompt.expected, prompt.row, prompt.place)
         answers = [Answer(prompt.prompt, one.text, one.token_ids, *about) for one in group]
-        limits = {"timeout": settings.reward_timeout, "step": step, "last_step": self._rows.last_step}
-        scores = score(self._scorers, answers, noun="reward", **limits)
-        weights, notes = settings.reward_weights or [1.0] * len(self._scorers), []
+        timeout, last = settings.reward_timeout, self._rows.last_step
+        scores = score(self._scorers, answers, noun="reward", timeout=timeout, step=step, last_step=last)
+        weights, notes = settings.reward_weights or [1.0] * len(self._scorers), list[Record]()
         for number in range(len(group)):
             parts = {name: values[number] for name, values in scores.values.items()}
             terms = [a * b for a, b in zip(parts.values(), weights, strict=True) if a is not None]

@@ -93,7 +93,7 @@ class Job:
         if lora and not lora.token_ids:  # with no tokenizer, only their number is known
             lora = replace(lora, token_ids=tuple(range(len({*model.new_tokens, *named}))))
         objective = objective.for_run(cast(Any, _AtStart(config, lora)), {})
-        held = objective.frozen_models.values()
+        held: list[Any] = list(objective.frozen_models.values())
         job = cls(
             spec=spec,
             lora=lora,
@@ -150,7 +150,8 @@ class Job:
         """`reference_passes`, with another decoder's counted by its size."""
         if not self.others:
             return self.reference_passes
-        own, *others = (sum(x.size for x in one.spec.weights().values()) for one in (self, *self.others))
+        jobs = [self, *self.other_jobs]
+        own, *others = (sum(info.size for info in job.spec.weights().values()) for job in jobs)
         return self.reference_passes + sum(size / own - 1 for size in others)
 
     @property

@@ -4,6 +4,7 @@ import json
 import os
 import tempfile
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from functools import partial
 from operator import itemgetter
 from pathlib import Path
@@ -31,8 +32,10 @@ class RolloutsFile(Callback):
     def on_start(self, run: RunInfo) -> None:
         """Answers past the checkpoint will be written again, and a crash may have cut the last line short."""
         with storage.explained(self._path):
-            if self._scratch and run.first_step and storage.retried(storage.resolve(self._path).exists):
-                storage.retried(storage.filesystem(self._path).get, os.fspath(self._path), str(self._local))
+            if self._scratch and run.first_step:
+                with suppress(FileNotFoundError):
+                    fetch = storage.filesystem(self._path).get_file
+                    storage.retried(fetch, os.fspath(self._path), str(self._local))
             self._local.touch()
             os.truncate(
                 self._local, sum(size for one, size in self._lines() if one["step"] <= run.first_step)

@@ -92,8 +92,10 @@ class RunOutputs:
 
     def before_saving(self) -> None:
         self.folder.check()
-        for log in filter(None, (self._metrics, self._rollouts)):
-            log.flush()  # it must not be behind the checkpoint
+        if self._metrics:
+            self._metrics.flush()  # the logs must not be behind the checkpoint
+        if self._rollouts:
+            self._rollouts.flush()
 
     def keep_answers(self, when: str, predictions: list[Record]) -> None:
         """`when` is before or after. With no predictions, those of an earlier start are removed."""

@@ -19,3 +19,9 @@ def test_the_files_of_metrics_and_rewards_travel_with_what_they_import(monkeypat
     reward, _, metric = load_scorers(config.grpo.rewards + config.evaluation.metrics, "")
     assert reward.function() == 7 and reward.function is metric.function
     assert not list(Path().rglob("private.py"))
+
+
+def test_a_teacher_in_a_local_folder_is_refused(capsys):
+    Path("teacher").mkdir()
+    assert launch("tpu-vm", "train.objective=distill", "distill.teacher=teacher", "--skip-checks") == 2
+    assert "distill.teacher is the local folder" in capsys.readouterr().err

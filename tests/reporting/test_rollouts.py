@@ -1,0 +1,51 @@
+import json
+
+import fsspec
+import pytest
+
+from kithara_lite.reporting.events import RunInfo
+from kithara_lite.reporting.rollouts import RolloutsFile
+from tests.support.memory_bucket import bucket_in_memory
+
+
+def answers(step):
+    return [
+        {
+            "step": step,
+            "prompt": "<b>Q",
+            "text": f"<i>{reward}",
+            "reward": reward,
+            "rewards": {"mine": reward},
+        }
+        for reward in (0.5, 2.0, None, -1.0)
+    ]
+
+
+def opened(path, first_step):
+    file = RolloutsFile(path)
+    file.on_start(RunInfo(first_step, 99, {}, []))
+    return file
+
+
+@pytest.mark.parametrize("in_bucket", [False, True])
+def test_a_resumed_run_keeps_the_answers_up_to_its_checkpoint(in_bucket, tmp_path, monkeypatch):
+    files = bucket_in_memory(monkeypatch) if in_bucket else fsspec.filesystem("file")
+    path = f"{'gs://bucket' if in_bucket else tmp_path}/rollouts.jsonl"
+    file = opened(path, 0)
+    file.add(answers(1) + answers(2))
+    file.close()
+    files.pipe_file(path, files.cat_file(path) + b'{"step": 3, "pro')
+    file = opened(path, 1)
+    file.add(answers(2)[:1])
+    file.close()
+    assert list(map(json.loads, files.cat_file(path).splitlines())) == answers(1) + answers(2)[:1]
+
+
+def test_the_best_and_the_worst_of_six_steps_are_shown_as_text(tmp_path):
+    file = opened(tmp_path / "rollouts.jsonl", 0)
+    for step in range(1, 12):
+        file.add(answers(step))
+    page = file.best_and_worst()
+    assert [step for step in range(13) if f"<h3>Step {step}</h3>" in page] == [1, 3, 5, 7, 9, 11]
+    assert page.count("&lt;i&gt;2.0") == page.count("&lt;i&gt;-1.0") == 6
+    assert "0.5" not in page and "<b>" not in page
