@@ -29,7 +29,7 @@ FREE_SHARE = 0.6  # of the free memory, for the cache; the rest is for prefill's
 MOST_ROWS = 256  # a replica's; by then the products are no longer waiting on the weights
 FEWEST_ROWS = 4
 PACKED_TOKENS, PACKED_PROMPTS = 1024, 32  # what a prefill's row aims at, and its most samples
-PAGE, CPU_PAGE = 256, 32
+PAGE, CPU_PAGE = 256, 64
 # A CPU pays for empty rows, so it halves them as the last answers end, if they are long enough to repay that.
 CPU_HALVES_TO, CPU_LONG_ANSWER = 32, 64
 

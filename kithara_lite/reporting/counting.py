@@ -15,7 +15,10 @@ LOG_SECONDS = 30
 def counted(items: Iterable[Item], label: str, total: int, done: int = 0) -> Iterator[Item]:
     has_bar, due = console.is_terminal and not console.quiet, time.monotonic() + LOG_SECONDS
     columns = (TextColumn(label, markup=False), BarColumn(), MofNCompleteColumn(), TimeRemainingColumn())
-    with Progress(*columns, console=console, disable=not has_bar, speed_estimate_period=300) as bar:
+    bar = Progress(
+        *columns, console=console, disable=not has_bar, refresh_per_second=2, speed_estimate_period=300
+    )
+    with bar:
         task = bar.add_task("", total=total, completed=done)
         for number, item in enumerate(items, done + 1):
             bar.advance(task)
