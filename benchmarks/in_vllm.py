@@ -7,6 +7,7 @@ The models are tiny and random, and so are their adapters. The text is longer th
 """
 
 import argparse
+import itertools
 import json
 import multiprocessing
 import os
@@ -16,7 +17,8 @@ from pathlib import Path
 
 import numpy as np
 
-TOLERANCE = 1e-4
+TOLERANCES = {"float32": 1e-4, "bfloat16": 0.1}
+WAYS = ("merged", "adapter")
 TEXT = "Count to 7: 1 2 3 4 5 6 7"
 SIZES = {
     "vocab_size": 320,
@@ -34,6 +36,8 @@ _EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
 _QWEN_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
 _DELTA_NET = {"full_attention_interval": 2, "linear_num_key_heads": 2, "linear_num_value_heads": 4}
 _PER_LAYER = {"hidden_size_per_layer_input": 32, "vocab_size_per_layer_input": 320}
+_YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}
+_YARN |= {"beta_fast": 32.0, "beta_slow": 1.0, "truncate": False}
 CHANGES = {
     "llama": {},
     "mistral": _WINDOW,
@@ -50,7 +54,7 @@ CHANGES = {
     "mixtral": _EXPERTS,
     "qwen3_moe": _QWEN_EXPERTS,
     "granitemoe": _EXPERTS | {"attention_multiplier": 0.2},
-    "gpt_oss": _EXPERTS | _ALTERNATING,
+    "gpt_oss": _EXPERTS | _ALTERNATING | {"rope_scaling": _YARN, "rope_theta": 150000.0},
     "qwen3_5_text": _DELTA_NET,
     "qwen3_5_moe_text": _DELTA_NET | _QWEN_EXPERTS | {"shared_expert_intermediate_size": 64},
     "gemma4_text": _ALTERNATING | _PER_LAYER | {"global_head_dim": 64},
@@ -59,66 +63,69 @@ CHANGES = {
 
 def write(folder: Path, family: str) -> None:
     import jax
+    from safetensors.numpy import load_file, save_file
 
     from kithara_lite import Model
+    from kithara_lite.formats.layout import Layout
     from kithara_lite.formats.random_model import write_random_model
-    from kithara_lite.models.families import portable_config
+    from kithara_lite.models.families import FAMILIES, portable_config
 
     config = portable_config({"model_type": family} | SIZES | CHANGES[family])
     base = write_random_model(folder / "base", config, jitter=0.2)
+    if family == "mixtral":  # vLLM knows only the published names, and an export has those that were read
+        layout = Layout(FAMILIES[family].renamed, FAMILIES[family].expert_names)
+        tensors = load_file(file := base / "model.safetensors")
+        shapes = {name: one.shape for name, one in tensors.items()}
+        parts = zip(layout.stored_shapes(shapes), layout.split(tensors.values(), shapes), strict=True)
+        save_file(dict(parts), file)
     lora = {"rank": 8, "alpha": 24, "rslora": family == "mistral"}
     model, random = Model.from_preset(base, lora=lora, precision="float32"), np.random.default_rng(0)
+    tokens = model.tokenizer.encode(TEXT)
+
+    def log_probs() -> list[float]:
+        logits = np.asarray(model.logits(np.array([tokens])), np.float64)[0, :-1]
+        return list(logits[np.arange(len(logits)), tokens[1:]] - np.logaddexp.reduce(logits, axis=-1))
+
+    ours = {"tokens": tokens, "base": log_probs()}
     model.trained = {
         name: jax.device_put(random.normal(0, 0.03, one.shape).astype(np.float32), one.sharding)
         for name, one in model.trained.items()
     }
     model.save_in_hf_format(folder / "merged", "float32")
     model.save_in_hf_format(folder / "adapter", "float32", only_save_adapters=True)
-    tokens = model.tokenizer.encode(TEXT)
-    logits = np.asarray(model.logits(np.array([tokens])), np.float64)[0, :-1]
-    log_probs = logits[np.arange(len(logits)), tokens[1:]] - np.logaddexp.reduce(logits, axis=-1)
-    (folder / "ours.json").write_text(json.dumps({"tokens": tokens, "log_probs": list(log_probs)}))
+    (folder / "ours.json").write_text(json.dumps(ours | {"tuned": log_probs()}))
 
 
-def differences(folder: Path, with_adapter: bool, dtype: str) -> dict[str, float]:
-    """How far vLLM's log-probabilities of TEXT are from ours."""
+def served(folder: Path, way: str, dtype: str) -> tuple[list[int], list[float]]:
+    """TEXT's tokens and their log-probabilities, by vLLM."""
     from vllm import LLM, SamplingParams
     from vllm.lora.request import LoRARequest
 
-    ours = json.loads((folder / "ours.json").read_text())
-    model = str(folder / ("base" if with_adapter else "merged"))
-    has_experts = "num_experts_per_tok" in CHANGES[folder.name]
-    lora = {"enable_lora": True, "enable_mixed_moe_lora_format": has_experts} if with_adapter else {}
-    llm = LLM(model, dtype=dtype, enforce_eager=True, max_model_len=128, **lora)
-
-    def difference(adapter: LoRARequest | None) -> float:
-        (output,) = llm.generate(TEXT, SamplingParams(max_tokens=1, prompt_logprobs=0), lora_request=adapter)
-        if (tokens := output.prompt_token_ids) != ours["tokens"]:
-            raise ValueError(f"vLLM's tokens are {tokens}, and ours are {ours['tokens']}.")
-        theirs = [seen[id].logprob for id, seen in zip(tokens[1:], output.prompt_logprobs[1:], strict=True)]
-        return float(np.abs(np.subtract(theirs, ours["log_probs"])).max())
-
-    if not with_adapter:
-        return {"merged": difference(None)}
-    adapter = LoRARequest("tuned", 1, str(folder / "adapter"), is_3d_lora_weight=has_experts)
-    return {"adapter": difference(adapter), "base": difference(None)}
+    model, lora, adapter = folder / "merged", {}, None
+    if way == "adapter":
+        has_experts = "num_experts_per_tok" in CHANGES[folder.name]
+        model, lora = folder / "base", {"enable_lora": True, "enable_mixed_moe_lora_format": has_experts}
+        adapter = LoRARequest("tuned", 1, str(folder / "adapter"), is_3d_lora_weight=has_experts)
+    llm = LLM(str(model), dtype=dtype, enforce_eager=True, max_model_len=128, **lora)
+    (output,) = llm.generate(TEXT, SamplingParams(max_tokens=1, prompt_logprobs=0), lora_request=adapter)
+    tokens, seen = output.prompt_token_ids, output.prompt_logprobs
+    return tokens, [one[token].logprob for token, one in zip(tokens[1:], seen[1:], strict=True)]
 
 
-def check(folder: Path, dtype: str) -> bool:
-    """In 16 bits a match is a difference of under a fifth of the base model's."""
-    found: dict = {}
-    for with_adapter in (False, True):
-        # A process each, because vLLM sets up global state for one model.
-        with ProcessPoolExecutor(1, multiprocessing.get_context("forkserver")) as pool:
-            try:
-                found |= pool.submit(differences, folder, with_adapter, dtype).result()
-            except Exception as error:  # one family's refusal must not hide the others' results
-                found["adapter" if with_adapter else "merged"] = repr(error)[:300]
-    print(json.dumps({"family": folder.name} | found), flush=True)
-    if any(isinstance(one, str) for one in found.values()):
-        return False
-    bound = TOLERANCE if dtype == "float32" else found["base"] / 5
-    return max(found["merged"], found["adapter"]) <= bound and found["base"] > 100 * TOLERANCE
+def check(folder: Path, way: str, dtype: str) -> bool:
+    ours, found = json.loads((folder / "ours.json").read_text()), {"family": folder.name, "way": way}
+    # A process each, because vLLM sets up global state for one model.
+    with ProcessPoolExecutor(1, multiprocessing.get_context("forkserver")) as pool:
+        try:
+            tokens, theirs = pool.submit(served, folder, way, dtype).result()
+        except Exception as error:  # one family's refusal must not hide the others' results
+            print(json.dumps(found | {"error": repr(error)[:300]}), flush=True)
+            return False
+    if tokens != ours["tokens"]:
+        raise SystemExit(f"vLLM tokenizes otherwise with {folder}: {tokens}, and ours is {ours['tokens']}.")
+    off = {name: float(np.abs(np.subtract(theirs, ours[name])).max()) for name in ("tuned", "base")}
+    print(json.dumps(found | off), flush=True)
+    return off["tuned"] <= TOLERANCES[dtype] < off["base"] / 5  # or the match would prove nothing
 
 
 if __name__ == "__main__":
@@ -126,7 +133,8 @@ if __name__ == "__main__":
     parser.add_argument("stage", choices=("write", "check"))
     parser.add_argument("folder", type=Path)
     parser.add_argument("families", nargs="*", default=list(CHANGES), metavar="FAMILY")
-    parser.add_argument("--dtype", default="float32", help="vLLM's; some of its kernels need bfloat16")
+    parser.add_argument("--dtype", choices=TOLERANCES, default="float32", help="some kernels need bfloat16")
+    parser.add_argument("--way", choices=WAYS, help="default: both")
     args = parser.parse_args()
     if args.stage == "write":
         for name in args.families:
@@ -136,4 +144,5 @@ if __name__ == "__main__":
             VLLM_ENABLE_V1_MULTIPROCESSING="0", VLLM_NO_USAGE_STATS="1", VLLM_HOST_IP="127.0.0.1"
         )
         multiprocessing.set_forkserver_preload(["vllm.entrypoints.llm"])
-        sys.exit(sum(not check(args.folder / name, args.dtype) for name in args.families))
+        cases = itertools.product(args.families, [args.way] if args.way else WAYS)
+        sys.exit(sum(not check(args.folder / name, way, args.dtype) for name, way in cases))
