@@ -186,7 +186,8 @@ class Decoder:
         self, stack: Stack, weights: Weights, tokens: Array, context: Context, state: State
     ) -> tuple[Array, State, Named]:
         """tokens [rows, seq] -> the last layer's output [rows, seq, hidden], as in `Stack.bound`."""
-        layers, inputs = stack.bound(weights, context), {}
+        layers = stack.bound(weights, context)
+        inputs: Named = {}
         x = look_up(self.spec.tables(self.lora)[0].values(weights), tokens, self.dtype, self.mesh)
         x *= jnp.asarray(self.spec.embedding_scale, self.dtype)
         for block in self.spec.input_blocks(self.lora, self.dtype.name):

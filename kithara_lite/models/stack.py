@@ -46,7 +46,8 @@ class Stack:
         members = {prefix: self._member(prefix, *stack, weights, context) for prefix, stack in stacks.items()}
 
         def repeat(carry: tuple, turn: list[tuple], group: dict[str, range], shared: Named) -> tuple:
-            handed_on, outputs = {}, {}
+            handed_on: Named = {}
+            outputs = {}
             for prefix, (own, inputs) in zip(group, turn, strict=True):
                 *after, new, outputs[prefix] = members[prefix][0](*carry, shared | inputs, *own)
                 assert not new or len(group[prefix]) == 1, f"More than one layer sets {list(new)}."
