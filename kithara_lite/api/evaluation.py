@@ -52,6 +52,8 @@ def evaluate(
     settings = load_section(EvaluationConfig, keys, "evaluate")
     _check_new(predictions)
     model._accept(dataset, for_training=False)
+    for line in dataset.summary():  # it counts the rows that are left out
+        say(line)
     return _answering(model, dataset, settings, predictions)()
 
 
@@ -89,15 +91,17 @@ def evaluate_run(
     return evaluate_all(evaluators)
 
 
-def evaluate_tasks(config: Config, names: Sequence[str], **options: Any) -> dict[str, Any]:
+def evaluate_tasks(
+    config: Config, overrides: Sequence[str], names: Sequence[str], **options: Any
+) -> dict[str, Any]:
     from kithara_lite.evaluation.harness import HarnessModel, Tasks
 
     tasks, model = Tasks(names, **options), open_run(config)
+    codec, tokenizer = model._codec(insisted=insisted_keys(config, overrides)), copy.copy(model.tokenizer)
+    tokenizer.chat_template = codec.template
     restore_run_or_base(model)
-    context = model._network.spec.max_positions
-    return tasks.scores(
-        HarnessModel(model._engine(), _with_trained_template(model), model._stop_ids(), context)
-    )
+    context, variables = model._network.spec.max_positions, codec.data.chat_template_args
+    return tasks.scores(HarnessModel(model._engine(), tokenizer, model._stop_ids(), context, variables))
 
 
 def _with_trained_template(model: Model) -> Any:

@@ -17,7 +17,7 @@ from kithara_lite.objectives import objective_from_config
 from kithara_lite.parallel.startup import start_runtime
 from kithara_lite.planning.fitting import refuse_if_too_large
 from kithara_lite.run.outputs import RunOutputs
-from kithara_lite.scoring.scorers import load_scorers
+from kithara_lite.scoring.scorers import check_scorers
 from kithara_lite.training.objective import Objective
 from kithara_lite.training.profiler import Profiler
 
@@ -50,7 +50,7 @@ def latest_notes(config: Config) -> dict[str, Any]:
 def trainer_arguments(config: Config, objective: Objective | None) -> tuple[dict[str, Any], RunOutputs]:
     """`objective` is a user's own, in place of the config's."""
     check_training_files(config)
-    load_scorers(config.evaluation.metrics, "evaluation.metrics")  # before anything is downloaded
+    check_scorers(config)  # before anything is downloaded
     model = Model(config, latest_notes(config).get("model"))
     if config.train.check_memory:
         refuse_if_too_large(model._config, model._network)

@@ -153,6 +153,8 @@ def check_same_run(stored: Mapping[str, Any], current: Mapping[str, Any]) -> Non
 
 
 def _as_stored(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {key: _as_stored(item) for key, item in value.items()}
     return [_as_stored(item) for item in value] if isinstance(value, list | tuple) else value
 
 

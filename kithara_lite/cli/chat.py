@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from kithara_lite.cli import asking
 from kithara_lite.console import console, printable, say, warn
 from kithara_lite.errors import UserError
+from kithara_lite.scoring.built_in import after_reasoning
 
 if TYPE_CHECKING:
     from kithara_lite.inference.engine import Engine
@@ -72,18 +73,18 @@ def _next_line() -> str | None:
 def _answer(
     engine: "Engine", codec: "TextCodec", decoding: "Decoding", prompt: list[int], limit: int
 ) -> "tuple[Answer, str]":
-    """Print it as it comes. The text, for the history, leaves out reasoning that special tokens set apart."""
+    """Print it as it comes. The text, for the history, leaves out any reasoning."""
     from kithara_lite.inference.requests import Load, Request
 
     shown = ""
 
-    def text_of(tokens: list[int], before: list[int]) -> str:
+    def text_of(tokens: list[int]) -> str:
         said = [token for token in tokens if token not in decoding.stop_ids]
-        return codec.decode(before[-4:], said, strip_prompt=True, skip_special_tokens=False)
+        return codec.decode(prompt[-4:], said, strip_prompt=True, skip_special_tokens=False)
 
     def show(tokens: list[int], unfinished: str = "\ufffd") -> None:
         nonlocal shown
-        text = text_of(tokens, prompt).rstrip(unfinished)  # a character may take several tokens
+        text = text_of(tokens).rstrip(unfinished)  # a character may take several tokens
         console.out(printable(text[len(shown) :]), end="", highlight=False)
         shown = max(shown, text, key=len)
 
@@ -94,6 +95,4 @@ def _answer(
     say("")
     if answer.finish_reason == "length":
         warn(f"The answer was cut at {limit:,} tokens, by --max-new-tokens or the model's context.")
-    marks = {key for key, token in codec.tokenizer().added_tokens_decoder.items() if token.special}
-    start = max((at + 1 for at, token in enumerate(tokens[:-1]) if token in marks), default=0)
-    return answer, text_of(tokens[start:], prompt + tokens[:start])
+    return answer, after_reasoning(text_of(tokens))

@@ -71,7 +71,7 @@ def _tasks(args: argparse.Namespace, options: dict[str, Any]) -> dict[str, Any]:
         raise UserError("--metric, --exact-match and --predictions are for data.eval. Run --tasks apart.")
     from kithara_lite.api.evaluation import evaluate_tasks
 
-    return evaluate_tasks(args.config, args.tasks, **options)
+    return evaluate_tasks(args.config, args.overrides, args.tasks, **options)
 
 
 def _held_out(args: argparse.Namespace) -> dict[str, Any]:

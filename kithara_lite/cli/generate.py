@@ -77,7 +77,7 @@ def run(args: argparse.Namespace) -> Iterator[dict[str, Any]]:
 
 def _prompts(args: argparse.Namespace, row: dict[str, str], codec: "TextCodec") -> Iterator["Prompt"]:
     from kithara_lite.data.prompts import Prompt, read_prompts
-    from kithara_lite.data.records import Notes
+    from kithara_lite.data.records import BadRow, Notes
 
     if args.input is None:
         rows = [{"prompt": text} for text in args.prompt] if args.prompt else [row]
@@ -94,7 +94,7 @@ def _prompts(args: argparse.Namespace, row: dict[str, str], codec: "TextCodec") 
     try:
         prompts = read()
     except UserError as error:
-        if codec.data.prompt == args.config.data.prompt or isinstance(error, TemporaryError):
+        if codec.data.prompt == args.config.data.prompt or isinstance(error, TemporaryError | BadRow):
             raise
         try:
             prompts = read(prompt=None, completion=None)

@@ -19,7 +19,7 @@ def run(args: argparse.Namespace) -> Iterator[dict[str, Any]]:
     check_training_files(args.config)  # before the seconds that importing JAX takes
 
     from kithara_lite.api.trainer import Trainer
-    from kithara_lite.run.run import PAUSED
+    from kithara_lite.training.loop import PAUSED
     from kithara_lite.training.stopping import process_start
 
     trainer = Trainer.from_config(args.config)

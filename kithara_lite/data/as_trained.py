@@ -8,6 +8,7 @@ from kithara_lite.config.schema import Config
 from kithara_lite.console import say
 from kithara_lite.data.datasets import Dataset
 from kithara_lite.data.from_config import datasets_from_config
+from kithara_lite.data.records import BadRow
 from kithara_lite.data.shapes import Task
 from kithara_lite.errors import TemporaryError, UserError
 
@@ -39,7 +40,7 @@ def datasets_as_trained(
     try:
         return read(changes)
     except UserError as error:
-        if _TEMPLATES.isdisjoint(changes) or isinstance(error, TemporaryError):
+        if _TEMPLATES.isdisjoint(changes) or isinstance(error, TemporaryError | BadRow):
             raise
         try:
             result = read({key: value for key, value in changes.items() if key not in _TEMPLATES})

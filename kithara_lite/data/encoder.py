@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from kithara_lite.data.chat import ChatTemplate, Template
 from kithara_lite.data.records import (
     UNUSED,
+    BadRow,
     BrokenRecord,
     Completion,
     Dropped,
@@ -134,9 +135,9 @@ class Encoder:
     def _skip_or_refuse(self, record: Record, error: BrokenRecord, notes: Notes, source_works: bool) -> None:
         if not self.skip_broken:
             advice = "To leave out rows that can't be used, set data.skip_broken=true."
-            if isinstance(error, WrongColumns) and not source_works:
+            if is_unfit := isinstance(error, WrongColumns) and not source_works:
                 advice = OWN_TEMPLATES if len(self.shapers) > 1 else ""
-            raise UserError(f"{record.place}: {error}\n{advice}".strip()) from None
+            raise (UserError if is_unfit else BadRow)(f"{record.place}: {error}\n{advice}".strip()) from None
         notes.add(SKIPPED, f"{record.place}: {error}")
 
     def _draft(self, example: Example, note: Note) -> _Draft:

@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any, NamedTuple
 
+from kithara_lite.errors import UserError
+
 # A role and content, as templates take them. An assistant's message with "weight": 0 is context only. One
 # that is trained in part has "pieces": its content again, as runs of context, trained, context, ...
 Message = dict[str, Any]
@@ -21,6 +23,10 @@ class BrokenRecord(Exception):
 
 class WrongColumns(BrokenRecord):
     """A row's columns don't fit. Its neighbours' are likely the same, so skipping it may mend nothing."""
+
+
+class BadRow(UserError):
+    """The refusal of a row that has the columns asked for, so other templates are no cure."""
 
 
 class Dropped(Exception):

@@ -4,7 +4,7 @@ import hashlib
 import itertools
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from kithara_lite.errors import UserError
@@ -28,6 +28,18 @@ def load_tokenizer(name: str | os.PathLike[str]) -> Any:
             f"Can't load a tokenizer from {name}: {str(error).strip().partition(chr(10))[0]}\n"
             "Give a folder that has tokenizer.json, or a hub id. A gated model needs `hf auth login`."
         ) from error
+
+
+def check_shared_tokenizer(ours: Any, theirs: Any, key: str, used: Iterable[int] = ()) -> None:
+    """A base model and its tuned twin may name their added tokens differently, but for the `used` ones."""
+    spare = {*ours.added_tokens_decoder, *theirs.added_tokens_decoder} - {*used}
+    mine, other = ({number: text for text, number in one.get_vocab().items()} for one in (ours, theirs))
+    for number in sorted({*mine, *other} - spare):
+        if mine.get(number) != other.get(number):
+            raise UserError(
+                f"{key} has another tokenizer. Token {number} is {other.get(number)!r} there, and "
+                f"{mine.get(number)!r} in the model that is trained. Choose one of that model's family."
+            )
 
 
 def choose_tokenizer(tokenizer: Any, handle: str | None) -> Any:

@@ -4,10 +4,12 @@ import itertools
 import json
 import os
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+
+from jax.errors import JaxRuntimeError
 
 from kithara_lite.console import warn
 from kithara_lite.errors import UserError, suggest
@@ -33,8 +35,16 @@ _NEUTRAL = {"repetition_penalty": 1, "num_beams": 1}
 class HarnessModel(TemplateLM):
     """Every host runs the whole harness, so to lm-eval it is one process."""
 
-    def __init__(self, engine: Engine, tokenizer: Any, stop_ids: Collection[int], context: int) -> None:
+    def __init__(
+        self,
+        engine: Engine,
+        tokenizer: Any,
+        stop_ids: Collection[int],
+        context: int,
+        template_variables: Mapping[str, Any] | None = None,
+    ) -> None:
         super().__init__()
+        self._variables = template_variables or {}
         self._engine, self.tokenizer, self._stop_ids, self.max_length = engine, tokenizer, stop_ids, context
 
     @property
@@ -51,7 +61,7 @@ class HarnessModel(TemplateLM):
 
     def apply_chat_template(self, chat_history: list[Any], add_generation_prompt: bool = True) -> str:
         ending = {"add_generation_prompt" if add_generation_prompt else "continue_final_message": True}
-        return self.tokenizer.apply_chat_template(chat_history, tokenize=False, **ending)
+        return self.tokenizer.apply_chat_template(chat_history, tokenize=False, **self._variables, **ending)
 
     def tok_encode(self, string: str, add_special_tokens: bool | None = None, **_: Any) -> list[int]:
         if add_special_tokens is None:
@@ -168,7 +178,7 @@ class Tasks:
                 log_samples=False,
                 torch_random_seed=None,
             )["results"]
-        except (UserError, RuntimeError):  # the second is JAX's
+        except (UserError, JaxRuntimeError):
             raise
         except Exception as error:  # a task is data and code of its author's, and fails in any way
             raise UserError(

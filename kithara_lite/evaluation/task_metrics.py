@@ -36,6 +36,7 @@ class TaskMetrics:
         self._model, self._dataset, self._prompts = model, dataset, _as_trained(dataset)
         with failing_together():
             self._scorers = load_scorers(settings.metrics, "evaluation.metrics")
+        self.names = {scorer.name for scorer in self._scorers}
         self._check_prompts()
         most = self._enough_tokens() if settings.max_new_tokens == "auto" else settings.max_new_tokens
         self._limits = [

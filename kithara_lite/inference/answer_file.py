@@ -7,7 +7,7 @@ import os
 import tempfile
 import time
 from collections.abc import Iterable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -28,12 +28,15 @@ class AnswerFile:
     def __init__(self, path: str, cache: Path) -> None:
         self._path = path if storage.is_remote(path) else os.fspath(storage.resolve(path))
         self._made_with, self._end = "", 0
+        self._scratch: Any = nullcontext()
         self._is_remote, self._uploaded, self._has_news = storage.is_remote(path), time.monotonic(), False
         with storage.explained(path):
             if self._is_remote:
-                self._file: Any = tempfile.NamedTemporaryFile("a+b", dir=cache)  # noqa: SIM115 - see `close`
-                with suppress(FileNotFoundError):
-                    storage.retried(storage.filesystem(path).get_file, path, self._file.name)
+                self._scratch = tempfile.TemporaryDirectory(dir=cache)
+                copy = os.path.join(self._scratch.name, "answers.jsonl")
+                with suppress(FileNotFoundError):  # before it is opened: gcsfs deletes it on any failure
+                    storage.retried(storage.filesystem(path).get_file, path, copy)
+                self._file = open(copy, "a+b")  # noqa: SIM115 - see `close`
                 return
             if os.path.exists(self._path) and not os.path.isfile(self._path):
                 raise UserError(f"--output {path} is not a file. Name one, such as answers.jsonl.")
@@ -86,7 +89,7 @@ class AnswerFile:
             self._secure()
 
     def close(self) -> None:
-        with self._file:
+        with self._scratch, self._file:
             self._secure()
 
     def _secure(self) -> None:

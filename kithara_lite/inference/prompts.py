@@ -82,11 +82,14 @@ class TextCodec:
 
         return check
 
+    @property
+    def template(self) -> Template | None:
+        trained = None if self.data.chat_template else self.trained_template
+        return trained or find_template(self.tokenizer(), self.data.chat_template)
+
     @cached_property
     def chat_template(self) -> ChatTemplate:
-        template = None if self.data.chat_template else self.trained_template
-        template = template or find_template(self.tokenizer(), self.data.chat_template)
-        return ChatTemplate(self.tokenizer(), template, self.data.chat_template_args)
+        return ChatTemplate(self.tokenizer(), self.template, self.data.chat_template_args)
 
     def _before_stop(self, text: str) -> str:
         return text[: min((text.index(one) for one in self.stop if one in text), default=None)]

@@ -20,7 +20,7 @@ from kithara_lite.errors import UserError
 from kithara_lite.launch.job import Bundle, Job
 from kithara_lite.locations import recipes_folder
 from kithara_lite.parallel.machine import installed_version
-from kithara_lite.scoring.scorers import SCORER_KEYS, with_file
+from kithara_lite.scoring.scorers import listed_in, with_file
 
 PYTHON_VERSION = f"{sys.version_info.major}.{sys.version_info.minor}"
 DATA_FOLDER = "launch_data"
@@ -56,7 +56,7 @@ def payload(job: Job, disk_lasts: bool = False) -> Bundle:
         data = data.model_copy(
             update={"chat_template": _carry(bundle, "chat_template", 0, data.chat_template)}
         )
-    config = _with_functions_carried(config, bundle)
+    config, imported = _with_functions_carried(config, bundle)
     size = sum(path.stat().st_size for path in bundle.copies.values())
     if size > _MOST_DATA_BYTES:
         raise UserError(
@@ -66,7 +66,7 @@ def payload(job: Job, disk_lasts: bool = False) -> Bundle:
     _add_folder(Path(__file__).parents[1], "kithara_lite", bundle)
     _add_folder(recipes_folder(), "kithara_lite/configs", bundle)
     bundle.texts["config.yaml"] = dump_config(config.model_copy(update={"data": data}))
-    bundle.texts["requirements.txt"] = "".join(f"{line}\n" for line in _requirements(job, data))
+    bundle.texts["requirements.txt"] = "".join(f"{line}\n" for line in _requirements(job, data, imported))
     return bundle
 
 
@@ -90,9 +90,10 @@ def _carry(bundle: Bundle, key: str, index: int, value: str) -> str:
     return value
 
 
-def _with_functions_carried(config: Config, bundle: Bundle) -> Config:
-    """Add the files of metrics and rewards, and those beside them that they import."""
+def _with_functions_carried(config: Config, bundle: Bundle) -> tuple[Config, set[str]]:
+    """Add the files of metrics and rewards, and those beside them that they import. Names other imports."""
     places: dict[Path, str] = {}
+    imported: set[str] = set()
 
     def carry(file: str) -> str:
         if not (path := Path(file).expanduser().resolve()).is_file():
@@ -105,13 +106,13 @@ def _with_functions_carried(config: Config, bundle: Bundle) -> Config:
             raise UserError(f"{error.filename}, line {error.lineno}: {error.msg}. Mend it first.") from None
         for source in filter(None, (vars(module)["__file__"] for module in finder.modules.values())):
             bundle.copies[f"{place}/{Path(source).relative_to(path.parent)}"] = Path(source)
+        imported.update(name.partition(".")[0] for name in finder.any_missing())
         return f"{place}/{path.name}"
 
-    for name, section in config:
-        for key in set(SCORER_KEYS) & set(getattr(type(section), "model_fields", ())):
-            entries = [with_file(entry, carry) for entry in getattr(section, key)]
-            config = config.model_copy(update={name: section.model_copy(update={key: entries})})
-    return config
+    for name, key, entries in listed_in(config):
+        section = getattr(config, name).model_copy(update={key: [with_file(one, carry) for one in entries]})
+        config = config.model_copy(update={name: section})
+    return config, imported - {*sys.stdlib_module_names, "kithara_lite"}
 
 
 def _add_folder(source: Path, place: str, bundle: Bundle) -> None:
@@ -120,8 +121,8 @@ def _add_folder(source: Path, place: str, bundle: Bundle) -> None:
             bundle.copies[f"{place}/{path.relative_to(source)}"] = path
 
 
-def _requirements(job: Job, data: DataConfig) -> list[str]:
-    """Our dependencies, at the versions that are installed here, so that a restart gets the same ones."""
+def _requirements(job: Job, data: DataConfig, imported: set[str]) -> list[str]:
+    """Our dependencies and the user's, at the versions installed here, so that a restart gets the same."""
     needed = [line for line in importlib.metadata.requires("kithara-lite") or [] if "extra ==" not in line]
     needed += ["jax[tpu]", "gcsfs"]
     if not all(_LOOKS_LIKE_A_FILE.search(one.path) for one in data.sources("train") + data.sources("eval")):
@@ -130,13 +131,15 @@ def _requirements(job: Job, data: DataConfig) -> list[str]:
         needed.append("wandb")
     if job.secrets:
         needed.append("google-cloud-secret-manager")
-    return sorted(map(_pinned, needed))
+    providers = importlib.metadata.packages_distributions() if imported else {}
+    needed += [package for module in imported for package in providers.get(module, ())]
+    return sorted(set(map(_pinned, needed)))
 
 
 def _pinned(requirement: str) -> str:
     name = re.split("[<>=!~; ]", requirement)[0]
     version = installed_version(name.partition("[")[0])
-    return f"{name}=={version}" if version else requirement
+    return f"{name}=={version.partition('+')[0]}" if version else requirement
 
 
 def cloud_checks(job: Job) -> list[str]:

@@ -10,6 +10,7 @@ from kithara_lite.config.schema import Config
 from kithara_lite.console import format_bytes, say
 from kithara_lite.data.as_trained import datasets_as_trained
 from kithara_lite.data.sources import locate
+from kithara_lite.data.tokenizer import check_shared_tokenizer
 from kithara_lite.errors import TemporaryError, UserError
 from kithara_lite.formats.adapter_choice import lora_from_config, open_model
 from kithara_lite.formats.checkpoint import lacks_safetensors
@@ -26,6 +27,7 @@ from kithara_lite.planning.layout import choose_layout, describe_layout
 from kithara_lite.planning.memory import estimate, with_remat_chosen
 from kithara_lite.planning.published import listed_name, spec_for_planning
 from kithara_lite.planning.workload import MOST_BYTES_READ, with_accumulation, workload_from_data
+from kithara_lite.scoring.scorers import check_scorers
 
 
 def check_job(job: Job, submits: bool) -> dict[str, str]:
@@ -40,6 +42,7 @@ def check_job(job: Job, submits: bool) -> dict[str, str]:
         except (Unchecked, TemporaryError) as reason:
             unchecked[subject] = str(reason).partition("\n")[0]
 
+    check_scorers(config)
     with checking("the W&B key"):
         check_wandb_key(job, submits)
     with checking("access to the model"):
@@ -67,6 +70,12 @@ def check_job(job: Job, submits: bool) -> dict[str, str]:
             tokenizer, trained = source.tokenizer(), source.prompt_format
             if source.folder.names.isdisjoint((SINGLE_FILE, INDEX)):
                 raise lacks_safetensors(source.folder, "weights")
+    for key, (name, revision) in others.items():
+        if tokenizer is not None and key != "adapter" and not is_kaggle_name(name):
+            with checking(f"the {key}'s tokenizer"):
+                with _fetching(is_doubtful or storage.in_bucket(name)):
+                    theirs = ModelSource(name, revision).tokenizer()
+                check_shared_tokenizer(tokenizer, theirs, f"{config.train.objective}.{key}")
     with checking("that the job fits"):
         with _fetching("access to the adapter" in unchecked or storage.in_bucket(model.adapter or "")):
             lora = lora_from_config(config, spec) if spec else None

@@ -8,6 +8,7 @@ from kithara_lite.config.methods import DistillConfig
 from kithara_lite.data.datasets import Dataset
 from kithara_lite.data.rounds import Answering
 from kithara_lite.data.shapes import Task
+from kithara_lite.data.tokenizer import check_shared_tokenizer
 from kithara_lite.errors import UserError
 from kithara_lite.models.comparing import at_temperature, divergence
 from kithara_lite.models.network import Batch
@@ -39,9 +40,13 @@ class Distill(Objective):
         settings = self.settings
         return Answering(settings.max_new_tokens, settings.temperature) if settings.on_policy else None
 
+    def check(self, dataset: Dataset) -> None:
+        theirs, used = self.frozen_models["teacher"].tokenizer, dataset.store.token_ids
+        check_shared_tokenizer(dataset.tokenizer, theirs, "distill.teacher", used)
+
     def batches(self, rows: Rows) -> BatchSource:
         teacher = self.frozen_models["teacher"]
-        _check_tokenizers(rows.loader.dataset, teacher.tokenizer, self.settings.teacher)
+        teacher.frozen  # noqa: B018 - it is loaded before the cache is sized from the free memory
         return _OwnAnswers(rows, teacher._network.spec.vocab_size) if self.answering else rows
 
     def for_run(self, model: Trainable, stored: Mapping[str, Any]) -> Self:
@@ -72,19 +77,6 @@ class _OwnAnswers(Rollouts):
             return next((ids[: n + 1] for n, token in enumerate(ids) if token >= self._teacher_vocab), ids)
 
         return [(one.prompt.ids, readable(one.token_ids), {}) for one in rollouts]
-
-
-def _check_tokenizers(dataset: Dataset, theirs: Any, teacher: str | None) -> None:
-    """A base model and its tuned twin may name their spare tokens differently, where the data has none."""
-    ours = dataset.tokenizer
-    spare = {*ours.added_tokens_decoder, *theirs.added_tokens_decoder} - {*dataset.store.token_ids}
-    mine, other = ({number: text for text, number in one.get_vocab().items()} for one in (ours, theirs))
-    for number in sorted({*mine, *other} - spare):
-        if mine.get(number) != other.get(number):
-            raise UserError(
-                f"distill.teacher: {teacher} has another tokenizer. Token {number} is {other.get(number)!r} "
-                f"there, and {mine.get(number)!r} for the student. Choose a teacher of the student's family."
-            )
 
 
 OBJECTIVE = Distill

@@ -13,7 +13,7 @@ from kithara_lite.data.rounds import Answering
 from kithara_lite.models.comparing import at_temperature
 from kithara_lite.models.network import Batch, Predictions
 from kithara_lite.objectives.rewards import RewardedRollouts
-from kithara_lite.scoring.scorers import scorer_names
+from kithara_lite.scoring.scorers import known_as
 from kithara_lite.training.feed import BatchSource
 from kithara_lite.training.frozen import StartingModel
 from kithara_lite.training.objective import Forward, Objective, Sums
@@ -87,9 +87,8 @@ class GRPO(Objective):
         return self if is_base else replace(self, frozen_models={"start": StartingModel(model)})
 
     def identity(self) -> dict[str, Any]:
-        """A reward is known by its name, so that one which failed can be mended."""
         settings = self.settings.model_dump(exclude={"reward_timeout"})
-        settings["rewards"] = scorer_names(self.settings.rewards, "grpo.rewards")
+        settings["rewards"] = known_as(self.settings.rewards, "grpo.rewards")
         return super().identity() | {f"grpo.{key}": value for key, value in settings.items()}
 
 

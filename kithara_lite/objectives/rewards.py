@@ -84,7 +84,7 @@ class RewardedRollouts(Rollouts):
         """Each answer's notes, and what the functions logged."""
         settings, prompt = self._settings, group[0].prompt
         about = (prompt.expected, prompt.row, prompt.place)
-        answers = [Answer(prompt.prompt, one.text, one.token_ids, *about) for one in group]
+        answers = [Answer(prompt.prompt, one.marked_text, one.token_ids, *about, one.text) for one in group]
         timeout, last = settings.reward_timeout, self._rows.last_step
         scores = score(self._scorers, answers, noun="reward", timeout=timeout, step=step, last_step=last)
         weights, notes = settings.reward_weights or [1.0] * len(self._scorers), list[Record]()

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property, partial
+from operator import itemgetter
 from typing import Any
 
 import jax
@@ -31,15 +32,13 @@ from kithara_lite.run.summary import run_info, warn_of_waste, with_speed
 from kithara_lite.training.divergence import DivergenceWatch
 from kithara_lite.training.feed import Feed, LiveSource
 from kithara_lite.training.history import History, Tally, evaluation_record
-from kithara_lite.training.loop import Loop
+from kithara_lite.training.loop import PAUSED, Loop
 from kithara_lite.training.objective import frozen_weights
 from kithara_lite.training.profiler import Profiler
 from kithara_lite.training.rows import Rows
 from kithara_lite.training.state import TrainState, initial_state
 from kithara_lite.training.step import Metrics, TrainStep
 from kithara_lite.training.stopping import StopRequests
-
-PAUSED = ("signal", "time_limit")  # reasons to stop after which the run isn't over
 
 
 @dataclass
@@ -119,6 +118,7 @@ class Run:
     @cached_property
     def spec(self) -> RunSpec:
         spec = self.request.resolved(self._notes)
+        spec.objective.check(spec.train.dataset)
         self._identity = spec.identity(self._notes, bool(self.checkpointer and self.checkpointer.keep_best))
         return spec
 
@@ -234,6 +234,7 @@ class Run:
             last_step=self._last_step,
             eval_every=self.spec.settings.eval_every,
             early_stopping=settings.early_stopping,
+            evaluates_slowly=bool(self._evaluators and (self._metrics or self.spec.objective.answering)),
         )
         if (reason := loop.run()) == "diverged":
             raise self._diverged()
@@ -241,7 +242,7 @@ class Run:
         return TrainResult(tally.step, reason, list(self.history.records), data_wait_fraction=waited)
 
     def _missed_evaluation(self) -> bool:
-        """Whether the run was saved at this step because a metric failed."""
+        """Whether the run was saved at this step, and then ended before its evaluation did."""
         tally, every = self.history.tally, self.spec.settings.eval_every
         is_due = tally.step == self._last_step or (every is not None and tally.step % every == 0)
         return is_due and tally.evaluated_step not in (None, tally.step)
@@ -307,8 +308,11 @@ class Run:
             name = "loss" if self._best_by == "eval_loss" else self._best_by.removeprefix("-")
             best, moved = ("highest", "raised") if name == self._best_by else ("lowest", "lowered")
             say(f"Keeping the weights of step {step}, the checkpoint with the {best} held-out {name}.")
-            if result.eval_loss is None:  # an earlier process took it, and kept no log
-                result.history.insert(0, evaluation_record(step, self._evaluate_with_metrics(step)))
+            # An earlier process took it, and kept no log or had other metrics.
+            if result.eval_loss is None or (self._metrics and self._metrics.names - result.scores.keys()):
+                kept = [one for one in result.history if one["step"] != step or "eval_loss" not in one]
+                kept.append(evaluation_record(step, self._evaluate_with_metrics(step)))
+                result.history = sorted(kept, key=itemgetter("step"))
             if step == 0:
                 warn(f"Training never {moved} the held-out {name}, so the result is the model as it began.")
         if self.outputs:

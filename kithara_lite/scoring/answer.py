@@ -8,8 +8,9 @@ from typing import Any
 @dataclass(frozen=True)
 class Answer:
     prompt: str | list[dict[str, Any]]  # messages where the data's prompt is a list of them
-    text: str  # without the stop token
+    text: str  # without the stop token. Other special tokens stay, as they mark reasoning and tool calls
     token_ids: Sequence[int] = ()
     expected: str | None = None
     row: Mapping[str, Any] = field(default_factory=dict)
     place: str = "a row"  # "rows.csv, line 3"
+    plain_text: str | None = None  # in place of `text` for a user's reward: TRL gives no special tokens

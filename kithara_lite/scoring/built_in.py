@@ -15,14 +15,19 @@ from kithara_lite.scoring.tool_calls import find_calls
 _DIGITS = r"(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)(?:[eE][-+]?\d{1,3}(?!\d))?"
 # A dash after a letter, a digit or a bracket joins or subtracts, and is no sign.
 _NUMBER = re.compile(rf"((?<![\w)])[-−][$€£]?)?({_DIGITS})(?:/({_DIGITS}))?")
-_RESULT_MARK = re.compile(r"####|\\boxed\{|<answer>")
+_RESULT_MARK = re.compile(r"####(?=[\s*$€£−.-]*\d)|\\boxed\{|<answer>")
 _END_OF_REASONING = re.compile(r"</think>|\[/THINK\]|<channel\|>|<\|channel\|>final<\|message\|>")
+_OPEN_REASONING = re.compile(
+    r"\s*(<think>|\[THINK\]|<\|channel>thought|<\|channel\|>analysis<\|message\|>(?!.*<\|end\|>))", re.DOTALL
+)
+_LATEX_IN_NUMBERS = re.compile(r"\\[,!]|\\(?=\$)|\{(?=,\})|(?<=\{,)\}")
 _LATEX_FRACTION = re.compile(r"\\[dt]?frac\{(-?[\d.]+)\}\{([\d.]+)\}")
 
 
 def after_reasoning(text: str) -> str:
-    """Some chat templates open every answer with reasoning, if only an empty one."""
-    return _END_OF_REASONING.split(text)[-1]
+    """Some chat templates open every answer with reasoning. One that never ends leaves no answer."""
+    rest = _END_OF_REASONING.split(text)[-1]
+    return "" if _OPEN_REASONING.match(rest) else rest
 
 
 def exact_match(text: str, expected: str) -> float:
@@ -36,9 +41,9 @@ def labels(text: str, expected: str) -> tuple[str, str]:
     return " ".join(given).casefold().removesuffix("."), " ".join(wanted).casefold().removesuffix(".")
 
 
-def accuracy(text: str, expected: str) -> float:
+def accuracy(text: str, expected: str) -> float | None:
     given, wanted = labels(text, expected)
-    return float(given == wanted)
+    return float(given == wanted) if after_reasoning(expected).strip() else None
 
 
 def number_match(text: str, expected: str) -> float | None:
@@ -48,7 +53,7 @@ def number_match(text: str, expected: str) -> float | None:
 
 def _final_number(text: str) -> decimal.Decimal | None:
     """The first number after the last mark of a result, or with no mark, the last number."""
-    *working, rest = _RESULT_MARK.split(_LATEX_FRACTION.sub(r"\1/\2", text).replace("{,}", ","))
+    *working, rest = _RESULT_MARK.split(_LATEX_FRACTION.sub(r"\1/\2", _LATEX_IN_NUMBERS.sub("", text)))
     if not (numbers := _NUMBER.findall(rest)):
         return None
     minus, *parts = numbers[0 if working else -1]

@@ -6,7 +6,7 @@ import functools
 import inspect
 import math
 import threading
-from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent import futures
 from concurrent.futures import Future
 from dataclasses import dataclass, field
@@ -53,7 +53,8 @@ def score(
             if isinstance(error, _Hung):
                 problem = f"gave nothing in {timeout:g} seconds"
             culprit = _fails_alone(scorer, answers, state, timeout, type(error))
-            raise UserError(f"{title} {problem}{_about(culprit) if culprit else ''}") from error
+            row = f"\n  Row: {answers[0].place}" if len({one.place for one in answers}) == 1 else ""
+            raise UserError(f"{title} {problem}{_about(culprit) if culprit else row}") from error
         scores.values[scorer.name] = _checked(title, call.result(), answers)
     for name, column in scores.extras.items():
         if len(column) != len(answers):
@@ -74,7 +75,7 @@ def _start(
                 waiting = asyncio.run_coroutine_threadsafe(_awaited(result), _event_loop())
                 waiting.add_done_callback(lambda done: settle(done.result))
             else:
-                call.set_result(list(result) if inspect.isgenerator(result) else result)
+                call.set_result(list(result) if isinstance(result, Iterator) else result)
         except (Exception, SystemExit) as error:
             call.set_exception(error)
 
@@ -117,10 +118,7 @@ def _arguments(answers: Sequence[Answer], state: Any, scores: Scores) -> dict[st
         "expected": [answer.expected for answer in answers],  # unless a column has that name
         **{str(name): [answer.row.get(name) for answer in answers] for name in names},
         "prompts": [answer.prompt for answer in answers],
-        "completions": [
-            one.text if isinstance(one.prompt, str) else [{"role": "assistant", "content": one.text}]
-            for one in answers
-        ],
+        "completions": list(map(_completion, answers)),
         "completion_ids": [[int(token) for token in answer.token_ids] for answer in answers],
     }
     return copy.deepcopy(lists) | {
@@ -128,6 +126,11 @@ def _arguments(answers: Sequence[Answer], state: Any, scores: Scores) -> dict[st
         "log_metric": lambda name, value: scores.logged.setdefault(name, []).append(float(value)),
         "log_extra": lambda column, values: scores.extras.update({column: list(values)}),
     }
+
+
+def _completion(answer: Answer) -> str | list[dict[str, str]]:
+    text = answer.text if answer.plain_text is None else answer.plain_text
+    return text if isinstance(answer.prompt, str) else [{"role": "assistant", "content": text}]
 
 
 def _taken_by(function: Callable[..., Any], arguments: dict[str, Any]) -> dict[str, Any]:

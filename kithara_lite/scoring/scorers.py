@@ -6,7 +6,7 @@ import os
 import re
 import sys
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from types import ModuleType
 from typing import Any
@@ -17,7 +17,7 @@ from kithara_lite.scoring.built_in import AGAINST_EXPECTED, after_reasoning, val
 
 Entry = str | Callable[..., Any]
 
-SCORER_KEYS = ("metrics", "rewards")  # the config keys that list them
+SCORER_KEYS = {"metrics", "rewards"}  # the config keys that list them
 BUILT_IN = (*AGAINST_EXPECTED, "valid_json", "format:REGEX", "length", "length:TOKENS")
 _OF_A_FILE = re.compile(r"(?!format:)(.+\.py):(\w+)")
 _OF_THIS_PROCESS = re.compile(r"python#(\d+):(.+)")
@@ -56,6 +56,26 @@ def scorer_names(entries: Sequence[Entry], key: str) -> list[str]:
         choices = [name, *(f"{name}_{count}" for count in range(2, len(entries) + 1))]
         names.append(next(one for one in choices if one not in names))
     return names
+
+
+def known_as(entries: Sequence[Entry], key: str) -> list[str]:
+    """For a resumed run: a built-in one with its argument, and a user's own by name, so it can be mended."""
+    return [
+        name if callable(entry) or _OF_A_FILE.fullmatch(entry) or _OF_THIS_PROCESS.fullmatch(entry) else entry
+        for name, entry in zip(scorer_names(entries, key), entries, strict=True)
+    ]
+
+
+def listed_in(config: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, str, Sequence[str]]]:
+    """Each list of metrics or rewards in a config, after its section's name and its key."""
+    for name, section in config:
+        for key in SCORER_KEYS & set(getattr(type(section), "model_fields", ())):
+            yield name, key, getattr(section, key)
+
+
+def check_scorers(config: Iterable[tuple[str, Any]]) -> None:
+    for name, key, entries in listed_in(config):
+        load_scorers(entries, f"{name}.{key}")
 
 
 def entry_for(function: Callable[..., Any]) -> str:

@@ -20,9 +20,8 @@ def summarise(
     if not len(known):
         return None, None
     if scorer.is_built_in and scorer.name == "macro_f1":
-        figure, error = _macro_f1(
-            [labels(one.text, one.expected) for one in answers if one.expected is not None]
-        )
+        scored = (one for one, value in zip(answers, values, strict=True) if value is not None)
+        figure, error = _macro_f1([labels(one.text, one.expected or "") for one in scored])
     else:
         figure, error = float(known.mean()), float(known.std() / np.sqrt(max(1, len(known) - 1)))
     return figure, error if len(known) > 1 else None

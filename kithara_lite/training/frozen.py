@@ -1,13 +1,11 @@
 """Second models, which an objective reads and never trains."""
 
-import hashlib
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
 import jax.numpy as jnp
 
-from kithara_lite.checkpointing.files import describe
 from kithara_lite.config.schema import Config
 from kithara_lite.data.datasets import Dataset
 from kithara_lite.models.decoder import Decoder
@@ -49,8 +47,10 @@ class StartingModel(Trainable):
         return replace(network, lora=NO_ADAPTER).abstract_weights()[1]
 
     def _identity(self) -> dict[str, Any]:
-        checksums = sorted(one["checksum"] for one in describe(self._model.trained).values())
-        return {"weights": hashlib.sha256(str(checksums).encode()).hexdigest()[:16]}
+        return self._model._identity()
+
+    def _identity_as_frozen(self) -> dict[str, Any]:
+        return self._model._identity_as_frozen()
 
     def _accept(self, dataset: Dataset, for_training: bool) -> None:
         """The model itself has."""

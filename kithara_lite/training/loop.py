@@ -16,6 +16,7 @@ from kithara_lite.training.profiler import Profiler
 from kithara_lite.training.step import Metrics
 from kithara_lite.training.stopping import Decision, StopRequests
 
+PAUSED = ("signal", "time_limit")  # reasons to stop after which the run isn't over
 _InFlight = deque[tuple[Span, Batch, Metrics]]
 
 
@@ -33,6 +34,7 @@ class Loop:
     last_step: int
     eval_every: int | None
     early_stopping: int | None
+    evaluates_slowly: bool  # it writes answers, which can outlast a pre-emption's notice
 
     def run(self) -> str:
         """Train to `last_step` or until told to stop, save, and say why it ended."""
@@ -103,16 +105,25 @@ class Loop:
         if self.divergence.failure:
             return "diverged"
         reason = "finished" if step == self.last_step else decision.stop_reason
-        if self.evaluate and (reason in ("finished", "callback") or _divides(self.eval_every, step)):
+        is_due = reason in ("finished", "callback") or _divides(self.eval_every, step)
+        if is_due and self.evaluates_slowly:
+            if reason in PAUSED:  # the resumed run makes up for it
+                return reason
+            if self.checkpointer:
+                self._try_to_save()
+        if self.evaluate and is_due and not self.divergence.failure:
             self.history.add_evaluation(self.evaluate())
             reason = reason or ("early_stopping" if self._out_of_patience() else self._poll().stop_reason)
         if not reason and (decision.save or self._saves_at(step) or self._is_best_to_keep()):
-            try:
-                self.save()
-            except TemporaryError as error:
-                warn(f"{error}\nTraining goes on, and the next save will try again.")
+            self._try_to_save()
         self.history.mark_time()
         return "diverged" if self.divergence.failure else reason
+
+    def _try_to_save(self) -> None:
+        try:
+            self.save()
+        except TemporaryError as error:
+            warn(f"{error}\nTraining goes on, and the next save will try again.")
 
     def _spans(self, first_step: int) -> Iterator[Span]:
         start = first_step

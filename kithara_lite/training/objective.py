@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from kithara_lite.data.dataloader import Dataloader
+from kithara_lite.data.datasets import Dataset
 from kithara_lite.data.rounds import Answering, RoundLoader
 from kithara_lite.data.shapes import Task
 from kithara_lite.errors import UserError
@@ -108,13 +109,19 @@ class Objective(ABC):
         """Settled for this model. `stored` is the `identity` of the run being resumed, or empty."""
         return self
 
+    def check(self, dataset: Dataset) -> None:  # noqa: B027 - most have nothing to refuse
+        """Refuse the training data, after `for_run` and before any weight is read."""
+
     def identity(self) -> dict[str, Any]:
         """What a resumed run must share with its checkpoint."""
         settings = {name: one for name, one in vars(self).items() if isinstance(one, str | int | float)}
         return (
             {"train.objective": type(self).__name__.lower()}
             | {f"train.{name}": value for name, value in settings.items()}
-            | {f"the frozen model {name}": one._identity() for name, one in self.frozen_models.items()}
+            | {
+                f"the frozen model {key}": one._identity_as_frozen()
+                for key, one in self.frozen_models.items()
+            }
         )
 
 

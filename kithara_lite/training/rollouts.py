@@ -28,6 +28,7 @@ class Rollout:
     log_probs: list[float]
     is_cut_off: bool
     text: str
+    marked_text: str  # with its special tokens
     notes: Record = field(default_factory=dict)  # what a method adds to its line of rollouts.jsonl
 
 
@@ -86,8 +87,9 @@ class Rollouts(LiveSource):
                 list(answer.token_ids),
                 answer.finish_reason != "stop",
             )
-            text = codec.decode(prompt.ids, ids if is_cut_off else ids[:-1], True, skip_special_tokens=True)
-            group.append(Rollout(prompt, ids, list(map(float, answer.log_probs)), is_cut_off, text))
+            said = ids if is_cut_off else ids[:-1]
+            plain, marked = (codec.decode(prompt.ids, said, True, skips) for skips in (True, False))
+            group.append(Rollout(prompt, ids, list(map(float, answer.log_probs)), is_cut_off, plain, marked))
             if len(group) == len(samples):
                 yield group
                 group = []

@@ -1,11 +1,13 @@
 """What the trainer needs of a model, whether it is the fast decoder or a user's own."""
 
+import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import Any
 
 from jax.sharding import Mesh
 
+from kithara_lite.checkpointing.files import describe
 from kithara_lite.data.datasets import Dataset
 from kithara_lite.errors import UserError
 from kithara_lite.models.network import Network, Weights
@@ -29,6 +31,11 @@ class Trainable(ABC):
     @abstractmethod
     def _check_ids(self, smallest: int, largest: int) -> None:
         """Refuse ids that the model has no row for. On a device, they would silently take another's."""
+
+    def _identity_as_frozen(self) -> dict[str, Any]:
+        """A second model is not in the checkpoint, so its adapter, or what it was tuned to, counts too."""
+        checksums = sorted(one["checksum"] for one in describe(self.trained).values())
+        return self._identity() | {"weights": hashlib.sha256(str(checksums).encode()).hexdigest()[:16]}
 
     def _network_for(self, longest_example: int, typical_example: float, trained_share: float) -> Network:
         """The network, set up for rows like these."""

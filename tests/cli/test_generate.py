@@ -13,6 +13,7 @@ from kithara_lite.console import printable
 from kithara_lite.data.chat import find_template
 from kithara_lite.data.tokenizer import load_tokenizer
 from kithara_lite.inference.answer_file import AnswerFile
+from kithara_lite.inference.requests import Answer
 from tests.support.compiler import hasty_compiler  # noqa: F401
 from tests.support.data import write_jsonl
 from tests.support.memory_bucket import bucket_in_memory
@@ -163,6 +164,17 @@ def test_a_model_s_own_template_is_used_where_it_fits(command, base, model, tmp_
     assert "doesn't fit the prompt template" in command.said
 
 
+@pytest.mark.parametrize(
+    "use", [("generate", "--input", "gap.jsonl"), ("evaluate", "data.eval=gap.jsonl")], ids=lambda use: use[0]
+)
+def test_one_bad_row_is_no_reason_to_drop_the_model_s_template(command, base, tmp_path, use):
+    tuned = shutil.copytree(base, tmp_path / "tuned")
+    (tuned / "prompt_format.json").write_text(json.dumps({"prompt": "{title}: {text}", "completion": " x"}))
+    write_jsonl(tmp_path / "gap.jsonl", [{"title": None, "text": "a"}, {"title": "b", "text": "c"}])
+    command(*use, f"model.name={tuned}", "data.prompt=null", status=2)
+    assert "gap.jsonl, line 1" in command.said
+
+
 def test_a_stop_string_ends_the_answer_and_is_cut_from_its_text(model):
     options = {"temperature": 1.0, "max_new_tokens": 50, "strip_prompt": True, "stop_token_ids": []}
     [ids] = model.generate("Hi", return_decoded=False, **options)
@@ -216,3 +228,13 @@ def test_chat_remembers_resets_and_outlives_a_message_that_is_too_long(command, 
     options = {"system": "Be brief.", "max_new_tokens": 6, "strip_prompt": True, "return_decoded": False}
     expected = model.generate([messages[:1], messages], **options)
     assert [first["token_ids"], second["token_ids"], again] == [*expected, first]
+
+
+@pytest.mark.parametrize(
+    ("said", "kept"), [("Yes <bos> no", "Yes <bos> no"), ("<think>Hm</think>Yes", "Yes")]
+)
+def test_chat_leaves_only_reasoning_out_of_the_history(command, model, monkeypatch, said, kept):
+    answer = Answer(0, 0, model.tokenizer.encode(said, add_special_tokens=False), [], "stop")
+    monkeypatch.setattr("kithara_lite.inference.engine.Engine.stream", lambda *_, **__: [answer])
+    monkeypatch.setattr("sys.stdin", io.StringIO("Hi\n"))
+    assert command("chat")[0]["text"] == kept

@@ -28,6 +28,8 @@ HELD_OUT = [*ROWS[:3], ROWS[3] | {"completion": "moo"}]
 METRICS = """
 import os
 def peak(trainer_state, legs, **_):
+    if str(trainer_state.global_step) == os.environ.get("DIE_AT"):
+        raise KeyboardInterrupt
     if str(trainer_state.global_step) == os.environ.get("FAIL_AT"):
         raise ValueError("out of order")
     return [-abs(trainer_state.global_step - 20) + one for one in legs]
@@ -191,6 +193,27 @@ def test_the_metric_to_go_by_may_be_dropped_along_with_its_use(folder, capsys, t
     ]
     assert command(capsys, folder, "train", *keys, f"output_dir={tmp_path}/run")[0]["saved_step"] == 61
     assert not (tmp_path / "run/answers/after.jsonl").exists()
+
+
+def test_a_metric_that_is_added_on_resuming_is_taken_of_the_earlier_best(folder, capsys, tmp_path):
+    shutil.copytree(folder / "run", tmp_path / "run")
+    keys = [f"evaluation.metrics=[exact_match, {folder}/mine.py:peak]", "train.steps=61"]
+    assert command(capsys, folder, "train", *keys, f"output_dir={tmp_path}/run")[0]["saved_step"] == 20
+    assert "exact_match: 0.750" in (tmp_path / "run/model/README.md").read_text()
+
+
+def test_a_run_that_is_ended_while_it_answers_has_been_saved(folder, capsys, tmp_path, monkeypatch):
+    monkeypatch.setenv("DIE_AT", "30")
+    command(capsys, folder, "train", f"output_dir={tmp_path}", status=130)
+    monkeypatch.delenv("DIE_AT")
+    assert "Resuming from step 30" in command(capsys, folder, "train", f"output_dir={tmp_path}")[1]
+    assert evaluations(tmp_path) == evaluations(folder / "run")
+
+
+def test_evaluate_in_python_counts_the_rows_that_it_leaves_out(folder, capsys):
+    model, rows = Model.from_preset(folder / "model"), [*HELD_OUT, {"prompt": "a" * 99, "completion": "b"}]
+    evaluate(model, SFTDataset(rows, model.tokenizer, max_seq_len=48), ["accuracy"], max_new_tokens=8)
+    assert "row 5" in "".join(capsys.readouterr())
 
 
 def test_in_python_a_metric_is_a_callable(folder, tmp_path):

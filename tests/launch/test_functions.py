@@ -1,8 +1,12 @@
 from pathlib import Path
 
+import pytest
+
 from kithara_lite.config.loading import load_config
 from kithara_lite.scoring.scorers import load_scorers
+from tests.support.data import make_tokenizer
 from tests.support.stand_in_cloud import launch
+from tests.support.tiny_models import tiny_model
 
 
 def test_the_files_of_metrics_and_rewards_travel_with_what_they_import(monkeypatch, capsys):
@@ -19,6 +23,24 @@ def test_the_files_of_metrics_and_rewards_travel_with_what_they_import(monkeypat
     reward, _, metric = load_scorers(config.grpo.rewards + config.evaluation.metrics, "")
     assert reward.function() == 7 and reward.function is metric.function
     assert not list(Path().rglob("private.py"))
+
+
+def test_the_packages_that_a_reward_imports_are_required():
+    Path("mine.py").write_text("import json\nfrom pytest import approx\n")
+    assert launch("tpu-vm", "train.objective=grpo", "grpo.rewards=[mine.py:approx]", "--skip-checks") == 0
+    assert f"pytest=={pytest.__version__}" in next(Path("out").rglob("requirements.txt")).read_text().split()
+
+
+def test_a_misspelt_reward_is_refused(capsys):
+    Path("mine.py").write_text("shows_working = len\n")
+    assert launch("tpu-vm", "train.objective=grpo", "grpo.rewards=[mine.py:shows_workng]") == 2
+    assert "Did you mean shows_working" in capsys.readouterr().err
+
+
+def test_a_teacher_with_another_tokenizer_is_refused(capsys):
+    make_tokenizer().save_pretrained(tiny_model(Path("teacher").absolute(), num_hidden_layers=1))
+    assert launch("slurm", "train.objective=distill", "distill.teacher=teacher") == 2
+    assert "distill.teacher has another tokenizer" in capsys.readouterr().err
 
 
 def test_a_teacher_in_a_local_folder_is_refused(capsys):

@@ -124,3 +124,17 @@ def test_a_multiple_choice_task_and_a_generative_one_score_the_same(
         for end in ("", "_stderr")
     }
     assert 0 < scores["pick/acc"] < 1 and (options or 0.5 < scores["write/exact_match"] < 1)
+
+
+def test_tasks_are_asked_in_the_config_s_template_with_its_variables(folder, tmp_path, monkeypatch):
+    def scores(tasks, model):
+        asked.append(model.apply_chat_template([{"role": "user", "content": "Hi"}]))
+        return {}
+
+    (template := tmp_path / "mine.jinja").write_text("{{ mood }}: {{ messages[0].content }}")
+    (task := tmp_path / "task.yaml").write_text("task: mine")
+    asked, keys = [], [f"data.chat_template={template}", "data.chat_template_args={mood: calm}"]
+    monkeypatch.setattr("kithara_lite.evaluation.harness.Tasks.scores", scores)
+    place = [f"model.name={folder}", f"output_dir={tmp_path}/run"]
+    assert not main(["evaluate", "--config", "tiny.yaml", *place, *keys, "--chat", "--tasks", str(task)])
+    assert asked == ["calm: Hi"]

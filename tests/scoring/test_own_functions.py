@@ -9,7 +9,7 @@ import pytest
 from kithara_lite.errors import UserError
 from kithara_lite.scoring.answer import Answer
 from kithara_lite.scoring.calling import score
-from kithara_lite.scoring.scorers import entry_for, load_scorers, scorer_names
+from kithara_lite.scoring.scorers import entry_for, known_as, load_scorers, scorer_names
 
 ANSWERS = [
     Answer(f"q{n}", f"a{n}", [n, 9], f"e{n}", {"level": n}, f"rows.csv, line {n + 2}") for n in range(3)
@@ -95,6 +95,7 @@ async def fails_later(level):
         ),
         (fails_later, r"fails_later raised ZeroDivisionError.*rows.csv, line 3"),
         (lambda level: exit(0), "raised SystemExit"),
+        (lambda completions: map(float, completions), "raised ValueError.*rows.csv, line 2"),
         (lambda solution: [], "takes solution, and there is no such column. It gets expected, level"),
         (lambda level: level[1:], r"gave 2 value\(s\) for 3 answers"),
         (lambda level: 0.5, "gave 0.5. It must give a list"),
@@ -109,6 +110,18 @@ def test_a_function_that_fails_is_named_with_the_row(function, message):
     with pytest.raises(UserError) as refusal:
         scores_of(function)
     assert re.search(message, str(refusal.value), re.DOTALL)
+
+
+def test_a_failure_that_passes_is_named_with_the_row_of_its_group():
+    failures = [ConnectionError("the judge is away")]
+
+    def judge(completions):
+        if failures:
+            raise failures.pop()
+        return [1] * len(completions)
+
+    with pytest.raises(UserError, match=r"the judge is away.*\n  Row: rows.csv, line 9"):
+        score(load_scorers([judge], "key"), [Answer("", text, place="rows.csv, line 9") for text in "ab"])
 
 
 def test_a_function_that_hangs_is_named_with_the_row():
@@ -131,6 +144,7 @@ def test_a_function_that_hangs_is_named_with_the_row():
 def test_names():
     entries = ["format:a", "format:b", "x/y.py:f", functools.partial(fails_later), entry_for(lambda: 0)]
     assert scorer_names(entries, "key") == ["format", "format_2", "f", "fails_later", "lambda"]
+    assert known_as(entries, "key") == ["format:a", "format:b", "f", "fails_later", "lambda"]
     assert load_scorers([entry_for(fails_later)], "key")[0].function is fails_later
     for entries, message in [
         (["acuracy"], "Did you mean accuracy"),

@@ -33,6 +33,12 @@ def bucket_in_memory(monkeypatch):
         def _strip_protocol(cls, path):
             return super()._strip_protocol(path.removeprefix("gs://"))
 
+        def get_file(self, source, target, **options):
+            """As gcsfs does, it leaves no local file after a failure."""
+            if not self.exists(source) and os.path.exists(target):
+                os.remove(target)
+            return super().get_file(source, target, **options)
+
     monkeypatch.setattr(Bucket, "store", {})
     monkeypatch.setattr(Bucket, "pseudo_dirs", [""])
     bucket, real = Bucket(), fsspec.filesystem

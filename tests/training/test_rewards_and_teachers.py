@@ -15,12 +15,13 @@ from kithara_lite.api.planned import planned_step
 from kithara_lite.cli.main import main
 from kithara_lite.config.loading import load_config
 from kithara_lite.data.rounds import Answering, RoundLoader
+from kithara_lite.inference.requests import Answer
 from kithara_lite.objectives.rewards import advantages
 from kithara_lite.planning.job import Job
 from kithara_lite.planning.published import spec_for_planning
 from kithara_lite.planning.workload import read_workload
 from tests.support.compiler import hasty_compiler  # noqa: F401
-from tests.support.data import make_tokenizer
+from tests.support.data import make_tokenizer, write_jsonl
 from tests.support.rewards import (
     PROMPTS,
     STOP_IDS,
@@ -113,6 +114,43 @@ def test_a_student_nears_a_quantized_teacher_on_its_own_answers(model, tmp_path)
     before, after = curve(result, "eval_loss")
     assert after < 0.8 * before
     assert len(rollouts_of(result.output_dir)) == 20 * 12
+
+
+@pytest.mark.parametrize("on_policy", [False, True])
+def test_distillation_resumes_with_its_own_teacher_alone(on_policy, model, tmp_path):
+    teacher = Model.from_preset(model, lora_rank=2)
+    for number in (1, 2):
+        teacher.trained = {name: one + 0.1 for name, one in teacher.trained.items()}
+        teacher.save_in_hf_format(tmp_path / f"adapter{number}", only_save_adapters=True)
+    config = grpo_config(tmp_path, model) | {"grpo": {}, "train": {"objective": "distill", "batch_size": 2}}
+    config["data"]["train"] = write_jsonl(tmp_path / "rows.jsonl", uneven_rows())
+    config["distill"] = {"teacher": str(model)} | (
+        {"on_policy": True, "max_new_tokens": 6} if on_policy else {}
+    )
+
+    def losses(run, steps, adapter=1):
+        keys = {"train.steps": steps, "distill.adapter": f"{tmp_path}/adapter{adapter}"}
+        return list(curve(Trainer.from_config(config, keys | {"output_dir": tmp_path / run}).train(), "loss"))
+
+    losses("broken", 2)
+    with pytest.raises(UserError, match="the frozen model teacher: was"):
+        losses("broken", 4, adapter=2)
+    assert losses("broken", 4) == losses("whole", 4)
+
+
+def test_built_in_rewards_see_special_tokens_and_a_user_s_own_do_not(model, tmp_path, monkeypatch):
+    said = Model.from_preset(model).tokenizer.encode("a<bos>b", add_special_tokens=False)
+
+    def stream(engine, requests, *_):
+        return [Answer(one.index, n, said, [0.0] * 3, "length") for one in requests for n in one.samples]
+
+    def plain(completions):
+        return [float(text == "ab") for text in completions]
+
+    monkeypatch.setattr("kithara_lite.inference.engine.Engine.stream", stream)
+    config = grpo_config(tmp_path, model, rewards=["format:a<bos>b", plain])
+    [line, *_] = rollouts_of(Trainer.from_config(config, ["train.steps=1"]).train().output_dir)
+    assert line["rewards"] == {"format": 1, "plain": 1}
 
 
 def test_a_teacher_with_another_tokenizer_is_refused(model, tmp_path):
