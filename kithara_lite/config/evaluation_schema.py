@@ -54,7 +54,7 @@ class EvaluationConfig(Section):
                 raise ValueError(f"a metric can't be named {name}, as the outputs use that. Rename it.")
         if self.best_by != "eval_loss" and _figure(self.best_by, names) not in names:
             hint = suggest(self.best_by, ["eval_loss", *names])
-            raise ValueError(f"best_by is {self.best_by}, which isn't in evaluation.metrics. {hint}")
+            raise ValueError(f"best_by is {self.best_by[:60]}, which isn't in evaluation.metrics. {hint}")
         return self
 
     @property

@@ -1,5 +1,7 @@
 """What a run finds out, says and refuses before its first update."""
 
+import math
+
 import pytest
 from safetensors.numpy import load_file, save_file
 
@@ -49,15 +51,17 @@ def test_a_stream_needs_a_length_in_steps(folder, tmp_path):
         make_trainer(tmp_path, folder, ROWS, {"data.streaming": True, "train.epochs": 1}).train()
 
 
-@pytest.mark.parametrize(("mesh", "warns"), [({"fsdp": 4}, False), ({"data": 4, "fsdp": 1}, True)])
+@pytest.mark.parametrize(
+    ("mesh", "warns"), [({"fsdp": 4}, False), ({"data": 4, "fsdp": 1}, False), ({"fsdp": 7}, True)]
+)
 def test_the_summary_and_the_warning_of_a_large_unsharded_array(
     mesh, warns, folder, tmp_path, monkeypatch, capsys
 ):
     monkeypatch.setattr("kithara_lite.run.summary.LARGE_ARRAY_BYTES", 288 * 48 * 4)
-    run = make_trainer(tmp_path, folder, ROWS, {"mesh": mesh}, devices=4)._run
+    run = make_trainer(tmp_path, folder, ROWS, {"mesh": mesh}, devices=math.prod(mesh.values()))._run
     warn_of_waste(run._step, run.spec, run.spec.train.plan(4))
     assert ("2 large array(s) are left unsharded" in capsys.readouterr().err) == warns
     count = sum(tensor.size for tensor in load_file(folder / "model.safetensors").values())
     summary = run_info(run.spec, run._step, 0, 6).summary
     assert summary["Parameters"] == f"{count:,} trained, 0 frozen"
-    assert f"{count * (4 if warns else 1) / 1024:.2f} KiB trained" in summary["Bytes a device"]
+    assert f"{count * (1 if mesh['fsdp'] == 4 else 4) / 1024:.2f} KiB trained" in summary["Bytes a device"]

@@ -64,8 +64,8 @@ def test_a_kernel_that_visits_blocks_between_examples_fails(monkeypatch):
 
 def test_the_loss_passes_and_fails_with_a_wrong_gradient(monkeypatch):
     assert run_check("loss", LOSS).status == "passed"
-    scaled = loss._scaled
-    monkeypatch.setattr(loss, "_scaled", lambda sweep, factor: scaled(sweep, factor * 1.05))
+    scaled = loss.scaled_gradients
+    monkeypatch.setattr(loss, "scaled_gradients", lambda sweep, factor: scaled(sweep, factor * 1.05))
     row = run_check("loss", LOSS)
     assert row.status == "failed" and row.note.startswith("d_hidden: off by 0.05")
 
@@ -90,8 +90,8 @@ def test_updates_through_splash_on_a_mesh_give_the_losses_of_xla_on_one_device()
 
 
 def test_a_mesh_that_sums_its_gradients_twice_fails(monkeypatch):
-    scaled = loss._scaled
-    monkeypatch.setattr(loss, "_scaled", lambda sweep, factor: scaled(sweep, factor * 2))
+    scaled = loss.scaled_gradients
+    monkeypatch.setattr(loss, "scaled_gradients", lambda sweep, factor: scaled(sweep, factor * 2))
     row = run_check("data", table.CHECKS["mesh: data"])
     assert row.status == "failed" and "the gradient's norm: off by" in row.note
 

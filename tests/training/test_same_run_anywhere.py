@@ -87,11 +87,12 @@ def test_the_layout_for_v6e_changes_nothing(tmp_path, monkeypatch):
 
 def test_gathering_matrices_again_for_the_gradient_changes_nothing(model, tmp_path, monkeypatch):
     overrides = {"lora": {"rank": 2}, "model.remat": "full", "train.steps": 3}
-    once = make_trainer(tmp_path / "once", model, ROWS, overrides, devices=2).train()
+    plain = make_trainer(tmp_path / "once", model, ROWS, overrides, devices=2)
+    once, program = plain.train(), plain._run._step.lower().as_text()
     monkeypatch.setattr("kithara_lite.models.decoder.NARROW", 0)
     trainer = make_trainer(tmp_path / "twice", model, ROWS, overrides, devices=2)
     np.testing.assert_allclose(curve(trainer.train(), "grad_norm"), curve(once, "grad_norm"), rtol=1e-5)
-    assert trainer._run._step.network._gathered_twice()
+    assert trainer._run._step.lower().as_text() != program
 
 
 def test_the_first_loss_is_taken_before_the_update_and_by_token(plain):
