@@ -99,9 +99,11 @@ def compare(
 
 
 def _train(command: list[str], device_count: int, log_file: Path) -> None:
+    import jax
+
     from kithara_lite.cli.main import main
 
-    os.environ["XLA_FLAGS"] = f"--xla_force_host_platform_device_count={device_count}"
+    jax.config.update("jax_num_cpu_devices", device_count)
     with open(log_file, "a") as log:
         os.dup2(log.fileno(), 1)
         os.dup2(log.fileno(), 2)

@@ -26,7 +26,7 @@ EMULATED = {
     "GCSFS_NO_TELEMETRY": "1",
     "GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT": "false",
     "JAX_PLATFORMS": "cpu",
-    "XLA_FLAGS": "--xla_force_host_platform_device_count=8",
+    "JAX_NUM_CPU_DEVICES": "8",
 }
 # Loopback alone, and mounts of its own.
 ISOLATED = [

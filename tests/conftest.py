@@ -1,12 +1,19 @@
 """Every test runs on 8 forced host devices, and keeps libtpu from looking for a cloud."""
 
 import os
+from importlib.metadata import version
 
 import pytest
 
+# Most of the tests' time is compiling tiny models, which XLA's older emitters do in about half the time. XLA
+# aborts on a flag that it doesn't know, so this is only for a version that has it.
+_FASTER = "--xla_cpu_use_fusion_emitters=false" if version("jaxlib").startswith("0.10.") else ""
+
 os.environ.update(
     JAX_PLATFORMS="cpu",
-    XLA_FLAGS="--xla_force_host_platform_device_count=8",
+    JAX_NUM_CPU_DEVICES="8",
+    JAX_DISABLE_MOST_OPTIMIZATIONS="1",  # tests/reference/test_real_model.py has them all
+    XLA_FLAGS=_FASTER,
     KERAS_BACKEND="jax",
     TPU_SKIP_MDS_QUERY="true",
     TPU_LOG_DIR="disabled",

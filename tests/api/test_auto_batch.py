@@ -6,7 +6,6 @@ import pytest
 from kithara_lite import Callback, Dataloader, SFTDataset, Trainer, UserError
 from kithara_lite.config.loading import load_config, recipes
 from kithara_lite.formats.source import ModelSource
-from tests.support.compiler import hasty_compiler  # noqa: F401
 from tests.support.tiny_models import tiny_model
 from tests.support.training import curve, make_trainer, on_devices, uneven_rows
 

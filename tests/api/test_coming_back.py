@@ -14,7 +14,6 @@ from kithara_lite import (
     Trainer,
     UserError,
 )
-from tests.support.compiler import hasty_compiler  # noqa: F401
 from tests.support.data import write_jsonl
 from tests.support.tiny_models import tiny_model
 from tests.support.training import curve, make_trainer, on_devices, preference_rows, uneven_rows

@@ -19,7 +19,6 @@ from kithara_lite import (
     UserError,
 )
 from kithara_lite.formats.source import ModelSource
-from tests.support.compiler import hasty_compiler  # noqa: F401
 
 VOCAB, LENGTH = 264, 16
 ROWS = [{"prompt": f"{number}+{number}=", "answer": str(2 * number)} for number in range(0, 400, 50)]

@@ -26,7 +26,6 @@ from kithara_lite import (
     Trainer,
     UserError,
 )
-from tests.support.compiler import hasty_compiler  # noqa: F401
 from tests.support.tiny_models import tiny_model
 
 ROWS = [{"question": f"{number}+{number}=", "sum": 2 * number} for number in range(16)]

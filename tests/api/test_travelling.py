@@ -12,7 +12,6 @@ from kithara_lite import Dataloader, Model, SFTDataset, Trainer, UserError
 from kithara_lite.cli.main import main
 from kithara_lite.config.loading import load_config
 from kithara_lite.errors import TemporaryError
-from tests.support.compiler import hasty_compiler  # noqa: F401
 from tests.support.data import write_jsonl
 from tests.support.tiny_models import tiny_model
 from tests.support.training import on_devices

@@ -5,7 +5,6 @@ from types import SimpleNamespace
 import pytest
 
 from kithara_lite.checkpointing import files
-from tests.support.compiler import hasty_compiler  # noqa: F401
 from tests.support.tiny_models import tiny_model
 from tests.support.training import make_trainer, uneven_rows
 

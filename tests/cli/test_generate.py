@@ -14,7 +14,6 @@ from kithara_lite.data.chat import find_template
 from kithara_lite.data.tokenizer import load_tokenizer
 from kithara_lite.inference.answer_file import AnswerFile
 from kithara_lite.inference.requests import Answer
-from tests.support.compiler import hasty_compiler  # noqa: F401
 from tests.support.data import write_jsonl
 from tests.support.memory_bucket import bucket_in_memory
 from tests.support.tiny_models import tiny_model

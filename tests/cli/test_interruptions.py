@@ -92,7 +92,7 @@ def test_ctrl_c_under_tee_saves_and_the_json_says_where_the_run_is(tmp_path):
     """Ctrl-C ends `tee` too, so the log's pipe closes just as the signal comes."""
     command = [sys.executable, "-m", "kithara_lite.train", "--config", small_config(tmp_path), "--json"]
     command += [f"output_dir={tmp_path}/run", "train.steps=100000", "checkpoint.every_steps=null"]
-    environment = os.environ | {"XLA_FLAGS": "", "JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}
+    environment = os.environ | {"JAX_NUM_CPU_DEVICES": "1"}
     with subprocess.Popen(
         command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, env=environment
     ) as process:

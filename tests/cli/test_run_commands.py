@@ -11,7 +11,6 @@ from safetensors.numpy import load_file
 from kithara_lite import Model
 from kithara_lite.cli.main import main
 from kithara_lite.config.loading import load_config
-from tests.support.compiler import hasty_compiler  # noqa: F401
 from tests.support.data import write_jsonl
 from tests.support.tiny_models import tiny_model
 from tests.support.training import on_devices

@@ -6,7 +6,6 @@ import pytest
 
 from benchmarks.kill_and_resume import compare
 from kithara_lite import Trainer
-from tests.support.compiler import hasty_compiler  # noqa: F401
 from tests.support.rewards import grpo_config, reward, rollouts_of, stopping_often
 from tests.support.small_runs import assert_same_run, finish, host_settings, start
 from tests.support.tiny_models import tiny_model

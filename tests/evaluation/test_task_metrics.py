@@ -13,7 +13,6 @@ from kithara_lite.config.loading import load_config
 from kithara_lite.config.schema import OptimizerConfig
 from kithara_lite.evaluation.task_metrics import _as_trained
 from kithara_lite.scoring.tool_calls import find_calls
-from tests.support.compiler import hasty_compiler  # noqa: F401
 from tests.support.data import write_jsonl
 from tests.support.tiny_models import tiny_model
 from tests.support.training import on_devices

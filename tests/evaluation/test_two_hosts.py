@@ -4,7 +4,6 @@ import json
 
 import pytest
 
-from tests.support.compiler import hasty_compiler  # noqa: F401
 from tests.support.small_runs import finish, host_settings, small_config, start
 
 METRIC = """

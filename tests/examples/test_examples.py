@@ -16,7 +16,6 @@ from safetensors.numpy import load_file
 
 from kithara_lite.formats.source import ModelSource
 from kithara_lite.parallel.mesh import build_mesh
-from tests.support.compiler import hasty_compiler  # noqa: F401
 from tests.support.data import write_jsonl
 from tests.support.examples import EXAMPLES, run_example
 from tests.support.rewards import rollouts_of
@@ -29,7 +28,7 @@ TINY = {"model": "builtin:tiny", "steps": 3}
 def like_a_laptop(monkeypatch, tmp_path):
     """One device, here and in subprocesses, which also compiles soonest."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("XLA_FLAGS", "")
+    monkeypatch.setenv("JAX_NUM_CPU_DEVICES", "1")
     monkeypatch.setattr("kithara_lite.api.model.build_mesh", lambda mesh: build_mesh(mesh, jax.devices()[:1]))
 
 

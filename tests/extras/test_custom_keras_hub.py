@@ -9,7 +9,6 @@ import pytest
 from tokenizers.pre_tokenizers import ByteLevel
 
 from kithara_lite import Dataloader, Model, SFTDataset, Trainer, UserError
-from tests.support.compiler import hasty_compiler  # noqa: F401
 from tests.support.examples import run_example
 
 keras_hub = pytest.importorskip("keras_hub")

@@ -22,7 +22,7 @@ def test_two_ray_workers_lose_one_and_still_make_the_one_process_run(tmp_path):
         pytest.skip("Ray is not installed.")
     config = small_config(tmp_path)
     variables = {
-        "XLA_FLAGS": "--xla_force_host_platform_device_count=2",
+        "JAX_NUM_CPU_DEVICES": "2",
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system, this keeps Ray to loopback
         "RAY_raylet_start_wait_time_s": "200",

@@ -224,7 +224,7 @@ def test_two_hosts_load_and_export_and_fail_together(tmp_path):
     base = tiny_model(tmp_path / "base", "mistral")
     with socket.create_server(("127.0.0.1", 0)) as listener:
         command = [sys.executable, "-c", TWO_HOSTS, f"127.0.0.1:{listener.getsockname()[1]}"]
-    environment = os.environ | {"XLA_FLAGS": "--xla_force_host_platform_device_count=4"}
+    environment = os.environ | {"JAX_NUM_CPU_DEVICES": "4"}
     root = os.path.join(os.path.dirname(__file__), "../..")
     hosts = [
         subprocess.Popen([*command, host, base, tmp_path / "out"], env=environment, cwd=root) for host in "01"

@@ -247,7 +247,7 @@ def test_two_hosts_fetch_half_of_a_model_each(model, hub, tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as listener:
         command = [sys.executable, "-c", TWO_HOSTS, f"127.0.0.1:{listener.getsockname()[1]}"]
     environment = os.environ | {
-        "XLA_FLAGS": "--xla_force_host_platform_device_count=2",
+        "JAX_NUM_CPU_DEVICES": "2",
         "HF_ENDPOINT": constants.ENDPOINT,
         "HF_HOME": str(tmp_path / "home"),
         "HF_HUB_OFFLINE": "0",

@@ -15,7 +15,6 @@ from kithara_lite.inference.engine import Engine
 from kithara_lite.inference.requests import Decoding, Load, Request
 from kithara_lite.inference.sampling import choose_sampling
 from kithara_lite.parallel.sharding import bytes_per_device, replicated
-from tests.support.compiler import hasty_compiler  # noqa: F401
 from tests.support.tiny_models import tiny_model
 from tests.support.training import on_devices
 

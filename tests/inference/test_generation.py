@@ -9,7 +9,6 @@ from kithara_lite import Model, UserError
 from kithara_lite.data.packing import empty_batch
 from kithara_lite.inference.programs import decode
 from kithara_lite.inference.sampling import allowed_logits, choose_sampling, next_tokens
-from tests.support.compiler import hasty_compiler  # noqa: F401
 from tests.support.tiny_models import tiny_model
 
 PROMPTS = [[2, *range(40, 60)], [2, 77], [2, 9, 10, 11, 12]]

@@ -13,7 +13,6 @@ from kithara_lite.models.adapter import untrained_tokens
 from kithara_lite.models.decoder import Decoder
 from kithara_lite.models.families import spec_from_config
 from kithara_lite.parallel.mesh import build_mesh
-from tests.support.compiler import hasty_compiler  # noqa: F401
 from tests.support.tiny_models import TINY_CONFIGS, tiny_model
 from tests.support.training import on_devices
 

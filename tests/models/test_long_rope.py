@@ -7,7 +7,6 @@ import pytest
 from kithara_lite import Model
 from kithara_lite.data.packing import empty_batch
 from kithara_lite.models.families import portable_config
-from tests.support.compiler import hasty_compiler  # noqa: F401
 from tests.support.tiny_models import TINY_CONFIGS, tiny_model
 from tests.support.training import on_devices
 

@@ -14,7 +14,6 @@ from kithara_lite.models.spec import LayerKind, ModelSpec
 from kithara_lite.models.stack import Stack
 from kithara_lite.ops.attention import Attention
 from kithara_lite.parallel.mesh import build_mesh
-from tests.support.compiler import hasty_compiler  # noqa: F401
 
 ROLES = ["plain", "giver", "taker", "quiet", "plain", "taker", "quiet", "plain"]
 

@@ -19,7 +19,6 @@ from kithara_lite.models.blocks.layer import Branch, Layer
 from kithara_lite.models.families import FAMILIES, common, spec_from_config
 from kithara_lite.planning.job import Job
 from kithara_lite.planning.memory import estimate
-from tests.support.compiler import hasty_compiler  # noqa: F401
 from tests.support.data import write_jsonl
 from tests.support.training import on_devices
 

@@ -15,7 +15,6 @@ from kithara_lite.parallel.mesh import build_mesh
 from kithara_lite.parallel.sharding import ROWS
 from kithara_lite.self_test import kernels, reference
 from kithara_lite.self_test.trial import run_check
-from tests.support.compiler import hasty_compiler  # noqa: F401
 
 LENGTH = 2 * CHUNK + 22
 NAMES = ("memories", "output", *DeltaInputs._fields)

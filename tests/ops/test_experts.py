@@ -9,7 +9,6 @@ import pytest
 from kithara_lite.ops import dispatch, grouped_matmul
 from kithara_lite.self_test import experts
 from kithara_lite.self_test.trial import run_check
-from tests.support.compiler import hasty_compiler  # noqa: F401
 
 
 @pytest.mark.parametrize("kernel", ["loop", "megablox"])

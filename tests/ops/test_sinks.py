@@ -15,7 +15,6 @@ from kithara_lite.parallel.mesh import build_mesh
 from kithara_lite.self_test import kernels, reference
 from kithara_lite.self_test.trial import run_check
 from tests.ops.test_attention import assert_same, one_device, random_case
-from tests.support.compiler import hasty_compiler  # noqa: F401
 
 CHECK = partial(kernels.attention, kernel="splash", size=64, length=256, window=50, has_sinks=True)
 

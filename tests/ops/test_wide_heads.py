@@ -10,7 +10,6 @@ from kithara_lite.ops.block_tables import block_size
 from kithara_lite.ops.splash import splash_attention
 from kithara_lite.self_test import kernels
 from kithara_lite.self_test.trial import run_check
-from tests.support.compiler import hasty_compiler  # noqa: F401
 
 
 @pytest.mark.parametrize("kernel", ["splash", "xla"])

@@ -20,7 +20,6 @@ from kithara_lite.planning.published import spec_for_planning
 from kithara_lite.planning.timing import least_seconds, step_time
 from kithara_lite.planning.workload import read_workload
 from kithara_lite.run import summary
-from tests.support.compiler import hasty_compiler  # noqa: F401
 from tests.support.tiny_models import tiny_model
 from tests.support.training import make_trainer, uneven_rows
 

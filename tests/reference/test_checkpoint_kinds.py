@@ -9,7 +9,6 @@ from kithara_lite.formats import tensors
 from kithara_lite.formats.source import ModelSource
 from kithara_lite.models.spec import LoraSpec
 from tests.reference.test_families import our_logits, peft, reference, their_logits, torch, transformers
-from tests.support.compiler import hasty_compiler  # noqa: F401
 from tests.support.exports import full_export, lora_export
 from tests.support.packed_checkpoints import as_fp8, as_mxfp4
 from tests.support.tiny_models import TINY_CONFIGS, tiny_model

@@ -7,7 +7,6 @@ import transformers
 from torch.distributions import Categorical, kl_divergence
 
 from kithara_lite.ops import loss as loss_module
-from tests.support.compiler import hasty_compiler  # noqa: F401
 from tests.support.small_runs import weights_of
 from tests.support.tiny_models import tiny_model
 from tests.support.training import curve, make_trainer, uneven_rows

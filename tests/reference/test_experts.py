@@ -5,7 +5,6 @@ import pytest
 
 from kithara_lite.formats.source import ModelSource
 from kithara_lite.formats.tensors import SINGLE_FILE, read_header
-from tests.support.compiler import hasty_compiler  # noqa: F401
 from tests.support.exports import full_export
 from tests.support.tiny_models import tiny_model
 from tests.support.training import make_trainer, uneven_rows

@@ -9,7 +9,6 @@ import numpy as np
 import pytest
 
 from kithara_lite.cli.main import main
-from tests.support.compiler import hasty_compiler  # noqa: F401
 from tests.support.data import write_jsonl
 from tests.support.small_runs import finish, host_settings
 from tests.support.tiny_models import tiny_model
@@ -66,7 +65,7 @@ def test_greedy_answers_and_log_probabilities(folder, expected, tmp_path, proces
         with on_devices(devices):
             assert main(command) == 0
     else:
-        environment = os.environ | {"XLA_FLAGS": f"--xla_force_host_platform_device_count={devices}"}
+        environment = os.environ | {"JAX_NUM_CPU_DEVICES": str(devices)}
         options = {"env": environment, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
         program = [sys.executable, "-m", "kithara_lite", *command]
         finish(*(subprocess.Popen([*program, *settings], **options) for settings in host_settings()))

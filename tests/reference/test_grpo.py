@@ -8,7 +8,6 @@ import transformers
 import trl
 
 from kithara_lite import Trainer
-from tests.support.compiler import hasty_compiler  # noqa: F401
 from tests.support.rewards import PROMPTS, grpo_config, high_ids, odd_start, rollouts_of, stopping_often
 from tests.support.small_runs import weights_of
 from tests.support.tiny_models import tiny_model

@@ -14,7 +14,6 @@ from lm_eval.tasks import TaskManager
 from kithara_lite import Model
 from kithara_lite.cli.main import main
 from kithara_lite.evaluation.harness import HarnessModel
-from tests.support.compiler import hasty_compiler  # noqa: F401
 from tests.support.data import write_jsonl
 from tests.support.tiny_models import tiny_model
 from tests.support.training import on_devices

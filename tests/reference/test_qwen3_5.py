@@ -7,7 +7,6 @@ import pytest
 from kithara_lite import Model
 from kithara_lite.formats.source import ModelSource
 from kithara_lite.models.spec import LoraSpec
-from tests.support.compiler import hasty_compiler  # noqa: F401
 from tests.support.exports import lora_export
 from tests.support.packed import examples, packed_batch
 from tests.support.tiny_models import TINY_CONFIGS, tiny_model

@@ -2,6 +2,7 @@
 
 import json
 
+import jax
 import numpy as np
 import peft
 import pytest
@@ -14,6 +15,13 @@ from tests.support.data import write_jsonl
 from tests.support.training import curve, on_devices
 
 BASE = "HuggingFaceTB/SmolLM2-135M"
+
+
+@pytest.fixture(autouse=True)
+def compiled_as_for_a_user():
+    jax.config.update("jax_disable_most_optimizations", False)
+    yield
+    jax.config.update("jax_disable_most_optimizations", True)
 
 
 def load(name):

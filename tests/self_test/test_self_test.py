@@ -18,7 +18,6 @@ from kithara_lite.ops import loss, quantization, splash
 from kithara_lite.ops.blockwise_attention import blockwise_attention
 from kithara_lite.self_test import kernels, table, training
 from kithara_lite.self_test.trial import Comparison, Trial, run_check
-from tests.support.compiler import hasty_compiler  # noqa: F401
 from tests.support.small_runs import finish, host_settings
 
 SPLASH = partial(kernels.attention, kernel="splash", size=64, length=256, window=50, cap=50.0)
@@ -156,7 +155,7 @@ sys.exit(main(["doctor", "--self-test", "--json"]))
 
 def test_a_failure_on_one_host_fails_all_and_the_first_prints_it():
     address = host_settings()[0][0].partition("=")[2]
-    options = {"env": os.environ | {"XLA_FLAGS": ""}, "stdout": subprocess.PIPE, "text": True}
+    options = {"env": os.environ | {"JAX_NUM_CPU_DEVICES": "1"}, "stdout": subprocess.PIPE, "text": True}
     hosts = [subprocess.Popen([sys.executable, "-c", TWO_HOSTS, address, host], **options) for host in "01"]
     first, second = finish(*hosts, status=1)
     rows = [json.loads(line) for line in first.splitlines() if line.startswith("{")]

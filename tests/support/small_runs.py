@@ -31,7 +31,7 @@ def small_config(folder):
 
 
 def start(config, output_dir, *overrides, devices=2, program=("-m", "kithara_lite"), **options):
-    environment = os.environ | {"XLA_FLAGS": f"--xla_force_host_platform_device_count={devices}"}
+    environment = os.environ | {"JAX_NUM_CPU_DEVICES": str(devices)}
     command = [sys.executable, *program, "train", "--config", config, f"output_dir={output_dir}", *overrides]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
     return subprocess.Popen(command, env=environment, **pipes, **options)

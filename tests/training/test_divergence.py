@@ -7,7 +7,6 @@ import pytest
 
 from kithara_lite import UserError
 from kithara_lite.training.divergence import DivergenceWatch
-from tests.support.compiler import hasty_compiler  # noqa: F401
 from tests.support.tiny_models import tiny_model
 from tests.support.training import curve, make_trainer, uneven_rows
 

@@ -16,7 +16,6 @@ from kithara_lite import (
     Trainer,
     UserError,
 )
-from tests.support.compiler import hasty_compiler  # noqa: F401
 from tests.support.tiny_models import tiny_model
 from tests.support.training import curve, on_devices, preference_rows, uneven_rows
 

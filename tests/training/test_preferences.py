@@ -5,7 +5,6 @@ import pytest
 
 from kithara_lite import Dataloader, PreferenceDataset, Trainer, UserError
 from kithara_lite.api.evaluation import evaluate_run
-from tests.support.compiler import hasty_compiler  # noqa: F401
 from tests.support.tiny_models import tiny_model
 from tests.support.training import curve, make_trainer, on_devices, preference_rows
 

@@ -5,7 +5,6 @@ import re
 import numpy as np
 import pytest
 
-from tests.support.compiler import hasty_compiler  # noqa: F401
 from tests.support.tiny_models import tiny_model
 from tests.support.training import curve, make_trainer, preference_rows, uneven_rows
 

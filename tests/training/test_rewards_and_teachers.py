@@ -20,7 +20,6 @@ from kithara_lite.objectives.rewards import advantages
 from kithara_lite.planning.job import Job
 from kithara_lite.planning.published import spec_for_planning
 from kithara_lite.planning.workload import read_workload
-from tests.support.compiler import hasty_compiler  # noqa: F401
 from tests.support.data import make_tokenizer, write_jsonl
 from tests.support.rewards import (
     PROMPTS,

@@ -9,7 +9,6 @@ import pytest
 
 from kithara_lite import Callback, UserError
 from kithara_lite.training.state import LOSS_SCALE_PATIENCE, LossScale
-from tests.support.compiler import hasty_compiler  # noqa: F401
 from tests.support.tiny_models import tiny_model
 from tests.support.training import curve, make_trainer, uneven_rows
 
