@@ -22,18 +22,22 @@ def continuation_scores(
     engine: Engine, texts: Sequence[Sequence[int]], endings: Sequence[int]
 ) -> list[tuple[float, bool]]:
     """For each text's last `endings` tokens: their summed log-probability, and whether all are greedy."""
-    totals, misses = np.zeros(len(texts) + 1), np.zeros(len(texts) + 1)  # the last is for padding
-    for batch, owners in _packed(texts, endings, row_shards(engine.network.mesh)):
+    asked = list(zip(map(tuple, texts), endings, strict=True))
+    # Equal texts are scored once: rounding differs by the place in a row, and would break their tie.
+    places = {one: place for place, one in enumerate(dict.fromkeys(asked))}
+    totals, misses = np.zeros((2, len(places) + 1))  # the last is for padding
+    for batch, owners in _packed(list(places), row_shards(engine.network.mesh)):
         log_probs, is_greedy = jax.device_get(_token_scores(engine.network, engine.weights, batch))
         np.add.at(totals, owners, log_probs)
         np.add.at(misses, owners, ~is_greedy)
-    return [(float(total), not missed) for total, missed in zip(totals[:-1], misses[:-1], strict=True)]
+    return [(float(totals[places[one]]), not misses[places[one]]) for one in asked]
 
 
 def _packed(
-    texts: Sequence[Sequence[int]], endings: Sequence[int], rows: int
+    asked: Sequence[tuple[Sequence[int], int]], rows: int
 ) -> Iterator[tuple[dict[str, np.ndarray], np.ndarray]]:
     """Batches, the longest texts first, each with [rows, seq]: the text that a position scores, or -1."""
+    texts, endings = [text for text, _ in asked], [ending for _, ending in asked]
     waiting = sorted((one for one in range(len(texts)) if endings[one]), key=lambda one: len(texts[one]))
     while waiting:
         width = max(_NARROWEST, 1 << (len(texts[waiting[-1]]) - 2).bit_length())

@@ -69,6 +69,8 @@ def test_every_request_gets_the_same_reply(folder, theirs):
     assert log_probs == pytest.approx(next(expected), abs=1e-3)
     assert greedy == next(expected) and {*greedy} == {True, False}
 
+    assert len(set(ours.loglikelihood(requests(*[("fox élan", " fox dog")] * 40)))) == 1  # ties stay ties
+
     texts = requests(*((words(draw, 120),) for _ in range(4)))
     assert ours.loglikelihood_rolling(texts) == pytest.approx(theirs.loglikelihood_rolling(texts), rel=1e-5)
 
