@@ -328,6 +328,16 @@ class Model(Trainable):
         self._trained_stop_ids = tuple(dict.fromkeys((*dataset.stop_token_ids, *self._trained_stop_ids)))
         self._prompt_format = dataset.prompt_format
 
+    def _learn_stops_of(self, teacher: "Model") -> None:
+        """A student ends its answers as its teacher does, whatever ends them in the data."""
+        known = range(min(self._network.spec.vocab_size, len(self.tokenizer)))
+        if not (ids := [one for one in teacher._stop_ids() if one in known and one not in self._stop_ids()]):
+            return
+        say(f"Also stopping at the teacher's {', '.join(self.tokenizer.convert_ids_to_tokens(ids))}.")
+        self._trained_stop_ids += tuple(ids)
+        if self._network.lora and (not self._config.lora or self._config.lora.train_tokens == "auto"):
+            self._train_rows(untrained_tokens(self._network.spec, self.frozen, sorted(ids)), self.tokenizer)
+
     def _check_ids(self, smallest: int, largest: int) -> None:
         size = self._network.spec.vocab_size
         if smallest < 0 or largest >= size:

@@ -61,6 +61,9 @@ class _Unloaded(Model):
         if is_chat and lora and lora.train_tokens == "auto":
             say("Only the weights tell if chat tokens have to be learned. Name any in lora.train_tokens.")
 
+    def _learn_stops_of(self, teacher: Model) -> None:
+        """Likewise."""
+
 
 class _WholeRows(Dataset):
     """The costliest data that the config allows."""

@@ -44,6 +44,9 @@ class Distill(Objective):
         theirs, used = self.frozen_models["teacher"].tokenizer, dataset.store.token_ids
         check_shared_tokenizer(dataset.tokenizer, theirs, "distill.teacher", used)
 
+    def adapt(self, model: Trainable) -> None:
+        model._as_decoder("Distillation")._learn_stops_of(self.frozen_models["teacher"])
+
     def batches(self, rows: Rows) -> BatchSource:
         teacher = self.frozen_models["teacher"]
         teacher.frozen  # noqa: B018 - it is loaded before the cache is sized from the free memory

@@ -83,6 +83,7 @@ class RunSpec:
             if not is_another or other._network.mesh != model._network.mesh:
                 raise UserError(f"The frozen model {name} must be another Model, on the same mesh.")
             other._accept(self.train.dataset, for_training=False)
+        self.objective.adapt(model)
         rows = Rows(model, self.train)
         choices = (model._chooses_mesh and not others, self.train.chooses_micro_batch)
         mesh, self.train.per_device_batch_size = fastest_layout(self._step_for(rows), rows.plan, *choices)

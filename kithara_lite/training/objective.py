@@ -112,6 +112,9 @@ class Objective(ABC):
     def check(self, dataset: Dataset) -> None:  # noqa: B027 - most have nothing to refuse
         """Refuse the training data, after `for_run` and before any weight is read."""
 
+    def adapt(self, model: Trainable) -> None:  # noqa: B027 - most teach nothing that the data lacks
+        """Ready the model for what the method teaches it beyond the data, before the step is built."""
+
     def identity(self) -> dict[str, Any]:
         """What a resumed run must share with its checkpoint."""
         settings = {name: one for name, one in vars(self).items() if isinstance(one, str | int | float)}
