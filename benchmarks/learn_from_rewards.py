@@ -155,6 +155,8 @@ def greedy_texts(name, adapter, prompts, new_tokens):
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
     model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype="float32")
     model = peft.PeftModel.from_pretrained(model, adapter).merge_and_unload() if adapter else model
+    if adapter and Path(adapter, "generation_config.json").exists():  # PEFT keeps the base's stop tokens
+        model.generation_config = transformers.GenerationConfig.from_pretrained(adapter)
     if not isinstance(prompts[0], str):
         prompts = tokenizer.apply_chat_template(prompts, add_generation_prompt=True, tokenize=False)
     inputs = tokenizer(prompts, padding=True, return_tensors="pt")

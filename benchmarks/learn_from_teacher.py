@@ -72,10 +72,9 @@ def main():
             right = [text.strip() == row["completion"].strip() for text, row in zip(texts, test, strict=True)]
             accuracy = sum(right) / len(test)
             error = round((accuracy * (1 - accuracy) / len(test)) ** 0.5, 3)
-            print(
-                json.dumps({"run": name, "accuracy": accuracy, "stderr": error, "seconds": seconds}),
-                flush=True,
-            )
+            wrong = [text for text, is_right in zip(texts, right, strict=True) if not is_right]
+            figures = {"accuracy": accuracy, "stderr": error, "seconds": seconds, "some_wrong": wrong[:8]}
+            print(json.dumps({"run": name} | figures), flush=True)
 
 
 if __name__ == "__main__":
