@@ -68,6 +68,7 @@ def main():
             "data.chat=false",
             f"data.seq_len={512 if on_cpu else 2048}",
             f"train.steps={steps}",
+            "train.batch_size=null",  # `auto` would make large updates of so many rows
             f"output_dir={folder}/run",
         ]
         start = Start()
