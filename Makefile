@@ -7,7 +7,7 @@ UV = .venv-uv/bin/uv --quiet --native-tls
 unexport PYTHONDONTWRITEBYTECODE
 PYTEST = -m pytest --numprocesses 2 --dist loadfile --quiet
 
-.PHONY: run test test-reference test-extras test-floors test-ray lint benchmark benchmark-trl constraints
+.PHONY: run test test-reference test-extras test-floors test-slow test-ray lint benchmark benchmark-trl constraints
 
 run: .venv/ready
 	.venv/bin/python -m kithara_lite.train --config quickstart.yaml
@@ -15,10 +15,13 @@ run: .venv/ready
 # libtpu is apart, since some machines can't install it. Its tests are then skipped, and listed.
 test: .venv-test/ready
 	-$(UV) pip install --python .venv-test/bin/python --constraint constraints.txt --editable '.[tpu-compiler]'
-	.venv-test/bin/python $(PYTEST) -rsfE --ignore tests/reference --ignore tests/extras
+	.venv-test/bin/python $(PYTEST) -rsfE -m 'not slow' --ignore tests/reference --ignore tests/extras
 
 test-reference: .venv-reference/ready
-	.venv-reference/bin/python $(PYTEST) tests/reference
+	.venv-reference/bin/python $(PYTEST) -m 'not slow' tests/reference
+
+test-slow: .venv-reference/ready
+	.venv-reference/bin/python $(PYTEST) -m slow --ignore tests/extras
 
 test-extras: .venv-extras/ready
 	.venv-extras/bin/python $(PYTEST) tests/extras --ignore-glob '*/test_ray*'

@@ -23,6 +23,7 @@ def config(tmp_path):
     return tmp_path / "run.yaml"
 
 
+@pytest.mark.slow
 def test_a_run_killed_five_times_ends_as_the_unbroken_one(config, tmp_path):
     outcome = compare(["--config", str(config), "train.steps=60"], tmp_path / "runs", kills=5, devices=[1])
     assert outcome["each_step_once"]

@@ -76,6 +76,7 @@ def test_nnx_module():
     assert result.loss < result.history[0]["loss"] - 1
 
 
+@pytest.mark.slow
 def test_many_hosts(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as listener:
         meeting = [f"--coordinator=127.0.0.1:{listener.getsockname()[1]}", "--processes=2"]

@@ -102,6 +102,7 @@ def test_logits_and_gradients_match_packed_and_on_a_mesh(family, tmp_path):
 
 
 @pytest.mark.parametrize("family", families_but("qwen3_5_moe", "gemma4_unified"))
+@pytest.mark.slow
 def test_greedy_generation_gives_the_same_tokens(family, tmp_path):
     folder = tiny_model(tmp_path, family, tie_word_embeddings=False)  # tied, it would echo one token
     prompts = [TOKENS[0, 10:30].tolist(), TOKENS[1, 10:13].tolist()]

@@ -17,6 +17,7 @@ PROMPTS = [[2, *range(40, 60)], [2, 77]]
             preference_rows(),
             {"lora": {"rank": 4, "dropout": 0.3}, "train.objective": "dpo"},
             id="preference pairs, LoRA with dropout",
+            marks=pytest.mark.slow,
         ),
     ],
 )

@@ -65,6 +65,7 @@ def test_dpo_is_the_mean_over_pairs_against_the_first_model(overrides, tmp_path)
         assert evaluate_run(trainer._run.outputs.config)["loss"] == pytest.approx(result.eval_loss, abs=1e-5)
 
 
+@pytest.mark.slow
 def test_from_an_adapter_the_reference_is_that_adapter_unless_the_base_is_asked_for(tmp_path):
     model = tiny_model(tmp_path / "model", "llama", num_hidden_layers=1)
     answers = [{"prompt": pair["prompt"], "completion": pair["chosen"]} for pair in PAIRS]

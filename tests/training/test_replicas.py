@@ -27,6 +27,7 @@ def test_no_loop_holds_a_collective(model, tmp_path):
     assert not collective.findall(loops)
 
 
+@pytest.mark.slow
 def test_dropout_and_preference_pairs_give_one_devices_results(model, tmp_path):
     overrides = {"lora": {"rank": 4, "dropout": 0.3}, "train.objective": "dpo", "train.steps": 3}
     one = make_trainer(tmp_path / "one", model, preference_rows(5), overrides).train()

@@ -71,6 +71,7 @@ def test_the_curves_are_the_same(devices, overrides, plain, model, tmp_path):
     np.testing.assert_allclose(curve(result, "eval_loss")[[0, -1]], curve(plain, "eval_loss"), atol=1e-4)
 
 
+@pytest.mark.slow
 def test_the_layout_for_v6e_changes_nothing(tmp_path, monkeypatch):
     model = tiny_model(tmp_path / "model", "gemma2", head_dim=128, num_hidden_layers=1)
     overrides = {"data.seq_len": 64, "data.packing": True, "train.steps": 3, "model.remat": "qkv"}
@@ -85,6 +86,7 @@ def test_the_layout_for_v6e_changes_nothing(tmp_path, monkeypatch):
         np.testing.assert_allclose(curve(found, key), curve(expected, key), rtol=1e-4, err_msg=key)
 
 
+@pytest.mark.slow
 def test_gathering_matrices_again_for_the_gradient_changes_nothing(model, tmp_path, monkeypatch):
     overrides = {"lora": {"rank": 2}, "model.remat": "full", "train.steps": 3}
     plain = make_trainer(tmp_path / "once", model, ROWS, overrides, devices=2)

@@ -13,6 +13,7 @@ FAMILIES = ["gemma4_text", "qwen3_5_moe_text", "gpt_oss"]
 
 
 @pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.slow
 def test_grpo_trains_on_the_probabilities_that_it_sampled_with(family, tmp_path):
     model = stopping_often(tiny_model(tmp_path / "model", family))
     config = grpo_config(tmp_path, model, iterations=2, epsilon=1e-3) | {"lora": {"rank": 2}}
@@ -23,6 +24,7 @@ def test_grpo_trains_on_the_probabilities_that_it_sampled_with(family, tmp_path)
 
 
 @pytest.mark.parametrize(("student", "teacher"), list(pairwise([*FAMILIES, FAMILIES[0]])))
+@pytest.mark.slow
 def test_one_family_is_distilled_into_another(student, teacher, tmp_path):
     keys = {
         "train.objective": "distill",
