@@ -335,8 +335,8 @@ class Model(Trainable):
             return
         say(f"Also stopping at the teacher's {', '.join(self.tokenizer.convert_ids_to_tokens(ids))}.")
         self._trained_stop_ids += tuple(ids)
-        if self._network.lora and (not self._config.lora or self._config.lora.train_tokens == "auto"):
-            self._train_rows(untrained_tokens(self._network.spec, self.frozen, sorted(ids)), self.tokenizer)
+        if self._network.lora:
+            self._train_rows(self._never_learned(ids), self.tokenizer)
 
     def _check_ids(self, smallest: int, largest: int) -> None:
         size = self._network.spec.vocab_size
@@ -356,10 +356,12 @@ class Model(Trainable):
                 f"lora.train_tokens: {unknown[0]!r} isn't one token of this tokenizer. Spell it as the "
                 "vocabulary does, or add it with model.new_tokens."
             )
-        ids, special = {vocabulary[token] for token in named}, sorted(dataset.special_token_ids)
-        if asked == "auto" and special:
-            ids |= untrained_tokens(self._network.spec, self.frozen, special)
-        return ids
+        return {vocabulary[token] for token in named} | self._never_learned(dataset.special_token_ids)
+
+    def _never_learned(self, ids: Collection[int]) -> set[int]:
+        """Those of them that `lora.train_tokens: auto` takes."""
+        is_auto = not self._config.lora or self._config.lora.train_tokens == "auto"
+        return untrained_tokens(self._network.spec, self.frozen, sorted(ids)) if is_auto and ids else set()
 
     def _train_rows(self, ids: set[int], tokenizer: Any) -> None:
         decoder, lora = self._network, self._network.lora

@@ -62,7 +62,7 @@ class _Unloaded(Model):
             say("Only the weights tell if chat tokens have to be learned. Name any in lora.train_tokens.")
 
     def _learn_stops_of(self, teacher: Model) -> None:
-        """Likewise."""
+        """Only the weights tell if their rows have to be trained, so a plan counts none."""
 
 
 class _WholeRows(Dataset):
