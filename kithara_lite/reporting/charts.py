@@ -78,15 +78,16 @@ def _series(history: list[Record], key: str) -> _Points:
 
 
 def _throughput(history: list[Record]) -> _Points:
-    """The first update includes compilation, so it counts only when it is all there is."""
+    """An update that waited for compilation or an evaluation counts only when that is all there is."""
     latest_by_time = {record["seconds"]: record for record in history if "seconds" in record}
     marks = list(latest_by_time.values())
     if len(marks) == 1:
         marks.insert(0, {"tokens": 0, "seconds": 0})
+    spans = [(start, end) for start, end in itertools.pairwise(marks) if end["seconds"] > start["seconds"]]
+    evaluated = {record["step"] for record in history if "eval_loss" in record}
     return [
         (end["step"], (end["tokens"] - start["tokens"]) / (end["seconds"] - start["seconds"]))
-        for start, end in itertools.pairwise(marks)
-        if end["seconds"] > start["seconds"]
+        for start, end in [span for span in spans if span[0].get("step") not in evaluated] or spans
     ]
 
 

@@ -91,6 +91,13 @@ def test_only_what_was_recorded_is_drawn():
     assert {y for _, y in points(speed)} == {dict(axis(speed))[500]}
 
 
+def test_the_speed_leaves_out_an_evaluations_time():
+    history = [update(step, seconds=step + 50 * (step > 3), tokens=500 * step) for step in range(1, 6)]
+    history.insert(3, evaluation(3, 1.0))
+    [speed] = [chart for chart in all_charts(history) if "tokens a second" in chart]
+    assert [y for _, y in points(speed)] == [dict(axis(speed))[500]] * 3
+
+
 def test_a_result_has_a_short_repr():
     result = TrainResult(3, "finished", [update(3), evaluation(3, 0.5)] * 100)
     assert repr(result) == "TrainResult(steps=3, stop_reason='finished', loss=1.3333, eval_loss=0.5)"
