@@ -6,10 +6,11 @@ import pytest
 
 from benchmarks.kill_and_resume import compare
 from kithara_lite import Trainer
+from tests.support.data import write_jsonl
 from tests.support.rewards import grpo_config, reward, rollouts_of, stopping_often
 from tests.support.small_runs import assert_same_run, finish, host_settings, start
 from tests.support.tiny_models import tiny_model
-from tests.support.training import on_devices
+from tests.support.training import on_devices, uneven_rows
 
 
 @pytest.fixture
@@ -36,4 +37,20 @@ def test_two_processes_give_ones_answers_and_rewards(config, tmp_path):
     with on_devices(1):
         Trainer.from_config(config, [f"output_dir={tmp_path / 'one'}"]).train()
     assert rollouts_of(tmp_path / "two") == rollouts_of(tmp_path / "one") != []
+    assert_same_run(tmp_path / "two", tmp_path / "one", tolerance=1e-4)
+
+
+@pytest.mark.parametrize("on_policy", [False, True])
+@pytest.mark.slow
+def test_two_processes_distil_as_one_does(on_policy, config, tmp_path):
+    teacher = tiny_model(tmp_path / "teacher", "qwen3", 1, num_hidden_layers=1, hidden_size=64)
+    settings = json.loads(config.read_text()) | {"grpo": {}}
+    settings["train"] = {"objective": "distill", "steps": 4, "batch_size": 4}
+    settings["data"]["train"] = str(write_jsonl(tmp_path / "rows.jsonl", uneven_rows()))
+    settings["distill"] = {"teacher": str(teacher), "on_policy": on_policy}
+    settings["distill"] |= {"max_new_tokens": 6} if on_policy else {}
+    config.write_text(json.dumps(settings))
+    finish(*(start(config, tmp_path / "two", *settings, devices=1) for settings in host_settings()))
+    with on_devices(1):
+        Trainer.from_config(config, [f"output_dir={tmp_path / 'one'}"]).train()
     assert_same_run(tmp_path / "two", tmp_path / "one", tolerance=1e-4)
