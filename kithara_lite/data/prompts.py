@@ -12,6 +12,9 @@ from kithara_lite.data.records import BrokenRecord, Conversation, Message, Note,
 from kithara_lite.data.shapes import Shaper
 from kithara_lite.data.sources import SourceOpener
 from kithara_lite.data.tokenizer import decode
+from kithara_lite.scoring.answer import Answer
+
+_END_TOKENS = 32  # enough for a mark that opens reasoning, at a byte a token
 
 
 class Prompt(NamedTuple):
@@ -22,6 +25,13 @@ class Prompt(NamedTuple):
     place: str  # such as "rows.csv, line 7"
     is_chat: bool  # whether `ids` are in the chat template
     source: int
+
+    def answered(
+        self, text: str, token_ids: list[int], tokenizer: Any, plain_text: str | None = None
+    ) -> Answer:
+        """For scoring."""
+        end = tokenizer.decode(self.ids[-_END_TOKENS:])
+        return Answer(self.prompt, text, token_ids, self.expected, self.row, self.place, plain_text, end)
 
 
 class Preamble(NamedTuple):

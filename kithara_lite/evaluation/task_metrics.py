@@ -49,9 +49,7 @@ class TaskMetrics:
         written = counted(written, "Answering", len(self._prompts)) if with_bar else written
         answers, self.predictions = [], []
         for prompt, (text, answer) in zip(self._prompts, written, strict=True):
-            answers.append(
-                Answer(prompt.prompt, text, answer.token_ids, prompt.expected, prompt.row, prompt.place)
-            )
+            answers.append(prompt.answered(text, answer.token_ids, self._dataset.tokenizer))
             self.predictions.append(
                 {"index": answer.index, "place": prompt.place, "prompt": prompt.prompt}
                 | {"expected": prompt.expected, "text": text, "finish_reason": answer.finish_reason}

@@ -16,7 +16,6 @@ from kithara_lite.console import warn
 from kithara_lite.errors import UserError
 from kithara_lite.parallel.hosts import failing_together, gather_from_hosts
 from kithara_lite.reporting.records import Record
-from kithara_lite.scoring.answer import Answer
 from kithara_lite.scoring.calling import score
 from kithara_lite.scoring.scorers import load_scorers
 from kithara_lite.training.feed import SourceFailure
@@ -83,8 +82,8 @@ class RewardedRollouts(Rollouts):
     def _score(self, group: list[Rollout], step: int) -> tuple[list[Record], dict[str, list[float]]]:
         """Each answer's notes, and what the functions logged."""
         settings, prompt = self._settings, group[0].prompt
-        about = (prompt.expected, prompt.row, prompt.place)
-        answers = [Answer(prompt.prompt, one.marked_text, one.token_ids, *about, one.text) for one in group]
+        tokenizer = self._dataset.tokenizer
+        answers = [prompt.answered(one.marked_text, one.token_ids, tokenizer, one.text) for one in group]
         timeout, last = settings.reward_timeout, self._rows.last_step
         scores = score(self._scorers, answers, noun="reward", timeout=timeout, step=step, last_step=last)
         weights, notes = settings.reward_weights or [1.0] * len(self._scorers), list[Record]()

@@ -4,6 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from kithara_lite.scoring.built_in import after_reasoning
+
 
 @dataclass(frozen=True)
 class Answer:
@@ -14,3 +16,8 @@ class Answer:
     row: Mapping[str, Any] = field(default_factory=dict)
     place: str = "a row"  # "rows.csv, line 3"
     plain_text: str | None = None  # in place of `text` for a user's reward: TRL gives no special tokens
+    prompt_end: str = ""  # as the model saw it: a chat template may open the reasoning there
+
+    @property
+    def final_text(self) -> str:
+        return after_reasoning(self.text, self.prompt_end)

@@ -17,6 +17,7 @@ _DIGITS = r"(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)(?:[eE
 _NUMBER = re.compile(rf"((?<![\w)])[-−][$€£]?)?({_DIGITS})(?:/({_DIGITS}))?")
 _RESULT_MARK = re.compile(r"####(?=[\s*$€£−.-]*\d)|\\boxed\{|<answer>")
 _END_OF_REASONING = re.compile(r"</think>|\[/THINK\]|<channel\|>|<\|channel\|>final<\|message\|>")
+_OPENINGS = ("<think>", "[THINK]", "<|channel>thought", "<|channel|>analysis<|message|>")
 _OPEN_REASONING = re.compile(
     r"\s*(<think>|\[THINK\]|<\|channel>thought|<\|channel\|>analysis<\|message\|>(?!.*<\|end\|>))", re.DOTALL
 )
@@ -24,9 +25,10 @@ _LATEX_IN_NUMBERS = re.compile(r"\\[,!]|\\(?=\$)|\{(?=,\})|(?<=\{,)\}")
 _LATEX_FRACTION = re.compile(r"\\[dt]?frac\{(-?[\d.]+)\}\{([\d.]+)\}")
 
 
-def after_reasoning(text: str) -> str:
-    """Some chat templates open every answer with reasoning. One that never ends leaves no answer."""
-    rest = _END_OF_REASONING.split(text)[-1]
+def after_reasoning(text: str, prompt_end: str = "") -> str:
+    """Reasoning is opened by the answer, or by the prompt's last words. If it never ends, nothing is left."""
+    is_open = prompt_end.rstrip().endswith(_OPENINGS)
+    rest = _END_OF_REASONING.split("<think>" + text if is_open else text)[-1]
     return "" if _OPEN_REASONING.match(rest) else rest
 
 

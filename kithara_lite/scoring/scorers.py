@@ -121,12 +121,10 @@ def _built_in(entry: str, key: str) -> Callable[[Answer], float | None]:
     name, _, argument = entry.partition(":")
     if compare := AGAINST_EXPECTED.get(entry):
         return lambda answer: (
-            None
-            if answer.expected is None
-            else compare(after_reasoning(answer.text), after_reasoning(answer.expected))
+            None if answer.expected is None else compare(answer.final_text, after_reasoning(answer.expected))
         )
     if entry == "valid_json":
-        return lambda answer: valid_json(after_reasoning(answer.text))
+        return lambda answer: valid_json(answer.final_text)
     if entry == "length":
         return lambda answer: float(len(answer.token_ids))
     if name == "length" and re.fullmatch(r"[1-9][0-9]{0,8}", argument):

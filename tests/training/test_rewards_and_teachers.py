@@ -173,6 +173,29 @@ def test_built_in_rewards_see_special_tokens_and_a_user_s_own_do_not(model, tmp_
     assert line["rewards"] == {"format": 1, "plain": 1}
 
 
+def test_reasoning_that_the_prompt_opens_must_end_before_an_answer_counts(tmp_path, monkeypatch):
+    model = tiny_model(tmp_path / "model", num_hidden_layers=1)  # in which no digit is a stop token
+    texts = ["So far 7", "So far 6</think>7"]
+    said = Model.from_preset(model).tokenizer(texts, add_special_tokens=False)["input_ids"]
+
+    def stream(engine, requests, *_):
+        return [
+            Answer(one.index, n, said[n], [0.0] * len(said[n]), "length")
+            for one in requests
+            for n in one.samples
+        ]
+
+    monkeypatch.setattr("kithara_lite.inference.engine.Engine.stream", stream)
+    config = grpo_config(tmp_path, model, rewards=["number_match"], generations=2, max_new_tokens=20)
+    prompts = {"Sum?<think>\n": [0, 1], "Sum?<think></think>": [1, 1], "No <think> here": [1, 1]}
+    rows = write_jsonl(tmp_path / "rows.jsonl", [{"prompt": one, "answer": "7"} for one in prompts])
+    keys = {"train.steps": 1, "data.train": rows, "data.eval": rows, "evaluation.metrics": ["number_match"]}
+    result = Trainer.from_config(config, keys).train()
+    lines = rollouts_of(result.output_dir)
+    assert {one: [x["reward"] for x in lines if x["prompt"] == one] for one in prompts} == prompts
+    assert curve(result, "eval_number_match")[-1] == pytest.approx(2 / 3)
+
+
 def test_a_teacher_with_another_tokenizer_is_refused(model, tmp_path):
     other = tiny_model(tmp_path / "other", num_hidden_layers=1)
     make_tokenizer().save_pretrained(other)
@@ -189,17 +212,17 @@ def test_advantages_follow_the_formula_and_pass_over_unscored_answers():
     assert advantages([0.1] * 3) == advantages([None, 2.0, None]) == [0, 0, 0]
 
 
-@pytest.mark.parametrize("seed", range(20))
+@pytest.mark.parametrize("seed", range(60))
 def test_any_answers_fit_their_rows_and_every_prompt_has_its_turn(seed):
     random = np.random.default_rng(seed)
     rows = [{"prompt": "x" * random.integers(1, 90)} for _ in range(7)]
     dataset = PromptDataset(rows, make_tokenizer(), max_seq_len=int(random.integers(100, 700)))
     dataset = dataset.to_packed_dataset() if seed % 4 else dataset
-    plan = RoundLoader(Dataloader(dataset), Answering(int(random.integers(1, 200)), 1.0, 3, 5)).plan(3)
+    plan = RoundLoader(Dataloader(dataset), Answering(int(2 ** random.uniform(0, 8)), 1.0, 3, 5)).plan(3)
     assert sorted(n for number in range(7) for n in plan.examples(number)) == sorted([*range(7)] * 3)
 
     texts = []
-    for number in plan.examples(0) * 5:
+    for number in np.repeat(plan.examples(0), 5):
         prompt = dataset.all_prompts[number].ids
         limit = int(plan.limits(np.array(len(prompt))))
         answer = random.integers(10, 99, limit if seed % 2 else random.integers(1, limit + 1)).tolist()
