@@ -17,6 +17,7 @@ from kithara_lite.config.schema import Config
 from kithara_lite.console import say, warn
 from kithara_lite.data.as_trained import format_changes
 from kithara_lite.data.chat import Template
+from kithara_lite.data.dataloader import BatchPlan
 from kithara_lite.data.datasets import Dataset
 from kithara_lite.data.tokenizer import load_tokenizer
 from kithara_lite.errors import UserError
@@ -291,13 +292,14 @@ class Model(Trainable):
             self._network = replace(self._network, lora=replace(lora, token_ids=tuple(notes["token_ids"])))
         return super()._adopt(notes)
 
-    def _network_for(self, longest_example: int, typical_example: float, trained_share: float) -> Decoder:
-        rounded = math.ceil(longest_example / 128) * 128  # so that similar data shares a program
+    def _network_for(self, plan: BatchPlan) -> Decoder:
+        rounded = math.ceil(plan.longest_example / 128) * 128  # so that similar data shares a program
         return replace(
             self._network,
-            attention=replace(self._network.attention, long_examples=typical_example >= LONG_EXAMPLE),
+            attention=replace(self._network.attention, long_examples=plan.typical_example >= LONG_EXAMPLE),
             longest_example=rounded,
-            few_trained_positions=trained_share < FEW_TRAINED_POSITIONS,
+            few_trained_positions=plan.trained_share < FEW_TRAINED_POSITIONS,
+            distinct_positions=plan.distinct_positions,
         )
 
     def _move_to(self, mesh: Mesh) -> None:

@@ -58,6 +58,8 @@ class BatchPlan:
     For a stream, `steps_per_epoch` and `sequence_count` are None, and the shares are its first window's.
     """
 
+    distinct_positions: int | None = None  # of a row, if its texts share prefixes and batches have `sources`
+
     def __init__(self, dataset: Dataset, rows_per_step: int, seed: int | None) -> None:
         self._dataset, self.rows_per_step, self._seed = dataset, rows_per_step, seed
         self._lengths = dataset.column("length")  # [examples, sequences of an example]

@@ -1,7 +1,7 @@
 """Rounds of prompts for the model to answer, and the rows that its answers are packed in."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
 
@@ -10,7 +10,8 @@ import numpy as np
 from kithara_lite.config.checks import too_many_rows
 from kithara_lite.console import warn
 from kithara_lite.data.dataloader import BatchPlan, Dataloader
-from kithara_lite.data.packing import Packing, empty_batch
+from kithara_lite.data.packing import Packing
+from kithara_lite.data.prefixes import TextRow, distinct_positions, stacked
 from kithara_lite.errors import UserError
 
 USUAL_PROMPTS, _HELD_OUT_PROMPTS = 8, 256
@@ -50,13 +51,29 @@ class RoundSize:
         return min(self.seq_len, self.longest_prompt + self.answering.max_new_tokens)
 
     @property
+    def distinct_positions(self) -> int | None:
+        """Of a row, where that is worth computing a prompt once for all of its answers there."""
+        answer = min(self.answering.max_new_tokens, self.longest_text)
+        needed = self.longest_text + (self._siblings - 1) * answer
+        return distinct_positions(needed, self._siblings * self.longest_text) if self.packed else None
+
+    @property
     def row_length(self) -> int:
         roomy = max(self.longest_text, min(_TEXTS_A_ROOMY_ROW * self.longest_text, _ROOMY_ROW))
-        return min(self.seq_len, math.ceil(roomy / 128) * 128) if self.packed else self.longest_text
+        wanted = self._siblings * self.longest_text if self.distinct_positions else roomy
+        return min(self.seq_len, math.ceil(wanted / 128) * 128) if self.packed else self.longest_text
 
     @property
     def rows(self) -> int:
+        if self.distinct_positions:
+            return self.prompts * math.ceil(self.answering.generations / self._siblings)
         return math.ceil(self.answers / (self.row_length // self.longest_text))
+
+    @property
+    def _siblings(self) -> int:
+        """How many of a prompt's answers go in one row, when they are spread evenly over the fewest."""
+        generations = self.answering.generations
+        return math.ceil(generations / math.ceil(generations / (self.seq_len // self.longest_text)))
 
 
 class RoundLoader(Dataloader):
@@ -100,6 +117,7 @@ class RoundPlan(BatchPlan):
         self.row_count = self.steps_per_epoch * size.rows
         self.longest_example, self.typical_example = size.longest_text, float(np.mean(lengths + limits))
         self.trained_share = float(limits.mean() * size.answers / (size.rows * size.row_length))
+        self.distinct_positions = size.distinct_positions
         self.short_of_room = int((limits < answering.max_new_tokens).sum())
 
     def limits(self, prompt_lengths: np.ndarray) -> np.ndarray:
@@ -122,22 +140,28 @@ class RoundPlan(BatchPlan):
 
         A field is a number, or one for each of the answer's tokens. It stands where they are the targets.
         """
-        batch, lengths = empty_batch(self.size.rows, self.row_length), [len(a) + len(b) for a, b, _ in texts]
-        packing = Packing(np.array(lengths), self.row_length, self.size.packed) if texts else None
-        for row in range(packing.row_count if packing else 0):
-            assert packing is not None
-            start = 0
-            for segment, number in enumerate(packing.row(row), 1):
-                (prompt, answer, fields), end = texts[number], start + lengths[number]
-                batch["tokens"][row, start:end] = prompt + answer
-                batch["positions"][row, start:end] = np.arange(end - start)
-                batch["segments"][row, start:end] = segment
-                batch["targets"][row, start : end - 1] = (prompt + answer)[1:]
-                for name, values in (fields | {"weights": 1}).items():
-                    field = batch.setdefault(name, np.zeros_like(batch["weights"]))
-                    field[row, end - 1 - len(answer) : end - 1] = values
-                start = end
-        return batch
+        whole = [prompt + answer for prompt, answer, _ in texts]
+        rows = [TextRow(self.row_length, self.distinct_positions) for _ in range(self.size.rows)]
+        shape = (len(rows), self.row_length)
+        batch = {"targets": np.zeros(shape, np.int32), "weights": np.zeros(shape, np.float32)}
+        for row, number in self._places(whole, rows):
+            rows[row].add(text := whole[number])
+            (_, answer, fields), last = texts[number], rows[row].end - 1
+            batch["targets"][row, last + 1 - len(text) : last] = text[1:]
+            for name, values in (fields | {"weights": 1}).items():
+                batch.setdefault(name, np.zeros(shape, np.float32))[row, last - len(answer) : last] = values
+        return stacked(rows) | batch
+
+    def _places(self, texts: list[list[int]], rows: list[TextRow]) -> Iterator[tuple[int, int]]:
+        """The numbers of a row and of the text to add to it next."""
+        if self.distinct_positions:  # in their order, which keeps a prompt's answers together
+            row = 0
+            for number, text in enumerate(texts):
+                row += not rows[row].has_room(text)
+                yield row, number
+        elif texts:
+            packing = Packing(np.array([*map(len, texts)]), self.row_length, self.size.packed)
+            yield from ((row, number) for row in range(packing.row_count) for number in packing.row(row))
 
 
 @lru_cache(maxsize=2)

@@ -2,14 +2,15 @@
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 import jax
 import numpy as np
 
+from kithara_lite.data.prefixes import TextRow, stacked
 from kithara_lite.inference import programs
-from kithara_lite.inference.layout import PACKED_PROMPTS, Shape, switches
+from kithara_lite.inference.layout import PACKED_PROMPTS, Shape
 from kithara_lite.inference.requests import Answer, Decoding, Request
 from kithara_lite.models.blocks.state import Packed
 from kithara_lite.models.decoder import Decoder
@@ -47,8 +48,9 @@ class Batcher:
         watch: Callable[[list[int]], None] | None = None,
     ) -> None:
         self._program: tuple[Any, ...] = (decoder, shape.paging)
+        self._prefilling = replace(decoder, distinct_positions=shape.distinct), shape.paging
         self._weights, self._shape, self._decoding, self._watch = weights, shape, decoding, watch
-        self._replicas, self._switches = row_shards(decoder.mesh), switches(decoder)
+        self._replicas, self._switches = row_shards(decoder.mesh), decoder.spec.rope_switches
         self._most_samples = min(PACKED_PROMPTS, shape.rows // self._replicas)
         is_stop = np.isin(np.arange(decoder.spec.vocab_size), list(decoding.stop_ids))
         numbers = (np.uint32(number % 2**32) for number in (decoding.seed, decoding.step))
@@ -82,42 +84,40 @@ class Batcher:
     def _groups(self, requests: Iterable[Request]) -> Iterator[_Group]:
         for request in requests:
             length, shape = len(request.prompt), self._shape
-            if not (0 < length <= shape.width and 0 < request.limit <= shape.paging.slots - length):
+            widest = shape.distinct or shape.width
+            if not (0 < length <= widest and 0 < request.limit <= shape.paging.slots - length):
                 raise ValueError(f"{length} tokens and {request.limit} new ones don't fit {shape}.")
             for first in range(0, len(request.samples), self._most_samples):
                 yield [_Text(request, one) for one in request.samples[first : first + self._most_samples]]
 
     def _prefill(self) -> bool:
         """Start the first waiting texts, in one packed row a replica, unless that would be mostly padding."""
-        size, width = len(self._rows) // self._replicas, self._shape.width
+        size = len(self._rows) // self._replicas
         free = [
             [place for place in range(size) if self._rows[replica * size + place] is None]
             for replica in range(self._replicas)
         ]
         could_wait = 8 * sum(map(len, free)) < len(self._rows)
-        batch = {name: np.zeros((len(free), width), np.int32) for name in ("tokens", "positions", "segments")}
+        rows = [TextRow(self._shape.width, self._shape.distinct) for _ in free]
         packed: Any = np.zeros((3, len(free), self._most_samples), np.int32)
-        columns, entries, started, taken = [0] * len(free), [0] * len(free), {}, 0
+        entries, started, taken = [0] * len(free), {}, 0
         for group in self._waiting:
-            length = group[0].length
+            tokens = [*group[0].request.prompt, *group[0].tokens]
             with_rows = [replica for replica, places in enumerate(free) if len(places) >= len(group)]
             with_room = [
                 replica
                 for replica in with_rows
-                if columns[replica] + length <= width and entries[replica] + len(group) <= self._most_samples
+                if rows[replica].has_room(tokens) and entries[replica] + len(group) <= self._most_samples
             ]
             if not with_room:
                 if not with_rows and could_wait:
                     return False
                 break
             replica, taken = max(with_room, key=lambda replica: len(free[replica])), taken + 1
-            span = replica, slice(columns[replica], columns[replica] + length)
-            batch["tokens"][span] = [*group[0].request.prompt, *group[0].tokens]
-            batch["positions"][span], batch["segments"][span] = np.arange(length), taken
-            columns[replica] += length
+            rows[replica].add(tokens)
             for text in group:
                 place = free[replica].pop(0)
-                packed[:, replica, entries[replica]] = columns[replica] - 1, length, place
+                packed[:, replica, entries[replica]] = rows[replica].end - 1, len(tokens), place
                 started[replica * size + place] = text
                 entries[replica] += 1
         for row, text in started.items():
@@ -125,7 +125,9 @@ class Batcher:
         for _ in range(taken):
             self._waiting.popleft()
         if taken:
-            self._state = programs.prefill(*self._program, self._weights, self._state, batch, Packed(*packed))
+            self._state = programs.prefill(
+                *self._prefilling, self._weights, self._state, stacked(rows), Packed(*packed)
+            )
         return bool(taken)
 
     def _decode(self) -> None:

@@ -11,6 +11,7 @@ import psutil
 from jax.sharding import Mesh
 
 from kithara_lite.console import format_bytes
+from kithara_lite.data.prefixes import distinct_positions
 from kithara_lite.errors import UserError
 from kithara_lite.inference.requests import Load
 from kithara_lite.models.blocks.attention import SelfAttention
@@ -22,13 +23,14 @@ from kithara_lite.models.spec import ModelSpec
 from kithara_lite.parallel.hosts import gather_from_hosts
 from kithara_lite.parallel.machine import host_bytes
 from kithara_lite.parallel.mesh import first_device
-from kithara_lite.parallel.sharding import GATHERED, ROWS, TOKENS, bytes_per_device, shardings_of
+from kithara_lite.parallel.sharding import GATHERED, TOKENS, bytes_per_device, row_shards, shardings_of
 
 COPY_BYTES = 4 * 2**30  # the most that a device spends on a copy of the weights: a quarter of a v5e
 FREE_SHARE = 0.6  # of the free memory, for the cache; the rest is for prefill's activations and the logits
 MOST_ROWS = 256  # a replica's; by then the products are no longer waiting on the weights
 FEWEST_ROWS = 4
 PACKED_TOKENS, PACKED_PROMPTS = 1024, 32  # what a prefill's row aims at, and its most samples
+SHARING_TOKENS = 8192  # the most in a row whose prompts begin alike, of which only attention sees all
 PAGE, CPU_PAGE = 256, 64
 # A CPU pays for empty rows, so it halves them as the last answers end, if they are long enough to repay that.
 CPU_HALVES_TO, CPU_LONG_ANSWER = 32, 64
@@ -42,6 +44,7 @@ class Shape:
     paging: Paging
     width: int  # tokens in a row of prefill
     fewest_rows: int
+    distinct: int | None = None  # of a prefill's row's tokens, where the prompts begin alike
 
 
 def decoding_sizes(spec: ModelSpec, mesh: Mapping[str, int], number_bytes: int) -> dict[str, int]:
@@ -106,12 +109,9 @@ def choose_shape(decoder: Decoder, weights: Weights, load: Load) -> Shape:
     rows = _wanted_rows(load, mesh.shape)
     while rows > shards and rows // shards * each > FREE_SHARE * free:
         rows //= 2
-    # A text that passes LongRoPE's short length is prefilled again.
-    longest = max([load.longest_prompt, *(one + 1 for one in switches(decoder) if one < load.longest_text)])
-    refill = longest * rows // (4 * math.prod(mesh.shape[axis] for axis in ROWS))
     halves = on_cpu and mesh.size == 1 and load.longest_text - load.longest_prompt >= CPU_LONG_ANSWER
-    width = _bucket(max(longest, min(refill, PACKED_TOKENS)))
-    return Shape(rows, paging, width, min(rows, CPU_HALVES_TO) if halves else rows)
+    width, distinct = _prefill_row(decoder, load, rows)
+    return Shape(rows, paging, width, min(rows, CPU_HALVES_TO) if halves else rows, distinct)
 
 
 def generation_bytes(
@@ -126,11 +126,6 @@ def generation_bytes(
     rows = _wanted_rows(load, sizes) // math.prod(sizes[axis] for axis in TOKENS)
     each = _row_bytes(spec, sizes, "float32" if number_bytes == 4 else "bfloat16", _paging(load, False))
     return weights * sizes["data"] // math.prod(sizes.values()), rows * each
-
-
-def switches(decoder: Decoder) -> list[int]:
-    """The lengths past which a text's positions are turned otherwise from its start."""
-    return sorted({kind.rope.short_length for kind in decoder.spec.layers if kind.rope.short_length})
 
 
 def _moving(weights: Weights, wanted: Weights) -> Weights:
@@ -156,6 +151,20 @@ def _move(arrays: list, dtypes: tuple, shardings: tuple) -> list:
 
 def _cast(arrays: list, dtypes: tuple) -> list:
     return [array.astype(dtype) for array, dtype in zip(arrays, dtypes, strict=True)]
+
+
+def _prefill_row(decoder: Decoder, load: Load, rows: int) -> tuple[int, int | None]:
+    """Its width, and its distinct tokens. It starts a quarter of the rows, or as many as is efficient."""
+    replicas, switches = row_shards(decoder.mesh), decoder.spec.rope_switches
+    # A text that passes LongRoPE's short length is prefilled again.
+    longest = max([load.longest_prompt, *(one + 1 for one in switches if one < load.longest_text)])
+    refill = longest * min(rows // 4, load.prompts or rows, PACKED_PROMPTS * replicas) // replicas
+    new_share = 1 - load.repeated_share
+    wide = _bucket(max(longest, min(refill, int(max(longest, PACKED_TOKENS) / new_share), SHARING_TOKENS)))
+    distinct = distinct_positions(max(longest, longest * load.repeated_share + wide * new_share), wide)
+    if distinct and load.repeated_share and not switches:
+        return wide, distinct
+    return _bucket(max(longest, min(refill, PACKED_TOKENS))), None
 
 
 def _paging(load: Load, on_cpu: bool) -> Paging:

@@ -44,10 +44,10 @@ def empty_state(decoder: Decoder, paging: Paging, rows: int) -> State:
 def prefill(
     decoder: Decoder, paging: Paging, weights: Weights, state: State, batch: Batch, packed: Packed
 ) -> State:
-    """batch has tokens, positions and segments, with one packed row for each replica."""
+    """batch has a `TextRow`'s arrays, with one row for each replica."""
     context = Context(decoder.attention, batch["positions"], batch["segments"], paging=paging, packed=packed)
     with matmul_precision(decoder.precision, decoder.mesh):
-        return _placed(decoder, paging, decoder.advance(weights, batch["tokens"], context, state))
+        return _placed(decoder, paging, decoder.advance(weights, batch, context, state))
 
 
 @partial(jax.jit, static_argnums=(0, 1), donate_argnums=3)
@@ -81,7 +81,7 @@ def decode(
         is_live = (counts > number + 1)[:, None]
         positions = jnp.where(is_live, rows.lengths[:, None] + number, 0)
         context = Context(decoder.attention, positions, is_live.astype(jnp.int32), paging=paging)
-        state = _placed(decoder, paging, decoder.advance(weights, new[:, None], context, state))
+        state = _placed(decoder, paging, decoder.advance(weights, {"tokens": new[:, None]}, context, state))
         return number + 1, state, tokens.at[number].set(new), log_probs.at[number].set(new_log_probs), counts
 
     nothing = (jnp.zeros((MOST_STEPS, len(keys)), dtype) for dtype in (jnp.int32, jnp.float32))

@@ -4,6 +4,7 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Literal, Self
 
+from kithara_lite.data.prefixes import common_prefix
 from kithara_lite.inference.sampling import Sampling
 
 
@@ -40,11 +41,16 @@ class Load:
     answers: int
     longest_prompt: int
     longest_text: int  # a prompt and its limit together
+    prompts: int | None = None  # if that is known to be fewer than the answers
+    repeated_share: float = 0.0  # of the prompts' tokens, those that begin the prompt before too
 
     @classmethod
     def of(cls, requests: Iterable[Request]) -> Self:
-        answers = prompt = text = 0
+        answers = prompt = text = prompts = tokens = repeated = 0
+        last: Sequence[int] = ()
         for one in requests:
-            answers += len(one.samples)
+            answers, prompts = answers + len(one.samples), prompts + 1
             prompt, text = max(prompt, len(one.prompt)), max(text, len(one.prompt) + one.limit)
-        return cls(answers, prompt, text)
+            tokens, repeated = tokens + len(one.prompt), repeated + common_prefix(last, one.prompt)
+            last = one.prompt
+        return cls(answers, prompt, text, prompts, repeated / max(tokens, 1))

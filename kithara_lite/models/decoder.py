@@ -66,9 +66,10 @@ class Decoder:
     remat: str = "full"
     unroll: str | bool = False
     offload_activations: bool = False
-    # What the data is known to be like. Both save work and change no result.
+    # What the data is known to be like. These save work and change no result.
     longest_example: int | None = None
     few_trained_positions: bool = False
+    distinct_positions: int | None = None  # of a row, in a batch with `sources`. See data/prefixes.py
 
     @classmethod
     def from_config(
@@ -127,7 +128,7 @@ class Decoder:
         stack = Stack(self.spec, self.lora, self.dtype, *memory)
         context = Context(self.attention, batch["positions"], batch["segments"], dropout_keys)
         context = replace(context, row_major=tuning_for(self.mesh).row_major)
-        x, _, outputs = self._through(stack, weights, batch["tokens"], context, {})
+        x, _, outputs = self._through(stack, weights, batch, context, {})
         return replace(self._finish(weights, x, batch), layer_outputs=outputs)
 
     def abstract_state(self, rows: int, paging: Paging) -> dict[str, jax.ShapeDtypeStruct]:
@@ -141,10 +142,10 @@ class Decoder:
             for key, info in table.infos.items()
         }
 
-    def advance(self, weights: Weights, tokens: Array, context: Context, state: State) -> State:
-        """Prefill or decode: add tokens [rows, seq] to the decoding state."""
+    def advance(self, weights: Weights, batch: Batch, context: Context, state: State) -> State:
+        """Prefill or decode: add the batch's tokens [rows, seq] to the decoding state."""
         stack = Stack(self.spec, self.lora, self.dtype)
-        x, state, _ = self._through(stack, weights, tokens, context, state)
+        x, state, _ = self._through(stack, weights, batch, context, state)
         last = stack.layer_state(state, context, 0)
         last.write(HIDDEN, x[:, 0] if context.is_decode else last.last(x, 1)[:, :, 0])
         return last.arrays
@@ -183,16 +184,21 @@ class Decoder:
         return {"Precision": self.precision + frozen, "Attention": self.attention.kernel, "Remat": self.remat}
 
     def _through(
-        self, stack: Stack, weights: Weights, tokens: Array, context: Context, state: State
+        self, stack: Stack, weights: Weights, batch: Batch, context: Context, state: State
     ) -> tuple[Array, State, Named]:
-        """tokens [rows, seq] -> the last layer's output [rows, seq, hidden], as in `Stack.bound`."""
+        """Tokens [rows, seq] -> the last layer's output [rows, seq, hidden], as in `Stack.bound`."""
+        if self.distinct_positions and "sources" in batch and not self.spec.rope_switches:
+            context = context.sharing(batch["sources"], self.distinct_positions)
+        prefixes = context.prefixes
+        tokens = prefixes.distinct(batch["tokens"]) if prefixes else batch["tokens"]
         layers = stack.bound(weights, context)
         inputs: Named = {}
         x = look_up(self.spec.tables(self.lora)[0].values(weights), tokens, self.dtype, self.mesh)
         x *= jnp.asarray(self.spec.embedding_scale, self.dtype)
         for block in self.spec.input_blocks(self.lora, self.dtype.name):
             inputs |= block.inputs(weights, tokens, x, context)
-        return layers(x, state, inputs)
+        x, state, outputs = layers(x, state, inputs)
+        return prefixes.whole(x) if prefixes else x, state, outputs
 
     def _finish(self, weights: Weights, x: Array, batch: Batch) -> DecoderPredictions:
         """From the last layer's output."""

@@ -69,6 +69,11 @@ class ModelSpec:
             first = end
         return groups
 
+    @property
+    def rope_switches(self) -> list[int]:
+        """LongRoPE's lengths, past which a text's positions are turned otherwise from its start."""
+        return sorted({kind.rope.short_length for kind in self.layers if kind.rope.short_length})
+
     def stacks(
         self, lora: "LoraSpec | None" = None, dtype: str = "float32"
     ) -> dict[str, tuple[Layer, range]]:

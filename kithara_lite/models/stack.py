@@ -81,7 +81,8 @@ class Stack:
         self, prefix: str, layer: Layer, numbers: range, weights: Weights, context: Context
     ) -> tuple[Callable[..., tuple[Array, State, Named, Named]], tuple]:
         """The function of one of a stack's layers, and its last four arguments for all of them, stacked."""
-        kinds, length = [self.spec.layers[number] for number in numbers], context.segments.shape[1]
+        kinds = [self.spec.layers[number] for number in numbers]
+        length = (context.prefixes or context).segments.shape[1]
         windows, window_choices = _distinct([self._window(kind.window, length) for kind in kinds])
         ropes, rope_choices = _distinct([kind.rope for kind in kinds])
         tables = jnp.stack([_rope_table(rope, context) for rope in ropes])

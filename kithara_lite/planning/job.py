@@ -172,6 +172,12 @@ class Job:
         return self.rows_per_device * math.ceil(self.row_length / self.mesh["context"])
 
     @property
+    def distinct_share(self) -> float:
+        """Of the positions, those that the layers compute. Only attention sees the copies of a prompt."""
+        distinct = self.round and not self.spec.rope_switches and self.round.distinct_positions
+        return distinct / self.row_length if distinct else 1.0
+
+    @property
     def micro_batches(self) -> int:
         return math.ceil((self.rows or 1) / self.rows_per_micro_batch)
 

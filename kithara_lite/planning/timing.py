@@ -111,13 +111,15 @@ def least_seconds(job: Job, tpu: Slice) -> dict[str, float]:
             keys = _keys_visited(job, layer, spec.layers[number].window, tpu)
             flops["attention"] += kernels * (layer.flops(keys) - layer.flops(0))
     flops["products"] += sum(block.flops(0) for block in spec.input_blocks(job.lora))
+    flops["products"] *= job.distinct_share
     logits = spec.vocab_size * job.head_share
     flops["products"] += (
         2 * (2 + job.trains_tables + job.pairs + job.passes_beside) * logits * spec.hidden_size
     )
 
     rate = tpu.chip.flops * tensor / (_FLOAT32_PASSES if job.number_bytes == 4 else 1)
-    moved = {name: count * tokens * job.number_bytes for name, count in numbers.items()} | {
+    token_bytes = tokens * job.distinct_share * job.number_bytes
+    moved = {name: count * token_bytes for name, count in numbers.items()} | {
         "weights": weights * (1 if job.lora else 2),
         "unpacking": weights if job.quantize else 0,
         "update": 4 * memory.numbers_held(job, spec.weights(job.lora).values()),

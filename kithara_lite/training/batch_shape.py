@@ -26,6 +26,7 @@ class BatchShape:
     row_length: int
     steps_per_dispatch: int = 1
     extra_fields: tuple[str, ...] = ()  # float32, from the objective
+    has_sources: bool = False  # see data/prefixes.py
 
     @property
     def rows_per_micro_batch(self) -> int:
@@ -41,4 +42,5 @@ class BatchShape:
         shape = (self.steps_per_dispatch, self.micro_batches, self.rows_per_micro_batch, self.row_length)
         sharding = NamedSharding(self.mesh, PartitionSpec(None, None, ROWS))
         fields = FIELDS | dict.fromkeys(self.extra_fields, jnp.float32)
+        fields |= {"sources": jnp.int32} if self.has_sources else {}
         return {name: jax.ShapeDtypeStruct(shape, dtype, sharding=sharding) for name, dtype in fields.items()}

@@ -39,7 +39,7 @@ class Rollouts(LiveSource):
         assert isinstance(rows.plan, RoundPlan) and isinstance(rows.loader.dataset, PromptDataset)
         self._rows, self._plan, self._dataset = rows, rows.plan, rows.loader.dataset
         self._answering, size = rows.plan.size.answering, rows.plan.size
-        self._load = Load(size.answers, size.longest_prompt, size.longest_text)
+        self._load = Load(size.answers, size.longest_prompt, size.longest_text, size.prompts)
         self._shape: Any = None  # of the engine's programs, so that no later round compiles any
         self._round: dict[str, Any] = {}
         self._steps_made = 0

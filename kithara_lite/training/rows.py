@@ -32,8 +32,10 @@ class Rows:
         asked = self.loader.batch_size
         rows = asked if isinstance(asked, int) else at_once * row_shards(mesh)
         self.plan = plan = self.loader.plan(rows, self.max_examples)
-        self.network = self.model._network_for(plan.longest_example, plan.typical_example, plan.trained_share)
-        self.shape = BatchShape(mesh, plan.rows_per_step, at_once, plan.row_length)
+        self.network = self.model._network_for(plan)
+        self.shape = BatchShape(
+            mesh, plan.rows_per_step, at_once, plan.row_length, has_sources=bool(plan.distinct_positions)
+        )
 
     def batch(self, step: int, rows: np.ndarray) -> dict[str, np.ndarray]:
         batch = self.plan.batch(step, rows)

@@ -8,6 +8,7 @@ from typing import Any
 from jax.sharding import Mesh
 
 from kithara_lite.checkpointing.files import describe
+from kithara_lite.data.dataloader import BatchPlan
 from kithara_lite.data.datasets import Dataset
 from kithara_lite.errors import UserError
 from kithara_lite.models.network import Network, Weights
@@ -37,7 +38,7 @@ class Trainable(ABC):
         checksums = sorted(one["checksum"] for one in describe(self.trained).values())
         return self._identity() | {"weights": hashlib.sha256(str(checksums).encode()).hexdigest()[:16]}
 
-    def _network_for(self, longest_example: int, typical_example: float, trained_share: float) -> Network:
+    def _network_for(self, plan: BatchPlan) -> Network:
         """The network, set up for rows like these."""
         return self._network
 

@@ -83,6 +83,20 @@ def test_the_mesh_changes_no_answer(folder, answers, monkeypatch):
     assert_same(list(engine.stream(REQUESTS, DECODING, shape)), answers)
 
 
+@pytest.mark.parametrize("devices", [1, 8])
+def test_prompts_that_begin_alike_are_prefilled_together_and_answered_as_before(folder, devices):
+    start = RANDOM.integers(5, 260, 90).tolist()
+    requests = [
+        replace(one, prompt=start[: 90 - n % 7 * n] + one.prompt[:9]) for n, one in enumerate(REQUESTS[:15])
+    ]
+    with on_devices(devices):
+        engine = Model.from_preset(folder, precision="float32")._engine()
+    shape = engine.shape_for(replace(Load.of(requests), answers=64))
+    assert 99 <= shape.distinct < 0.7 * shape.width
+    alone = replace(shape, distinct=None)
+    assert_same(*(list(engine.stream(requests, DECODING, one)) for one in (shape, alone)))
+
+
 def test_weights_too_large_to_copy_are_used_where_they_lie(folder, monkeypatch):
     def places(weights):
         return {

@@ -230,6 +230,7 @@ def test_any_answers_fit_their_rows_and_every_prompt_has_its_turn(seed):
     batch = plan.packed(texts)
     assert batch["weights"].sum() == sum(len(answer) for _, answer, _ in texts)
     np.testing.assert_array_equal(batch["copy"], batch["targets"] * batch["weights"])
+    assert "sources" not in batch or batch["sources"].max() < plan.distinct_positions
     assert list(used := batch["segments"].any(1)) == sorted(used, reverse=True)
 
 

@@ -32,6 +32,7 @@ class SelfAttention(Block):
     # (gain, span): queries are also multiplied by 1 + gain * log(1 + position // span).
     query_growth: tuple[float, int] | None = None
     gated: bool = False  # after each head's queries, q_proj makes a sigmoid gate for that head's output
+    shares_prefixes = True
 
     def build(self, width: int) -> None:
         sizes = {"q": self.heads * (1 + self.gated), "k": self.kv_heads, "v": self.kv_heads}
@@ -64,7 +65,7 @@ class SelfAttention(Block):
         k = rotated(self._normed(self.k_norm, k) if self.qk_norm else k, context)
         if not self.qk_norm:
             q, k, v = checkpoint_name((q, k, v), "qkv")
-        mixed = self._attend(q, k, v, context)
+        mixed = context.on_whole_texts(self._attend, q, k, v, axis=2)
         if self.gated:
             mixed = (mixed * jax.nn.sigmoid(gate.astype(jnp.float32))).astype(x.dtype)
         return self.o(join_heads(mixed, by_tiles), context=context)

@@ -5,15 +5,17 @@ import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any, Self, TypeVar, dataclass_transform
+from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar, dataclass_transform
 
 import jax
+import jax.numpy as jnp
 from jax import Array
 
 from kithara_lite.models.blocks.state import LayerState, Packed, Paging, StateInfo
 from kithara_lite.models.keras_backend import keras
 from kithara_lite.ops.attention import Attention
 from kithara_lite.ops.heads import row_major
+from kithara_lite.ops.prefixes import SharedPrefixes
 from kithara_lite.parallel.sharding import Axes, constrained
 
 if TYPE_CHECKING:
@@ -56,6 +58,7 @@ class Context:
     paging: Paging | None = None  # in prefill and decode
     packed: Packed | None = None  # in prefill
     row_major: bool = False  # see models/tuning.py
+    prefixes: SharedPrefixes | None = None  # then a row has each of its texts' distinct tokens once
     # The stack sets the rest for each layer.
     state: LayerState | None = None  # in prefill and decode
     rope: Any = None  # from ops.rope.rope_table
@@ -72,9 +75,32 @@ class Context:
         return self.segments != 0
 
     @property
+    def copies(self) -> Array:
+        """[rows, seq]: how many of the batch's tokens each position stands for."""
+        return self.prefixes.copies if self.prefixes else self.is_real.astype(jnp.int32)
+
+    @property
     def is_decode(self) -> bool:
         """Then each row has one new token, at a position of its own."""
         return self.paging is not None and self.packed is None
+
+    def sharing(self, sources: Array, distinct: int) -> "Context":
+        """For the distinct tokens alone."""
+        prefixes = SharedPrefixes.of(sources, self.positions, self.segments, distinct)
+        positions, segments = prefixes.distinct(self.positions), prefixes.distinct(self.segments)
+        return replace(
+            self, positions=positions, segments=segments * (prefixes.copies > 0), prefixes=prefixes
+        )
+
+    def on_whole_texts(self, function: Callable[..., Array], *arrays: Array, axis: int = 1) -> Array:
+        """`function(*arrays, context)`, for one that looks along a text, which `axis` does."""
+        if not (prefixes := self.prefixes):
+            return function(*arrays, self)
+        rope = jax.vmap(prefixes.whole)(self.rope)
+        whole = replace(
+            self, positions=prefixes.positions, segments=prefixes.segments, rope=rope, prefixes=None
+        )
+        return prefixes.distinct(function(*(prefixes.whole(x, axis) for x in arrays), whole), axis)
 
     def shard(self, x: Array, *axes: str | None) -> Array:
         """Give an activation its logical axes."""
@@ -105,6 +131,8 @@ class Block(keras.layers.Layer):
     """
 
     site: Site
+    # Whether it is right on a row's distinct tokens: it takes each token alone, or calls `on_whole_texts`.
+    shares_prefixes: ClassVar[bool] = False
 
     def __init_subclass__(cls) -> None:
         dataclass(unsafe_hash=True)(cls)

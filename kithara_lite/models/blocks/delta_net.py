@@ -50,6 +50,7 @@ class GatedDeltaNet(Block):
     value_size: int
     convolution: CausalConvolution
     norm: RMSNorm  # of each head's output
+    shares_prefixes = True
 
     def build(self, width: int) -> None:
         keys, values = self.key_heads * self.key_size, self.value_heads * self.value_size
@@ -68,17 +69,7 @@ class GatedDeltaNet(Block):
 
     def call(self, x: Array, context: Context) -> Array:
         qkv, gate, step, beta = (checkpoint_name(one(x, context=context), "qkv") for one in self.projections)
-        keys, by_key_head = self.key_heads * self.key_size, (*x.shape[:2], self.key_heads, -1)
-        q, k, v = jnp.split(self.convolve(qkv, context=context), (keys, 2 * keys), axis=-1)
-        step = jax.nn.softplus(step.astype(jnp.float32) + self.step_bias.value)
-        tokens = DeltaInputs(
-            q.reshape(by_key_head),
-            k.reshape(by_key_head),
-            v.reshape(*by_key_head, self.value_size),
-            (-jnp.exp(self.log_rate.value) * step).reshape(by_key_head),
-            jax.nn.sigmoid(beta.astype(jnp.float32)).reshape(by_key_head),
-        )
-        read = self._recur(tokens.afresh_at(context.positions == 0), context)
+        read = context.on_whole_texts(self._read, qkv, step, beta)
         read = context.shard(read, "rows", "positions", "heads", None, None)
         gated = self.head_norm(read).reshape(gate.shape) * jax.nn.silu(gate.astype(jnp.float32))
         return self.out(gated.astype(x.dtype), context=context)
@@ -92,6 +83,19 @@ class GatedDeltaNet(Block):
         heads = math.ceil(self.key_heads / tensor) * self.value_heads // self.key_heads
         of_chunks = 2 * heads * (self.key_size * self.value_size // TPU_CHUNK + TPU_CHUNK)  # in float32
         return super().kept(tensor, lanes) + Counter(qkv=projected, working=3 * projected + of_chunks)
+
+    def _read(self, qkv: Array, step: Array, beta: Array, context: Context) -> Array:
+        keys, by_key_head = self.key_heads * self.key_size, (*qkv.shape[:2], self.key_heads, -1)
+        q, k, v = jnp.split(self.convolve(qkv, context=context), (keys, 2 * keys), axis=-1)
+        step = jax.nn.softplus(step.astype(jnp.float32) + self.step_bias.value)
+        tokens = DeltaInputs(
+            q.reshape(by_key_head),
+            k.reshape(by_key_head),
+            v.reshape(*by_key_head, self.value_size),
+            (-jnp.exp(self.log_rate.value) * step).reshape(by_key_head),
+            jax.nn.sigmoid(beta.astype(jnp.float32)).reshape(by_key_head),
+        )
+        return self._recur(tokens.afresh_at(context.positions == 0), context)
 
     def _recur(self, tokens: DeltaInputs, context: Context) -> Array:
         state = context.state

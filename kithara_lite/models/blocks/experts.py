@@ -58,8 +58,8 @@ class Router(Block):
         chosen = checkpoint_name(jax.lax.top_k(jax.lax.stop_gradient(scores), self.top)[1], "lora")
         picked = chosen[..., None] == jnp.arange(self.count)
         weights = jnp.where(picked, probabilities[..., None, :], 0).sum(-1)
-        context.outputs[PICKS] = (picked.any(-2) & is_real).sum(1, dtype=jnp.float32)
-        context.outputs[PROBABILITIES] = jnp.where(is_real, probabilities, 0).sum(1)
+        for name, values in ((PICKS, picked.any(-2).astype(jnp.float32)), (PROBABILITIES, probabilities)):
+            context.outputs[name] = jnp.where(is_real, values * context.copies[..., None], 0).sum(1)
         weights = weights / weights.sum(-1, keepdims=True) if self.normalised else weights
         return Routing(jnp.where(is_real, chosen, self.count), weights)
 
@@ -159,6 +159,7 @@ class SparseMlp(Block):
     experts: Experts
     router_name: str = "gate"
     shared: GatedMlp | None = None  # every token takes it too, behind a sigmoid
+    shares_prefixes = True
 
     def build(self, width: int) -> None:
         self.route = self.add_part(self.router_name, self.router, width)

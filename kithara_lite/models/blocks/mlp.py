@@ -24,6 +24,7 @@ class GatedMlp(Block):
     activation: str
     has_bias: bool = False
     fused: bool = False  # one matrix, the gate's rows first
+    shares_prefixes = True
 
     def build(self, width: int) -> None:
         widening = partial(Linear, axes=("mlp", "hidden"), has_bias=self.has_bias)

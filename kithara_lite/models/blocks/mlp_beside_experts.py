@@ -18,6 +18,7 @@ class MlpBesideExperts(Block):
     mlp: GatedMlp
     experts: Experts
     norm: RMSNorm
+    shares_prefixes = True
 
     def build(self, width: int) -> None:
         count, self.width = self.experts.count, width

@@ -60,6 +60,7 @@ class PerLayerGate(Block):
 
     size: int
     activation: str
+    shares_prefixes = True
 
     def build(self, width: int) -> None:
         self.gate = self.add_part("per_layer_input_gate", Linear(self.size, (None, "hidden")), width)

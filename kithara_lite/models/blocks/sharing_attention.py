@@ -45,7 +45,8 @@ class SharingAttention(SelfAttention):
                 context.shared[self.shared_as] = pair
         else:
             pair = context.shared[str(self.shared_as)]
-        return self.o(join_heads(self._attend(q, *pair, context), by_tiles), context=context)
+        mixed = context.on_whole_texts(self._attend, q, *pair, axis=2)
+        return self.o(join_heads(mixed, by_tiles), context=context)
 
     def kept(self, tensor: int, lanes: int) -> Counter[str]:
         one = self.kv_heads // math.gcd(self.kv_heads, tensor) * math.ceil(self.head_size / lanes) * lanes
