@@ -19,8 +19,6 @@ import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
-from throughput import steady_rate
-
 MODEL = "HuggingFaceTB/SmolLM2-135M"
 EXPERTS_MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 LORA = {"rank": 16, "alpha": 32}
@@ -35,6 +33,13 @@ TRL_BATCHES = {
 def write_rows(path, rows):
     Path(path).write_text("".join(json.dumps(row) + "\n" for row in rows))
     return str(path)
+
+
+def steady_rate(history, warm_up):
+    """Real tokens a second, from the end of step `warm_up` on."""
+    steps = [record for record in history if "tokens" in record]
+    first, last = steps[warm_up - 1], steps[-1]
+    return (last["tokens"] - first["tokens"]) / (last["seconds"] - first["seconds"])
 
 
 def ours(folder, rows, lora, overrides, test_rows=None):

@@ -12,6 +12,7 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
+from beside_trl import steady_rate
 
 from kithara_lite import Callback, Trainer
 
@@ -35,13 +36,6 @@ def write_random_rows(path, count):
             json.dumps({"prompt": text(30, 90), "completion": text(40, 200)}) + "\n" for _ in range(count)
         )
     )
-
-
-def steady_rate(history, warm_up):
-    """Real tokens a second, from the end of step `warm_up` on."""
-    steps = [record for record in history if "tokens" in record]
-    first, last = steps[warm_up - 1], steps[-1]
-    return (last["tokens"] - first["tokens"]) / (last["seconds"] - first["seconds"])
 
 
 def main():
