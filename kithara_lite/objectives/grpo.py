@@ -11,6 +11,7 @@ from jax import Array
 from kithara_lite.config.methods import GrpoConfig
 from kithara_lite.data.rounds import Answering
 from kithara_lite.models.comparing import at_temperature
+from kithara_lite.models.decoder import DecoderPredictions
 from kithara_lite.models.network import Batch, Predictions
 from kithara_lite.objectives.rewards import RewardedRollouts
 from kithara_lite.scoring.scorers import known_as
@@ -33,6 +34,9 @@ class GRPO(Objective):
 
     def sums(self, model: Forward, batch: Batch) -> Sums:
         settings, weights, advantages = self.settings, batch["weights"], batch["advantages"]
+
+        if settings.iterations == 1 and not settings.beta:
+            return {"loss": _on_policy_loss(at_temperature(model(batch), settings.temperature), batch)}
 
         def log_probs_of(predictions: Predictions) -> Array:
             return at_temperature(predictions, settings.temperature).log_probs()
@@ -90,6 +94,14 @@ class GRPO(Objective):
         settings = self.settings.model_dump(exclude={"reward_timeout"})
         settings["rewards"] = known_as(self.settings.rewards, "grpo.rewards")
         return super().identity() | {f"grpo.{key}": value for key, value in settings.items()}
+
+
+def _on_policy_loss(predictions: DecoderPredictions, batch: Batch) -> Array:
+    """Every ratio is 1, so the gradient is a weighted cross-entropy's, which takes one sweep of the head."""
+    effects = batch["advantages"] * batch["shares"]
+    largest = jnp.maximum(jnp.abs(effects).max(), 1e-30)  # the sweep wants weights of about 1
+    weighted = largest * replace(predictions, batch=batch | {"weights": effects / largest}).cross_entropy()
+    return weighted - jax.lax.stop_gradient(weighted) - effects.sum()
 
 
 def _answer_means(values: Array, batch: Batch) -> Array:
