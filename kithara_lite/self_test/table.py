@@ -9,6 +9,7 @@ import jax
 from kithara_lite.config.schema import DistributedConfig
 from kithara_lite.console import say
 from kithara_lite.parallel.startup import start_runtime
+from kithara_lite.self_test.answering import generation, shared_prompts
 from kithara_lite.self_test.experts import exchange, grouped_product
 from kithara_lite.self_test.kernels import (
     attention,
@@ -51,6 +52,8 @@ CHECKS: dict[str, Check] = {
     "mesh: tensor": partial(mesh_axis, axis="tensor"),
     "mesh: context": partial(mesh_axis, axis="context"),
     "mesh: expert": exchange,
+    "generation": generation,
+    "GRPO with shared prompts": shared_prompts,
     "save and restore": save_and_restore,
 }
 _SETTINGS = ("JAX_PLATFORMS", "XLA_FLAGS", "LIBTPU_INIT_ARGS")

@@ -23,7 +23,7 @@ from kithara_lite.self_test.trial import Comparison, Skipped, Trial
 
 TOLERANCE = 2e-3  # float32, summed in another order, and with another chip's exp and tanh
 _UPDATES = 3
-_PROBE = [list(range(5, 37))]
+PROBE = [list(range(5, 37))]
 _ON_ONE_CPU = (
     "import json, sys; from kithara_lite.self_test.training import train; "
     "print(json.dumps(train(int(sys.argv[1]), {})[1]))"
@@ -58,12 +58,12 @@ def save_and_restore(trial: Trial) -> Comparison:
     if trial.folder is None and jax.process_count() > 1:
         raise Skipped("needs a folder that the hosts share: add --folder gs://BUCKET/FOLDER")
     trained, _ = train(max(8, jax.device_count()), {})
-    with _quiet(), _scratch(trial.folder) as folder:
-        restored = _model({})
+    with quiet(), _scratch(trial.folder) as folder:
+        restored = tiny_model({})
         with trial.timing("run"):
             Checkpointer(folder, trained).save(_UPDATES, blocking=True)
             Checkpointer(folder, restored).load()
-    return Comparison(["the logits"], [restored.logits(_PROBE)], [trained.logits(_PROBE)], 0)
+    return Comparison(["the logits"], [restored.logits(PROBE)], [trained.logits(PROBE)], 0)
 
 
 def train(
@@ -72,17 +72,17 @@ def train(
     """The model after a few updates; and their losses, gradient norms and effect on the logits."""
     random = np.random.default_rng(0)
     texts = [" ".join(map(str, random.integers(1000, size=random.integers(2, 30)))) for _ in range(8 * rows)]
-    with _quiet():
-        model, clock = _model(mesh, **settings), _Clock(trial or Trial())
+    with quiet():
+        model, clock = tiny_model(mesh, **settings), _Clock(trial or Trial())
         data = TextCompletionDataset([{"text": text} for text in texts], model.tokenizer, max_seq_len=128)
         loader = Dataloader(data.to_packed_dataset(), batch_size=rows)
-        before = model.logits(_PROBE)
+        before = model.logits(PROBE)
         # Adam, or clipping, would hide a gradient that is summed once too often.
         trainer = Trainer(model, optax.sgd(0.1), loader, steps=_UPDATES, callbacks=[clock])
         clock.began = time.perf_counter()
         history = trainer.train().history
     curves = [[record[key] for record in history] for key in ("loss", "grad_norm")]
-    return model, [*curves, (model.logits(_PROBE) - before).tolist()]
+    return model, [*curves, (model.logits(PROBE) - before).tolist()]
 
 
 class _Clock(Callback):
@@ -99,7 +99,7 @@ class _Clock(Callback):
         self.trial.seconds["run"] = time.perf_counter() - self.began - self.trial.seconds["compile"]
 
 
-def _model(mesh: Mapping[str, int], **settings: Any) -> Model:
+def tiny_model(mesh: Mapping[str, int], **settings: Any) -> Model:
     return Model.from_preset("builtin:tiny", precision="float32", sharding_strategy=mesh or None, **settings)
 
 
@@ -128,7 +128,7 @@ def _scratch(home: str | None) -> Iterator[str]:
 
 
 @contextmanager
-def _quiet() -> Iterator[None]:
+def quiet() -> Iterator[None]:
     was_quiet, console.quiet = console.quiet, True
     try:
         yield

@@ -16,6 +16,7 @@ from kithara_lite.cli.main import main
 from kithara_lite.ops import attention as attention_module
 from kithara_lite.ops import loss, quantization, splash
 from kithara_lite.ops.blockwise_attention import blockwise_attention
+from kithara_lite.ops.prefixes import SharedPrefixes
 from kithara_lite.self_test import kernels, table, training
 from kithara_lite.self_test.trial import Comparison, Trial, run_check
 from tests.support.small_runs import finish, host_settings
@@ -100,6 +101,19 @@ def test_a_restore_passes_and_fails_if_it_loads_nothing_and_leaves_no_files(monk
     monkeypatch.setattr(Checkpointer, "load", lambda _: 3)
     assert "the logits: off by" in run_check("save", training.save_and_restore, str(tmp_path)).note
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("name", ["generation", "GRPO with shared prompts"])
+@pytest.mark.slow
+def test_answering_passes_and_fails_if_a_prefix_is_copied_from_the_wrong_place(monkeypatch, name):
+    assert run_check(name, table.CHECKS[name]).status == "passed"
+    whole = SharedPrefixes.whole
+    monkeypatch.setattr(
+        SharedPrefixes, "whole", lambda self, x, axis=1: jnp.roll(whole(self, x, axis), axis - 1, axis)
+    )
+    jax.clear_caches()
+    assert "off by" in run_check(name, table.CHECKS[name]).note
+    jax.clear_caches()
 
 
 def agrees(trial):
