@@ -81,7 +81,14 @@ def decode(
         is_live = (counts > number + 1)[:, None]
         positions = jnp.where(is_live, rows.lengths[:, None] + number, 0)
         context = Context(decoder.attention, positions, is_live.astype(jnp.int32), paging=paging)
-        state = _placed(decoder, paging, decoder.advance(weights, {"tokens": new[:, None]}, context, state))
+
+        def advance(_: Array, state: State) -> State:
+            return _placed(
+                decoder, paging, decoder.advance(weights, {"tokens": new[:, None]}, context, state)
+            )
+
+        # Nothing follows the last answers' last tokens. Unlike a `cond`, a loop keeps the state in place.
+        state = lax.fori_loop(0, is_live.any().astype(jnp.int32), advance, state)
         return number + 1, state, tokens.at[number].set(new), log_probs.at[number].set(new_log_probs), counts
 
     nothing = (jnp.zeros((MOST_STEPS, len(keys)), dtype) for dtype in (jnp.int32, jnp.float32))

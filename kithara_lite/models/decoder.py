@@ -132,11 +132,11 @@ class Decoder:
         return replace(self._finish(weights, x, batch), layer_outputs=outputs)
 
     def abstract_state(self, rows: int, paging: Paging) -> dict[str, jax.ShapeDtypeStruct]:
-        table = page_table(self.spec, self.dtype.name, paging)
+        table, platform = page_table(self.spec, self.dtype.name, paging), first_device(self.mesh).platform
         return {
             key: jax.ShapeDtypeStruct(
-                (table.counts[key], rows, *info.page_shape(paging.page)),
-                info.stored_type(first_device(self.mesh).platform),
+                (table.counts[key], rows, *info.stored_shape(paging.page, platform)),
+                info.stored_type(platform),
                 sharding=NamedSharding(self.mesh, PartitionSpec(None, TOKENS, *info.split(self.mesh.shape))),
             )
             for key, info in table.infos.items()

@@ -14,6 +14,7 @@ from kithara_lite.inference import layout, programs
 from kithara_lite.inference.engine import Engine
 from kithara_lite.inference.requests import Decoding, Load, Request
 from kithara_lite.inference.sampling import choose_sampling
+from kithara_lite.models.blocks.state import StateInfo
 from kithara_lite.parallel.sharding import bytes_per_device, replicated
 from tests.support.tiny_models import tiny_model
 from tests.support.training import on_devices
@@ -71,6 +72,12 @@ def test_refilled_rows_give_the_log_probabilities_of_whole_passes(model, answers
         assert answer.finish_reason == "stop" or len(answer.token_ids) == request.limit
         places = len(request.prompt) - 1 + np.arange(len(answer.token_ids))
         np.testing.assert_allclose(answer.log_probs, log_probs[places, answer.token_ids], atol=1e-4)
+
+
+def test_keys_as_an_accelerator_keeps_them_give_the_same_answers(model, shape, answers, monkeypatch):
+    monkeypatch.setattr(StateInfo, "is_turned", lambda *_: False)
+    unseen = replace(shape, rows=6, fewest_rows=6)  # so that no compiled program is used again
+    assert_same(list(model._engine().stream(REQUESTS, DECODING, unseen)), answers)
 
 
 def test_the_mesh_changes_no_answer(folder, answers, monkeypatch):

@@ -151,11 +151,11 @@ class Block(keras.layers.Layer):
         return variable
 
     def declare_state(
-        self, name: str, shape: tuple[int, ...], axes: Axes, dtype: str | None = None, borrowed: bool = False
+        self, name: str, shape: tuple[int, ...], axes: Axes, dtype: str | None = None, **flags: bool
     ) -> str:
         """One text's decoding state, and its key in `context.state`. See state.py."""
         key = f"{self.site.path}{name}{list(shape)}"  # layers with the same key share an array
-        self.site.state[key] = StateInfo(shape, axes, dtype or self.site.dtype, borrowed)
+        self.site.state[key] = StateInfo(shape, axes, dtype or self.site.dtype, **flags)
         return key
 
     def add_part(self, name: str, block: B, width: int) -> B:

@@ -19,19 +19,19 @@ class KvCache(Block):
 
     def build(self, width: int) -> None:
         shape, axes = (self.kv_heads, 1, self.head_size), ("heads", "slots", None)
-        self.keys, self.values = (
-            self.declare_state(name, shape, axes, borrowed=self.borrowed) for name in ("keys", "values")
-        )
+        self.keys = self.declare_state("keys", shape, axes, borrowed=self.borrowed, turns_on_cpu=True)
+        self.values = self.declare_state("values", shape, axes, borrowed=self.borrowed)
 
     def write(self, k: Array, v: Array, context: Context) -> None:
         """Each is [rows, kv_heads, seq, head_size]. Nothing is kept in training, or by a borrower."""
         if (state := context.state) is None or self.borrowed:
             return
-        heads, page = state.split(self.keys)[0], state.arrays[self.keys].shape[3]
+        heads, page = state.split(self.keys)[0], state.arrays[self.values].shape[3]
         for key, value in ((self.keys, k), (self.values, v)):
-            new = state.as_stored(key, value)
+            turned = state.infos[key].is_turned(first_device(state.mesh).platform)
+            new, layout = state.as_stored(key, value), {"reach": state.reach, "turned": turned}
             if context.is_decode:
-                put = partial(with_token, first_page=state.first_pages[key], reach=state.reach)
+                put = partial(with_token, first_page=state.first_pages[key], **layout)
                 specs = (state.spec(key), PartitionSpec(TOKENS, heads), PartitionSpec(TOKENS))
                 state.arrays[key] = state.on_devices(put, specs, specs[0])(
                     state.arrays[key], new[:, :, 0], context.positions[:, 0]
@@ -42,7 +42,7 @@ class KvCache(Block):
                     new,
                     PartitionSpec(ROWS, heads),
                     count=lambda length: -(-jnp.minimum(length, state.reach) // page),
-                    make=lambda row, _, *where: page_of_prompt(row, *where, slots=page, reach=state.reach),
+                    make=lambda row, _, *at, layout=layout: page_of_prompt(row, *at, slots=page, **layout),
                 )
 
     def attend(self, q: Array, context: Context, cap: float | None, sinks: Array | None = None) -> Array:
@@ -50,8 +50,9 @@ class KvCache(Block):
         state = context.state
         assert state
         heads, cache = state.split(self.keys)[0], state.spec(self.keys)
-        by_row, on_cpu = PartitionSpec(TOKENS, heads), first_device(state.mesh).platform == "cpu"
-        attend = partial(attend_to_pages, first_page=state.first_pages[self.keys], cap=cap, on_cpu=on_cpu)
+        by_row, platform = PartitionSpec(TOKENS, heads), first_device(state.mesh).platform
+        layout = {"turned": state.infos[self.keys].is_turned(platform), "on_cpu": platform == "cpu"}
+        attend = partial(attend_to_pages, first_page=state.first_pages[self.keys], cap=cap, **layout)
         specs = (by_row, cache, cache, PartitionSpec(TOKENS), PartitionSpec(heads))
         return state.on_devices(attend, specs, by_row)(
             q.reshape(len(q), self.kv_heads, -1, self.head_size),

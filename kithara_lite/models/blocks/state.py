@@ -26,11 +26,19 @@ class StateInfo:
     axes: Axes
     dtype: str
     borrowed: bool = False  # it is that of the last layer before it that keeps such state for the same window
+    turns_on_cpu: bool = False  # there its last two axes, which no mesh splits, change places
 
     def page_shape(self, slots: int) -> tuple[int, ...]:
         return tuple(
             slots if axis == "slots" else size for size, axis in zip(self.shape, self.axes, strict=True)
         )
+
+    def stored_shape(self, slots: int, platform: str) -> tuple[int, ...]:
+        shape = self.page_shape(slots)
+        return (*shape[:-2], shape[-1], shape[-2]) if self.is_turned(platform) else shape
+
+    def is_turned(self, platform: str) -> bool:
+        return self.turns_on_cpu and platform == "cpu"
 
     def stored_type(self, platform: str) -> str:
         """To write one number of a bfloat16 array, XLA's CPU backend would convert all of it and back."""
