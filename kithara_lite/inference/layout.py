@@ -23,7 +23,8 @@ from kithara_lite.models.spec import ModelSpec
 from kithara_lite.parallel.hosts import gather_from_hosts
 from kithara_lite.parallel.machine import host_bytes
 from kithara_lite.parallel.mesh import first_device
-from kithara_lite.parallel.sharding import GATHERED, TOKENS, bytes_per_device, row_shards, shardings_of
+from kithara_lite.parallel.moving import moved_like
+from kithara_lite.parallel.sharding import GATHERED, TOKENS, bytes_per_device, row_shards
 
 COPY_BYTES = 4 * 2**30  # the most that a device spends on a copy of the weights: a quarter of a v5e
 FREE_SHARE = 0.6  # of the free memory, for the cache; the rest is for prefill's activations and the logits
@@ -88,10 +89,9 @@ def laid_out(decoder: Decoder, weights: Weights) -> Weights:
     """From device to device. A weight that is already in its place and type isn't copied."""
     wanted = abstract_layout(decoder)
     moving = _moving(weights, wanted)
-    likes, structure = jax.tree.flatten({name: wanted[name] for name in moving})
-    moved = _move(jax.tree.leaves(moving), *map(tuple, ([x.dtype for x in likes], shardings_of(likes))))
+    moved = {name: jax.tree.map(moved_like, one, wanted[name]) for name, one in moving.items()}
     staying = {name: jax.tree.map(_renamed, weights[name], wanted[name]) for name in wanted.keys() - moving}
-    return staying | jax.tree.unflatten(structure, moved)
+    return staying | moved
 
 
 def choose_shape(decoder: Decoder, weights: Weights, load: Load) -> Shape:
@@ -143,14 +143,6 @@ def _renamed(array: jax.Array, like: Any) -> jax.Array:
     """The same memory, as part of the other mesh."""
     shards = [shard.data for shard in array.addressable_shards]
     return jax.make_array_from_single_device_arrays(array.shape, like.sharding, shards)
-
-
-def _move(arrays: list, dtypes: tuple, shardings: tuple) -> list:
-    return jax.jit(_cast, static_argnums=1, out_shardings=list(shardings))(arrays, dtypes) if arrays else []
-
-
-def _cast(arrays: list, dtypes: tuple) -> list:
-    return [array.astype(dtype) for array, dtype in zip(arrays, dtypes, strict=True)]
 
 
 def _prefill_row(decoder: Decoder, load: Load, rows: int) -> tuple[int, int | None]:
