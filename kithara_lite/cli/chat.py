@@ -74,6 +74,7 @@ def _answer(
     engine: "Engine", codec: "TextCodec", decoding: "Decoding", prompt: list[int], limit: int
 ) -> "tuple[Answer, str]":
     """Print it as it comes. The text, for the history, leaves out any reasoning."""
+    from kithara_lite.data.prompts import prompt_end
     from kithara_lite.inference.requests import Load, Request
 
     shown = ""
@@ -95,4 +96,5 @@ def _answer(
     say("")
     if answer.finish_reason == "length":
         warn(f"The answer was cut at {limit:,} tokens, by --max-new-tokens or the model's context.")
+        return answer, after_reasoning(text_of(tokens), prompt_end(prompt, codec.tokenizer()))
     return answer, after_reasoning(text_of(tokens))

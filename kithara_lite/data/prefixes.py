@@ -5,17 +5,12 @@ from collections.abc import Sequence
 import numpy as np
 
 MOST_DISTINCT_SHARE = 0.8  # of a row; above it, copying for attention costs about what is saved
+WIDEST_ROW = 8192  # with the copies, which only attention sees
 
 
 def common_prefix(one: Sequence[int], other: Sequence[int]) -> int:
     differences = (place for place, (a, b) in enumerate(zip(one, other, strict=False)) if a != b)
     return next(differences, min(len(one), len(other)))
-
-
-def distinct_positions(needed: float, width: int) -> int | None:
-    """Room for this many distinct tokens in a row, or None if sharing isn't worth it."""
-    room = -int(-needed // 16) * 16
-    return room if room <= MOST_DISTINCT_SHARE * width else None
 
 
 class TextRow:

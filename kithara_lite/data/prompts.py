@@ -14,8 +14,6 @@ from kithara_lite.data.sources import SourceOpener
 from kithara_lite.data.tokenizer import decode
 from kithara_lite.scoring.answer import Answer
 
-_END_TOKENS = 32  # enough for a mark that opens reasoning, at a byte a token
-
 
 class Prompt(NamedTuple):
     ids: list[int]
@@ -27,11 +25,16 @@ class Prompt(NamedTuple):
     source: int
 
     def answered(
-        self, text: str, token_ids: list[int], tokenizer: Any, plain_text: str | None = None
+        self, text: str, token_ids: list[int], tokenizer: Any, is_cut_off: bool, plain_text: str | None = None
     ) -> Answer:
         """For scoring."""
-        end = tokenizer.decode(self.ids[-_END_TOKENS:])
+        end = prompt_end(self.ids, tokenizer) if is_cut_off else ""
         return Answer(self.prompt, text, token_ids, self.expected, self.row, self.place, plain_text, end)
+
+
+def prompt_end(ids: list[int], tokenizer: Any) -> str:
+    """Enough for a mark that opens reasoning, at a byte a token."""
+    return tokenizer.decode(ids[-32:])
 
 
 class Preamble(NamedTuple):

@@ -11,11 +11,14 @@ from kithara_lite.config.checks import too_many_rows
 from kithara_lite.console import warn
 from kithara_lite.data.dataloader import BatchPlan, Dataloader
 from kithara_lite.data.packing import Packing
-from kithara_lite.data.prefixes import TextRow, distinct_positions, stacked
+from kithara_lite.data.prefixes import MOST_DISTINCT_SHARE, WIDEST_ROW, TextRow, stacked
 from kithara_lite.errors import UserError
 
 USUAL_PROMPTS, _HELD_OUT_PROMPTS = 8, 256
 _ROOMY_ROW, _TEXTS_A_ROOMY_ROW = 1024, 4  # short texts share a row, so that it can be filled
+_DISTINCT_ROW = (
+    2048  # or a quarter more than a text. Larger rows would take more memory, and leave chips idle
+)
 
 
 @dataclass(frozen=True)
@@ -53,9 +56,9 @@ class RoundSize:
     @property
     def distinct_positions(self) -> int | None:
         """Of a row, where that is worth computing a prompt once for all of its answers there."""
-        answer = min(self.answering.max_new_tokens, self.longest_text)
-        needed = self.longest_text + (self._siblings - 1) * answer
-        return distinct_positions(needed, self._siblings * self.longest_text) if self.packed else None
+        needed = math.ceil((self.longest_text + (self._siblings - 1) * self._longest_answer) / 16) * 16
+        is_worth_it = needed <= MOST_DISTINCT_SHARE * self._siblings * self.longest_text
+        return needed if self.packed and is_worth_it else None
 
     @property
     def row_length(self) -> int:
@@ -70,10 +73,16 @@ class RoundSize:
         return math.ceil(self.answers / (self.row_length // self.longest_text))
 
     @property
+    def _longest_answer(self) -> int:
+        return min(self.answering.max_new_tokens, self.longest_text)
+
+    @property
     def _siblings(self) -> int:
         """How many of a prompt's answers go in one row, when they are spread evenly over the fewest."""
-        generations = self.answering.generations
-        return math.ceil(generations / math.ceil(generations / (self.seq_len // self.longest_text)))
+        text, generations = self.longest_text, self.answering.generations
+        more = max(_DISTINCT_ROW - text, text // 4) // self._longest_answer
+        most = max(1, min(min(self.seq_len, WIDEST_ROW) // text, 1 + more))
+        return math.ceil(generations / math.ceil(generations / most))
 
 
 class RoundLoader(Dataloader):

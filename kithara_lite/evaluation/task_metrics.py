@@ -49,7 +49,8 @@ class TaskMetrics:
         written = counted(written, "Answering", len(self._prompts)) if with_bar else written
         answers, self.predictions = [], []
         for prompt, (text, answer) in zip(self._prompts, written, strict=True):
-            answers.append(prompt.answered(text, answer.token_ids, self._dataset.tokenizer))
+            is_cut_off = answer.finish_reason == "length"
+            answers.append(prompt.answered(text, answer.token_ids, self._dataset.tokenizer, is_cut_off))
             self.predictions.append(
                 {"index": answer.index, "place": prompt.place, "prompt": prompt.prompt}
                 | {"expected": prompt.expected, "text": text, "finish_reason": answer.finish_reason}

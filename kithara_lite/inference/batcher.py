@@ -104,16 +104,16 @@ class Batcher:
         for group in self._waiting:
             tokens = [*group[0].request.prompt, *group[0].tokens]
             with_rows = [replica for replica, places in enumerate(free) if len(places) >= len(group)]
-            with_room = [
+            with_room = (
                 replica
-                for replica in with_rows
-                if rows[replica].has_room(tokens) and entries[replica] + len(group) <= self._most_samples
-            ]
-            if not with_room:
+                for replica in sorted(with_rows, key=lambda replica: -len(free[replica]))
+                if entries[replica] + len(group) <= self._most_samples and rows[replica].has_room(tokens)
+            )
+            if (replica := next(with_room, -1)) < 0:
                 if not with_rows and could_wait:
                     return False
                 break
-            replica, taken = max(with_room, key=lambda replica: len(free[replica])), taken + 1
+            taken += 1
             rows[replica].add(tokens)
             for text in group:
                 place = free[replica].pop(0)

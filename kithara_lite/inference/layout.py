@@ -11,7 +11,7 @@ import psutil
 from jax.sharding import Mesh
 
 from kithara_lite.console import format_bytes
-from kithara_lite.data.prefixes import distinct_positions
+from kithara_lite.data.prefixes import MOST_DISTINCT_SHARE, WIDEST_ROW
 from kithara_lite.errors import UserError
 from kithara_lite.inference.requests import Load
 from kithara_lite.models.blocks.attention import SelfAttention
@@ -31,7 +31,6 @@ FREE_SHARE = 0.6  # of the free memory, for the cache; the rest is for prefill's
 MOST_ROWS = 256  # a replica's; by then the products are no longer waiting on the weights
 FEWEST_ROWS = 4
 PACKED_TOKENS, PACKED_PROMPTS = 1024, 32  # what a prefill's row aims at, and its most samples
-SHARING_TOKENS = 8192  # the most in a row whose prompts begin alike, of which only attention sees all
 PAGE, CPU_PAGE = 256, 64
 # A CPU pays for empty rows, so it halves them as the last answers end, if they are long enough to repay that.
 CPU_HALVES_TO, CPU_LONG_ANSWER = 32, 64
@@ -151,11 +150,11 @@ def _prefill_row(decoder: Decoder, load: Load, rows: int) -> tuple[int, int | No
     # A text that passes LongRoPE's short length is prefilled again.
     longest = max([load.longest_prompt, *(one + 1 for one in switches if one < load.longest_text)])
     refill = longest * min(rows // 4, load.prompts or rows, PACKED_PROMPTS * replicas) // replicas
-    new_share = 1 - load.repeated_share
-    wide = _bucket(max(longest, min(refill, int(max(longest, PACKED_TOKENS) / new_share), SHARING_TOKENS)))
-    distinct = distinct_positions(max(longest, longest * load.repeated_share + wide * new_share), wide)
-    if distinct and load.repeated_share and not switches:
-        return wide, distinct
+    if (new_share := 1 - load.repeated_share) <= MOST_DISTINCT_SHARE and decoder.spec.shares_prefixes:
+        wide = _bucket(max(longest, min(refill, int(max(longest, PACKED_TOKENS) / new_share), WIDEST_ROW)))
+        needed = int(longest * load.repeated_share + wide * new_share)
+        if (distinct := _bucket(max(longest, min(needed, PACKED_TOKENS)))) <= MOST_DISTINCT_SHARE * wide:
+            return wide, distinct
     return _bucket(max(longest, min(refill, PACKED_TOKENS))), None
 
 

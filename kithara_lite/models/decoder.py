@@ -187,7 +187,7 @@ class Decoder:
         self, stack: Stack, weights: Weights, batch: Batch, context: Context, state: State
     ) -> tuple[Array, State, Named]:
         """Tokens [rows, seq] -> the last layer's output [rows, seq, hidden], as in `Stack.bound`."""
-        if self.distinct_positions and "sources" in batch and not self.spec.rope_switches:
+        if self.distinct_positions and "sources" in batch and self.spec.shares_prefixes:
             context = context.sharing(batch["sources"], self.distinct_positions)
         prefixes = context.prefixes
         tokens = prefixes.distinct(batch["tokens"]) if prefixes else batch["tokens"]

@@ -74,6 +74,12 @@ class ModelSpec:
         """LongRoPE's lengths, past which a text's positions are turned otherwise from its start."""
         return sorted({kind.rope.short_length for kind in self.layers if kind.rope.short_length})
 
+    @property
+    def shares_prefixes(self) -> bool:
+        """Whether a prefix can be computed once for several texts. With LongRoPE, it depends on the rest."""
+        blocks = (branch.block for kind in self.layers for branch in kind.blocks.branches)
+        return not self.rope_switches and all(block.shares_prefixes for block in blocks)
+
     def stacks(
         self, lora: "LoraSpec | None" = None, dtype: str = "float32"
     ) -> dict[str, tuple[Layer, range]]:

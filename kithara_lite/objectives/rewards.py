@@ -83,7 +83,10 @@ class RewardedRollouts(Rollouts):
         """Each answer's notes, and what the functions logged."""
         settings, prompt = self._settings, group[0].prompt
         tokenizer = self._dataset.tokenizer
-        answers = [prompt.answered(one.marked_text, one.token_ids, tokenizer, one.text) for one in group]
+        answers = [
+            prompt.answered(one.marked_text, one.token_ids, tokenizer, one.is_cut_off, one.text)
+            for one in group
+        ]
         timeout, last = settings.reward_timeout, self._rows.last_step
         scores = score(self._scorers, answers, noun="reward", timeout=timeout, step=step, last_step=last)
         weights, notes = settings.reward_weights or [1.0] * len(self._scorers), list[Record]()

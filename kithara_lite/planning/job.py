@@ -174,7 +174,7 @@ class Job:
     @property
     def distinct_share(self) -> float:
         """Of the positions, those that the layers compute. Only attention sees the copies of a prompt."""
-        distinct = self.round and not self.spec.rope_switches and self.round.distinct_positions
+        distinct = self.round and self.spec.shares_prefixes and self.round.distinct_positions
         return distinct / self.row_length if distinct else 1.0
 
     @property

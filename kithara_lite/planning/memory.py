@@ -23,6 +23,7 @@ from kithara_lite.planning.job import Job
 AUTO_LEVELS = ("full", "attention", "qkv", "residual", "gate", "matmuls")
 # How full `auto` lets a device get. A GPU's allocator fragments, and a host has other things to hold.
 AUTO_SHARE = {"tpu": 0.95, "gpu": 0.8, "cpu": 0.5}
+_OF_WHOLE_TEXTS = ("attention", "logsumexp", "working")  # a shared prompt's copies are in these
 _ROOMY_CACHE = 4 * 2**30  # a device's. The engine answers in turns if it has to, so no more is set aside
 
 
@@ -147,7 +148,8 @@ def _activations(job: Job, layer: Block) -> Counter[str]:
             own, traded = experts.kept(tensor, lanes), 2 * experts.top * experts.width // tensor
             numbers = numbers - own + Counter(working=SLACK * (own["working"] + traded))
     token_bytes = job.positions_per_device * job.number_bytes
-    return Counter({name: count * token_bytes for name, count in numbers.items()})
+    shares = {name: 1 if name in _OF_WHOLE_TEXTS else job.distinct_share for name in numbers}
+    return Counter({name: round(count * token_bytes * shares[name]) for name, count in numbers.items()})
 
 
 def _kept(job: Job, layer: Layer) -> float:

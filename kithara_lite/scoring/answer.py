@@ -16,7 +16,9 @@ class Answer:
     row: Mapping[str, Any] = field(default_factory=dict)
     place: str = "a row"  # "rows.csv, line 3"
     plain_text: str | None = None  # in place of `text` for a user's reward: TRL gives no special tokens
-    prompt_end: str = ""  # as the model saw it: a chat template may open the reasoning there
+    # Of an answer that was cut off, as a chat template may have opened reasoning there. One that stopped by
+    # itself counts as it is: a model that was tuned on plain answers never closes it.
+    prompt_end: str = ""
 
     @property
     def final_text(self) -> str:

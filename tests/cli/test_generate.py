@@ -237,3 +237,15 @@ def test_chat_leaves_only_reasoning_out_of_the_history(command, model, monkeypat
     monkeypatch.setattr("kithara_lite.inference.engine.Engine.stream", lambda *_, **__: [answer])
     monkeypatch.setattr("sys.stdin", io.StringIO("Hi\n"))
     assert command("chat")[0]["text"] == kept
+
+
+@pytest.mark.parametrize(("reason", "kept"), [("length", ""), ("stop", "Hm")])
+def test_chat_drops_cut_off_reasoning_that_the_template_opened(
+    command, model, monkeypatch, tmp_path, reason, kept
+):
+    turns = "{% for m in messages %}{{ m.content }}<eos>{% endfor %}"
+    (tmp_path / "thinks.jinja").write_text(turns + "{% if add_generation_prompt %}<think>{% endif %}")
+    answer = Answer(0, 0, model.tokenizer.encode("Hm", add_special_tokens=False), [], reason)
+    monkeypatch.setattr("kithara_lite.inference.engine.Engine.stream", lambda *_, **__: [answer])
+    monkeypatch.setattr("sys.stdin", io.StringIO("Hi\n"))
+    assert command("chat", "data.chat_template=thinks.jinja")[0]["text"] == kept

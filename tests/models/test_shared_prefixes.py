@@ -10,6 +10,7 @@ import pytest
 from kithara_lite import Model
 from kithara_lite.data.prefixes import TextRow, stacked
 from kithara_lite.models.blocks.attention import SelfAttention
+from kithara_lite.models.families import spec_from_config
 from kithara_lite.training.balancing import LOSS, router_sums
 from tests.support.tiny_models import GEMMA4_EXPERTS, TINY_CONFIGS, tiny_model
 from tests.support.training import on_devices
@@ -87,12 +88,15 @@ def test_so_does_splash_on_a_mesh(tmp_path):
     assert_sharing_changes_nothing(model, kernel="splash")
 
 
-def test_a_block_that_knows_nothing_of_prefixes_is_given_whole_texts(tmp_path, monkeypatch):
-    monkeypatch.setattr(SelfAttention, "shares_prefixes", False)
-    lengths, call = set(), SelfAttention.call
-    monkeypatch.setattr(
-        SelfAttention, "call", lambda self, x, context: lengths.add(x.shape[1]) or call(self, x, context)
-    )
-    with on_devices(1):
-        assert_sharing_changes_nothing(load(tiny_model(tmp_path, num_hidden_layers=1)))
-    assert lengths == {WIDTH}
+def test_a_block_must_say_for_itself_that_it_shares_prefixes():
+    class Changed(SelfAttention):
+        pass
+
+    spec = spec_from_config(TINY_CONFIGS["llama"])
+    first, *rest = spec.layers
+    attention, mlp = first.blocks.branches
+    layer = replace(first.blocks, branches=(replace(attention, block=Changed(4, 2, 16, 1.0)), mlp))
+    assert not replace(spec, layers=(*rest, replace(first, blocks=layer))).shares_prefixes
+    cannot = [family for family, one in TINY_CONFIGS.items() if not spec_from_config(one).shares_prefixes]
+    assert cannot == ["phi3"]
+    assert spec_from_config(TINY_CONFIGS["gemma4_text"] | GEMMA4_EXPERTS).shares_prefixes

@@ -15,7 +15,7 @@ from kithara_lite import Checkpointer, Dataloader, Model, PromptDataset, SFTData
 from kithara_lite.api.planned import planned_step
 from kithara_lite.cli.main import main
 from kithara_lite.config.loading import load_config
-from kithara_lite.data.rounds import Answering, RoundLoader
+from kithara_lite.data.rounds import Answering, RoundLoader, RoundSize
 from kithara_lite.inference.requests import Answer
 from kithara_lite.objectives.rewards import advantages
 from kithara_lite.planning.job import Job
@@ -232,6 +232,21 @@ def test_any_answers_fit_their_rows_and_every_prompt_has_its_turn(seed):
     np.testing.assert_array_equal(batch["copy"], batch["targets"] * batch["weights"])
     assert "sources" not in batch or batch["sources"].max() < plan.distinct_positions
     assert list(used := batch["segments"].any(1)) == sorted(used, reverse=True)
+
+
+@pytest.mark.parametrize(
+    ("prompt", "answer", "seq_len", "rows"),
+    [
+        (26, 12, 2048, (8, 384, 128)),
+        (300, 200, 2048, (16, 2048, 1104)),
+        (3000, 100, 32768, (32, 6272, 3200)),
+        (3000, 1000, 32768, (32, 8064, 5008)),
+        (200, 1024, 32768, (64, 1280, None)),
+    ],
+)
+def test_long_prompts_are_shared_in_rows_that_stay_small(prompt, answer, seq_len, rows):
+    size = RoundSize(Answering(answer, 1.0, 8, 8), 8, prompt, seq_len, packed=True)
+    assert (size.rows, size.row_length, size.distinct_positions) == rows
 
 
 @pytest.mark.parametrize(

@@ -96,10 +96,7 @@ class Context:
         """`function(*arrays, context)`, for one that looks along a text, which `axis` does."""
         if not (prefixes := self.prefixes):
             return function(*arrays, self)
-        rope = jax.vmap(prefixes.whole)(self.rope)
-        whole = replace(
-            self, positions=prefixes.positions, segments=prefixes.segments, rope=rope, prefixes=None
-        )
+        whole = replace(self, positions=prefixes.positions, segments=prefixes.segments, prefixes=None)
         return prefixes.distinct(function(*(prefixes.whole(x, axis) for x in arrays), whole), axis)
 
     def shard(self, x: Array, *axes: str | None) -> Array:
@@ -135,6 +132,7 @@ class Block(keras.layers.Layer):
     shares_prefixes: ClassVar[bool] = False
 
     def __init_subclass__(cls) -> None:
+        cls.shares_prefixes = vars(cls).get("shares_prefixes", False)  # each class vouches for itself
         dataclass(unsafe_hash=True)(cls)
 
     def __post_init__(self) -> None:

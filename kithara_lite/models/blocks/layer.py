@@ -36,7 +36,7 @@ class Layer(Block):
     def call(self, x: Array, context: Context) -> Array:
         for branch, block in zip(self.branches, self.blocks, strict=True):
             y = self.norms[branch.before](x) if branch.before else x
-            y = checkpoint_name(_through(block, y, context), "residual")
+            y = checkpoint_name(block(y, context=context), "residual")
             y = self.norms[branch.after](y) if branch.after else y
             x = x + scaled(y, self.residual_scale)
         if self.scalar is None:
@@ -47,9 +47,3 @@ class Layer(Block):
         results = len(self.branches) - (self.branches[-1].after is None)  # no gradient needs a last addend
         own = Counter(input=self.width, residual=results * self.width, working=6 * self.width)
         return super().kept(tensor, lanes) + own
-
-
-def _through(block: Block, x: Array, context: Context) -> Array:
-    if block.shares_prefixes:
-        return block(x, context=context)
-    return context.on_whole_texts(lambda whole, context: block(whole, context=context), x)

@@ -17,6 +17,7 @@ from kithara_lite.ops.heads import fills_tiles, join_heads, split_heads
 class SharingAttention(SelfAttention):
     projects: str = "qkv"  # or "qk", whose keys are its values before their norm and RoPE, or "q"
     shared_as: str | None = None  # the name under which it hands keys and values on, or with "q" takes them
+    shares_prefixes = True
 
     def build(self, width: int) -> None:
         assert self.qk_norm
