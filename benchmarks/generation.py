@@ -3,8 +3,9 @@
     python benchmarks/generation.py gsm8k.jsonl [--vllm PYTHON]
 
 All run SmolLM2-135M-Instruct in float32 on the same token ids, one after another, in a process each.
-Loading isn't timed. Our time includes compiling, with an empty cache. transformers gets its prompts sorted by
-length, and the batch size that is fastest on prompts of the middle length. Run nothing else meanwhile.
+Loading isn't timed. Our time includes compiling, with an empty cache, and is the mean of a run before the
+others and one after, as a machine's speed drifts. transformers gets its prompts sorted by length, and the
+batch size that is fastest on prompts of the middle length. Run nothing else meanwhile.
 """
 
 import argparse
@@ -105,7 +106,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("file", type=Path, help="JSON lines with a column named question")
     parser.add_argument("--prompts", type=int, default=256)
-    parser.add_argument("--new-tokens", type=int, default=64)
+    parser.add_argument("--new-tokens", type=int, default=256)
     parser.add_argument("--batch-size", type=int, help="for transformers, in place of the search")
     parser.add_argument("--vllm", metavar="PYTHON", help="the Python of an environment that has vLLM")
     parser.add_argument("--as", dest="runner", help=argparse.SUPPRESS)
@@ -119,15 +120,15 @@ def main():
     chats = [[{"role": "user", "content": question}] for question in questions]
     prompts = AutoTokenizer.from_pretrained(MODEL).apply_chat_template(chats, add_generation_prompt=True)
     job = [prompts["input_ids"], args.new_tokens, args.batch_size]
-    ours, ratios = measure("kithara_lite", sys.executable, job), {}
-    for name, python in {"transformers": sys.executable, "vllm": args.vllm}.items():
-        if python:
-            seconds = measure(name, python, job, ours)["seconds"]
-            ratios[name], warm = (
-                seconds / ours["seconds"],
-                seconds / (ours["seconds"] - ours["of_which_compiling"]),
-            )
-            print(f"Speed over {name}: {ratios[name]:.2f}x, and {warm:.2f}x without compiling", flush=True)
+    first, pythons = (
+        measure("kithara_lite", sys.executable, job),
+        {"transformers": sys.executable, "vllm": args.vllm},
+    )
+    others = {name: measure(name, python, job, first) for name, python in pythons.items() if python}
+    ours = (first["seconds"] + measure("kithara_lite", sys.executable, job, first)["seconds"]) / 2
+    ratios = {name: result["seconds"] / ours for name, result in others.items()}
+    for name, ratio in ratios.items():
+        print(f"Speed over {name}: {ratio:.2f}x")
     return 0 if ratios["transformers"] >= BAR else 1
 
 

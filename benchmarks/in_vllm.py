@@ -38,6 +38,13 @@ _DELTA_NET = {"full_attention_interval": 2, "linear_num_key_heads": 2, "linear_n
 _PER_LAYER = {"hidden_size_per_layer_input": 32, "vocab_size_per_layer_input": 320}
 _YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}
 _YARN |= {"beta_fast": 32.0, "beta_slow": 1.0, "truncate": False}
+_GEMMA4_LARGE = _ALTERNATING | {
+    "global_head_dim": 64,
+    "attention_k_eq_v": True,
+    "num_global_key_value_heads": 1,
+}
+_GEMMA4_EXPERTS = {"model_type": "gemma4_text", "hidden_size_per_layer_input": 0, "enable_moe_block": True}
+_GEMMA4_EXPERTS |= {"num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 64}
 CHANGES = {
     "llama": {},
     "mistral": _WINDOW,
@@ -58,6 +65,13 @@ CHANGES = {
     "qwen3_5_text": _DELTA_NET,
     "qwen3_5_moe_text": _DELTA_NET | _QWEN_EXPERTS | {"shared_expert_intermediate_size": 64},
     "gemma4_text": _ALTERNATING | _PER_LAYER | {"global_head_dim": 64},
+    "gemma4_unified_text": _GEMMA4_LARGE,
+    "gemma4_moe": _GEMMA4_LARGE | _GEMMA4_EXPERTS,
+}
+# With every expert picked, rounding can't send a token to another one.
+CHANGES["qwen3_5_moe_all"] = CHANGES["qwen3_5_moe_text"] | {
+    "model_type": "qwen3_5_moe_text",
+    "num_experts_per_tok": 4,
 }
 
 
@@ -103,7 +117,7 @@ def served(folder: Path, way: str, dtype: str) -> tuple[list[int], list[float]]:
 
     model, lora, adapter = folder / "merged", {}, None
     if way == "adapter":
-        has_experts = "num_experts_per_tok" in CHANGES[folder.name]
+        has_experts = "moe" in folder.name or "num_experts_per_tok" in CHANGES[folder.name]
         model, lora = folder / "base", {"enable_lora": True, "enable_mixed_moe_lora_format": has_experts}
         adapter = LoRARequest("tuned", 1, str(folder / "adapter"), is_3d_lora_weight=has_experts)
     llm = LLM(str(model), dtype=dtype, enforce_eager=True, max_model_len=128, **lora)
