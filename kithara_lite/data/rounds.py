@@ -16,9 +16,7 @@ from kithara_lite.errors import UserError
 
 USUAL_PROMPTS, _HELD_OUT_PROMPTS = 8, 256
 _ROOMY_ROW, _TEXTS_A_ROOMY_ROW = 1024, 4  # short texts share a row, so that it can be filled
-_DISTINCT_ROW = (
-    2048  # or a quarter more than a text. Larger rows would take more memory, and leave chips idle
-)
+_DISTINCT_ROW = 2048  # or a quarter over one text; larger rows take more memory, and leave chips idle
 
 
 @dataclass(frozen=True)

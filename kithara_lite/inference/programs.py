@@ -83,9 +83,8 @@ def decode(
         context = Context(decoder.attention, positions, is_live.astype(jnp.int32), paging=paging)
 
         def advance(_: Array, state: State) -> State:
-            return _placed(
-                decoder, paging, decoder.advance(weights, {"tokens": new[:, None]}, context, state)
-            )
+            state = decoder.advance(weights, {"tokens": new[:, None]}, context, state)
+            return _placed(decoder, paging, state)
 
         # Nothing follows the last answers' last tokens. Unlike a `cond`, a loop keeps the state in place.
         state = lax.fori_loop(0, is_live.any().astype(jnp.int32), advance, state)
