@@ -120,10 +120,8 @@ def main():
     chats = [[{"role": "user", "content": question}] for question in questions]
     prompts = AutoTokenizer.from_pretrained(MODEL).apply_chat_template(chats, add_generation_prompt=True)
     job = [prompts["input_ids"], args.new_tokens, args.batch_size]
-    first, pythons = (
-        measure("kithara_lite", sys.executable, job),
-        {"transformers": sys.executable, "vllm": args.vllm},
-    )
+    pythons = {"transformers": sys.executable, "vllm": args.vllm}
+    first = measure("kithara_lite", sys.executable, job)
     others = {name: measure(name, python, job, first) for name, python in pythons.items() if python}
     ours = (first["seconds"] + measure("kithara_lite", sys.executable, job, first)["seconds"]) / 2
     ratios = {name: result["seconds"] / ours for name, result in others.items()}

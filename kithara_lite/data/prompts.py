@@ -34,7 +34,7 @@ class Prompt(NamedTuple):
 
 def prompt_end(ids: list[int], tokenizer: Any) -> str:
     """Enough for a mark that opens reasoning, at a byte a token."""
-    return tokenizer.decode(ids[-32:])
+    return decode(tokenizer, ids[-32:])
 
 
 class Preamble(NamedTuple):

@@ -1,6 +1,6 @@
 """One new token a row against a cache of [pages, rows, kv_heads, slots a page, size], on one device.
 
-Keys that are `turned` are [..., size, slots a page]. A CPU multiplies by those three times as fast.
+Keys that are `turned` are [..., size, slots a page]. A CPU would transpose any other page first.
 """
 
 from functools import partial
