@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from kithara_lite.data.prefixes import TextRow, stacked
 from kithara_lite.inference.engine import Engine
 from kithara_lite.models.decoder import Decoder
 from kithara_lite.models.network import Batch, Weights
@@ -41,20 +42,15 @@ def _packed(
     waiting = sorted((one for one in range(len(texts)) if endings[one]), key=lambda one: len(texts[one]))
     while waiting:
         width = max(_NARROWEST, 1 << (len(texts[waiting[-1]]) - 2).bit_length())
-        tokens, targets, positions, segments, owners = np.zeros((5, rows, width), np.int32)
-        owners -= 1
-        for row in range(rows):
-            start = 0
-            while waiting and (end := start + len(text := texts[waiting[-1]]) - 1) <= width:
-                number = waiting.pop()
-                tokens[row, start:end], targets[row, start:end] = text[:-1], text[1:]
-                positions[row, start:end], segments[row, start:end] = (
-                    range(end - start),
-                    segments[row].max() + 1,
-                )
-                owners[row, end - endings[number] : end], start = number, end
-        batch = {"tokens": tokens, "targets": targets, "positions": positions, "segments": segments}
-        yield batch | {"weights": (owners >= 0).astype(np.float32)}, owners
+        packed = [TextRow(width, None) for _ in range(rows)]
+        targets, owners = np.zeros((rows, width), np.int32), np.full((rows, width), -1, np.int32)
+        for place, row in enumerate(packed):
+            while waiting and row.has_room((text := texts[waiting[-1]])[:-1]):
+                number, start = waiting.pop(), row.end
+                row.add(text[:-1])
+                targets[place, start : row.end] = text[1:]
+                owners[place, row.end - endings[number] : row.end] = number
+        yield stacked(packed) | {"targets": targets, "weights": (owners >= 0).astype(np.float32)}, owners
 
 
 @partial(jax.jit, static_argnums=0)
