@@ -2,7 +2,8 @@
 PYTHON ?= python3
 # tpu or cuda, where this machine has one.
 ACCELERATOR ?= $(if $(wildcard /dev/accel[0-9]* /dev/vfio/[0-9]*),tpu,$(if $(wildcard /dev/nvidia[0-9]*),cuda))
-UV = .venv-uv/bin/uv --quiet --native-tls
+UV = .venv-uv/bin/uv --quiet --system-certs
+PINNED = --constraint constraints.txt --build-constraint constraints.txt
 # uv compiles no bytecode, so let Python keep what it compiles on first use.
 unexport PYTHONDONTWRITEBYTECODE
 PYTEST = -m pytest --numprocesses 2 --dist loadfile --quiet
@@ -14,7 +15,7 @@ run: .venv/ready
 
 # libtpu is apart, since some machines can't install it. Its tests are then skipped, and listed.
 test: .venv-test/ready
-	-$(UV) pip install --python .venv-test/bin/python --constraint constraints.txt --editable '.[tpu-compiler]'
+	-$(UV) pip install --python .venv-test/bin/python $(PINNED) --editable '.[tpu-compiler]'
 	.venv-test/bin/python $(PYTEST) -rsfE -m 'not slow' --ignore tests/reference --ignore tests/extras
 
 test-reference: .venv-reference/ready
@@ -48,32 +49,36 @@ benchmark: .venv/ready
 benchmark-trl: .venv-reference/ready
 	.venv-reference/bin/python benchmarks/beside_trl.py $(ARGS)
 
+# Not every machine can resolve the TPU extras, so libtpu's pins are kept as they are: change them with JAX's.
 constraints: .venv-uv/ready
-	$(UV) pip compile --universal --python-version 3.11 --all-extras --no-header --no-annotate \
-		pyproject.toml tests/reference/requirements.txt --no-emit-package torch --output-file constraints.txt
+	libtpu=$$(grep '^libtpu' constraints.txt) && \
+	$(UV) pip compile --universal --python-version 3.11 --no-header --no-annotate --no-emit-package torch \
+		$(addprefix --extra ,cuda datasets gcs keras-hub lm-eval ray test wandb) --group install --group emulators \
+		pyproject.toml tests/reference/requirements.txt --output-file constraints.txt $(ARGS) && \
+	echo "$$libtpu" >> constraints.txt
 
-.venv-uv/ready:
+.venv-uv/ready: constraints.txt
 	$(PYTHON) -m venv .venv-uv
-	.venv-uv/bin/python -m pip install --quiet uv
+	.venv-uv/bin/python -m pip install --quiet --constraint constraints.txt uv
 	touch $@
 
 # They are kept apart so that neither torch nor libtpu is ever in a plain run. uv shares their files on disk.
 ENVIRONMENTS = .venv/ready .venv-test/ready .venv-reference/ready .venv-extras/ready
 .venv/ready: PACKAGES = --editable '.$(if $(ACCELERATOR),[$(ACCELERATOR)])'
 .venv-test/ready: PACKAGES = --editable '.[test]'
-.venv-extras/ready: PACKAGES = --editable '.[test,datasets,gcs,keras-hub,ray,wandb]' gcp-storage-emulator
+.venv-extras/ready: PACKAGES = --editable '.[test,datasets,gcs,keras-hub,ray,wandb]' --group emulators
 .venv-reference/ready: PACKAGES = --editable '.[test]' --requirement tests/reference/requirements.txt
 # torch comes through pip, which honours a machine's own choice of build.
-.venv-reference/ready: FIRST = $(@D)/bin/python -m pip install --quiet --no-compile torch==2.13.0
+.venv-reference/ready: FIRST = $(@D)/bin/python -m pip install --quiet --no-compile --no-deps torch==2.13.0
 
 $(ENVIRONMENTS): pyproject.toml constraints.txt tests/reference/requirements.txt .venv-uv/ready
 	$(PYTHON) -m venv $(@D)
 	$(FIRST)
-	$(UV) pip install --python $(@D)/bin/python --constraint constraints.txt $(PACKAGES)
+	$(UV) pip install --python $(@D)/bin/python $(PINNED) $(PACKAGES)
 	touch $@
 
 .venv-floors/ready: pyproject.toml constraints.txt .venv-uv/ready
 	$(PYTHON) -m venv --clear $(@D)
 	$(UV) pip install --python $(@D)/bin/python --resolution lowest-direct --requirement pyproject.toml
-	$(UV) pip install --python $(@D)/bin/python --constraint constraints.txt pytest pytest-xdist safetensors
+	$(UV) pip install --python $(@D)/bin/python $(PINNED) pytest pytest-xdist safetensors
 	touch $@
