@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import math
 import os
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -21,6 +22,7 @@ from kithara_lite.evaluation import Evaluator
 from kithara_lite.evaluation import evaluate as evaluate_all
 from kithara_lite.evaluation.held_out_loss import HeldOutLoss
 from kithara_lite.evaluation.task_metrics import TaskMetrics
+from kithara_lite.models.finite import not_finite
 from kithara_lite.objectives import objective_from_config
 from kithara_lite.parallel.hosts import from_first_host
 from kithara_lite.parallel.startup import start_runtime
@@ -88,7 +90,11 @@ def evaluate_run(
     if settings.metrics or predictions:
         evaluators.append(_answering(model, held_out, settings, predictions))
     restore_run_or_base(model)
-    return evaluate_all(evaluators)
+    scores = evaluate_all(evaluators)
+    if not math.isfinite(scores.get("loss", 0.0)):
+        engine = model._engine()
+        raise not_finite("losses", engine.network, engine.weights)
+    return scores
 
 
 def evaluate_tasks(

@@ -190,7 +190,13 @@ def cast(name: str, values: np.ndarray, shape: tuple[int, ...], dtype: str) -> n
     """`values` in `dtype` and in row-major order, whatever their order in memory was."""
     if values.shape != shape:
         raise ValueError(f"{name} has shape {values.shape}, not {shape}.")
-    if dtype == "float16" and max(values.max(), -values.min()) > np.finfo(np.float16).max:
+    largest = np.maximum(values.max(), -values.min())
+    if not np.isfinite(largest):
+        raise UserError(
+            f"{name} has NaN or infinity in it, and is not written. Download or copy the model or adapter "
+            "again, or take an earlier checkpoint of the run that made it."
+        )
+    if dtype == "float16" and largest > np.finfo(np.float16).max:
         raise UserError(f"{name} has values too large for float16. Export in bfloat16 or float32.")
     return np.ascontiguousarray(values, dtype)
 

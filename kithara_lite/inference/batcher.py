@@ -1,5 +1,6 @@
 """Continuous batching: which text has which row. Every host runs it alike, on the same numbers."""
 
+import math
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
@@ -14,6 +15,7 @@ from kithara_lite.inference.layout import PACKED_PROMPTS, Shape
 from kithara_lite.inference.requests import Answer, Decoding, Request
 from kithara_lite.models.blocks.state import Packed
 from kithara_lite.models.decoder import Decoder
+from kithara_lite.models.finite import not_finite
 from kithara_lite.models.network import Weights
 from kithara_lite.parallel.sharding import row_shards
 
@@ -170,6 +172,8 @@ class Batcher:
     def _extend(self, text: _Text, tokens: list[int], log_probs: list[float]) -> None:
         stops_after = self._decoding.stops_after
         for token, log_prob in zip(tokens, log_probs, strict=False):
+            if not math.isfinite(log_prob):  # one logit of NaN or infinity makes it so, whatever the token
+                raise not_finite("logits", self._program[0], self._weights)
             text.tokens.append(token)
             text.log_probs.append(log_prob)
             if self._watch:

@@ -11,6 +11,7 @@ from jax import Array
 from kithara_lite.data.prefixes import TextRow, stacked
 from kithara_lite.inference.engine import Engine
 from kithara_lite.models.decoder import Decoder
+from kithara_lite.models.finite import not_finite
 from kithara_lite.models.network import Batch, Weights
 from kithara_lite.models.precision import matmul_precision
 from kithara_lite.parallel.sharding import replicated, row_shards
@@ -29,6 +30,8 @@ def continuation_scores(
     totals, misses = np.zeros((2, len(places) + 1))  # the last is for padding
     for batch, owners in _packed(list(places), row_shards(engine.network.mesh)):
         log_probs, is_greedy = jax.device_get(_token_scores(engine.network, engine.weights, batch))
+        if not np.isfinite(log_probs[owners >= 0]).all():
+            raise not_finite("logits", engine.network, engine.weights)
         np.add.at(totals, owners, log_probs)
         np.add.at(misses, owners, ~is_greedy)
     return [(float(totals[places[one]]), not misses[places[one]]) for one in asked]

@@ -2,7 +2,6 @@
 
 import itertools
 import json
-import math
 import tempfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -54,7 +53,7 @@ class Questions:
                     "prompt_ids": request.prompt,
                     "token_ids": answer.token_ids,
                     "text": codec.decode(list(request.prompt), answer.token_ids, True, skip_special_tokens),
-                    "log_probs": [one if math.isfinite(one) else None for one in answer.log_probs],
+                    "log_probs": answer.log_probs,
                     "finish_reason": answer.finish_reason,
                     "row": row,
                 }
