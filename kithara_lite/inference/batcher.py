@@ -72,8 +72,9 @@ class Batcher:
             if not unsent:
                 break
             while self._waiting and self._prefill():
-                pass
+                self._decoding.between_calls()
             self._decode()
+            self._decoding.between_calls()
             while unsent and (reason := unsent[0].finish_reason):
                 text = unsent.popleft()
                 yield Answer(text.request.index, text.sample, text.tokens, text.log_probs, reason)

@@ -32,6 +32,7 @@ class Decoding:
     seed: int = 0
     step: int = 0  # another step draws other random numbers
     stops_after: Callable[[list[int]], bool] | None = None  # asked of an answer at each of its tokens
+    between_calls: Callable[[], None] = lambda: None  # of the devices, on every host alike. It may raise
 
 
 @dataclass(frozen=True)
