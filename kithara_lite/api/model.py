@@ -201,7 +201,8 @@ class Model(Trainable):
         *,
         scores: Mapping[str, Any] | None = None,
     ) -> None:
-        """Write the model, with any adapter merged in. `auto` is the type that the model computes in.
+        """Write the model, with any adapter merged in. `auto` is the type that the model computes in, or
+        float32 if rounding to that would lose more than 5% of what training changed.
 
         `only_save_adapters` writes a PEFT adapter instead. `save_adapters_separately` writes the base model,
         and the adapter in `adapter/` inside it. `scores` are held-out figures for the model card.
@@ -218,10 +219,10 @@ class Model(Trainable):
                 raise UserError(f"An adapter is saved in float32, not {dtype}. Leave dtype out.")
             export.write_adapter(folder)
         elif save_adapters_separately:
-            replace(export, adapter_apart=True).write_model(folder, self._export_dtype(dtype))
+            replace(export, adapter_apart=True).write_model(folder, dtype)
             export.write_adapter(f"{folder}/adapter")
         else:
-            export.write_model(folder, self._export_dtype(dtype))
+            export.write_model(folder, dtype)
 
     def _as_decoder(self, method: str) -> Self:
         return self
@@ -243,10 +244,8 @@ class Model(Trainable):
     def _export(self, scores: Mapping[str, Any] | None = None) -> Export:
         text = (self.tokenizer, self._chat_template, self._stop_ids())
         export = Export(self._source, self.trained, self._network.lora, *text, self._prompt_format)
-        return replace(export, export_towers=self._config.model.export_towers, scores=scores or {})
-
-    def _export_dtype(self, dtype: str) -> str:
-        return self._network.dtype.name if dtype == "auto" else dtype
+        towers, dtype = self._config.model.export_towers, self._network.dtype.name
+        return replace(export, export_towers=towers, scores=scores or {}, computed_in=dtype)
 
     def _stop_ids(self) -> tuple[int, ...]:
         return tuple(dict.fromkeys(self._source.stop_token_ids() + self._trained_stop_ids))

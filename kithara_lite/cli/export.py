@@ -39,7 +39,7 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
     dtype = args.dtype or ("auto" if kind == "adapter" else config.output_dtype)
     scores = {} if step is None else RunOutputs(config).checkpointer()._scores(step)
     if kind == "keras-hub":
-        model._export(scores).write_keras_hub(args.to, model._export_dtype(dtype))
+        model._export(scores).write_keras_hub(args.to, dtype)
     else:
         model.save_in_hf_format(args.to, dtype, only_save_adapters=kind == "adapter", scores=scores)
     say(f"Wrote {args.to}")

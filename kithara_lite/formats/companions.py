@@ -94,6 +94,7 @@ def write_model_card(
     adapter_apart: bool = False,
     with_towers: bool = False,
     scores: Mapping[str, Any] | None = None,
+    remark: str = "",
 ) -> None:
     """With `adapter_apart`, the folder holds the base model, and the adapter is in `adapter/`."""
     hub_id = source.folder.hub_id
@@ -117,6 +118,7 @@ def write_model_card(
         "---",
         f"# A fine-tune of {base}\n",
         f"Made with kithara-lite. {method} The base model's licence applies.\n",
+        *([f"{remark}\n"] if remark else []),
         f"```python\n{loader}",
         *(['model.load_adapter("path/to/this/adapter")'] if adapter_apart else []),
         "```\n",

@@ -5,6 +5,7 @@ import math
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
+from itertools import chain
 from pathlib import Path
 from typing import Any, Literal
 
@@ -13,20 +14,24 @@ import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
 from kithara_lite import storage
+from kithara_lite.console import say, warn
 from kithara_lite.data.chat import Template
 from kithara_lite.errors import TemporaryError, UserError
 from kithara_lite.formats import companions, loading, peft
 from kithara_lite.formats.checkpoint import checkpoint_shapes
 from kithara_lite.formats.destination import MODEL_CARD, Destination, Staging
 from kithara_lite.formats.keras_hub import presets
+from kithara_lite.formats.rounding import choose_type, kept_share
 from kithara_lite.formats.source import CONFIG, PROMPT_FORMAT, ModelSource
 from kithara_lite.formats.tensors import INDEX, Shapes, StoredTensor, total_bytes, write_shards
+from kithara_lite.models.blocks.base import WeightInfo
 from kithara_lite.models.families import portable_config, whole_config, wrapper_of
 from kithara_lite.models.families.common import Wrapper
 from kithara_lite.models.spec import LoraSpec
 from kithara_lite.parallel.hosts import failing_together
 
 DTYPES = ("float32", "bfloat16", "float16")
+SAMPLED_LAYERS = 4  # at least this many of a stack show what rounding does to the update
 
 FolderName = str | os.PathLike[str]
 
@@ -49,6 +54,7 @@ class Export:
     adapter_apart: bool = False  # a whole model is then written without it
     export_towers: Literal["auto"] | bool = "auto"
     scores: Mapping[str, Any] = field(default_factory=dict)  # on held-out data, for the model card
+    computed_in: str = "float32"  # the type that `auto` means, unless it would lose the update
 
     def write_adapter(self, folder: FolderName) -> None:
         if (lora := self.lora) is None:
@@ -59,11 +65,12 @@ class Export:
             staging.reserve(staging.local, sum(weight.nbytes for weight in weights.values()))
             peft.write_adapter(staging.local, self.source, lora, weights)
             self._write_text_files(staging.local)
+            self._write_card(staging.local, "peft")
 
-        self._write(folder, "peft", write)
+        self._write(folder, write)
 
     def write_model(self, folder: FolderName, dtype: str) -> None:
-        def write(staging: Staging) -> None:
+        def write(staging: Staging, dtype: str, tensors: Iterator[np.ndarray]) -> None:
             shapes, carried = self._layout()
             staging.reserve(staging.streamed, total_bytes(shapes, dtype, carried.values()))
             self._write_text_files(staging.local)
@@ -77,17 +84,15 @@ class Export:
             stored = self.source.checkpoint.layout.split(tensors, checkpoint_shapes(self.source.spec))
             write_shards(staging.streamed, shapes, dtype, stored, carried)
 
-        tensors = self._tensors(dtype)
-        self._write(folder, "transformers", write, tensors)
+        self._write_whole(folder, "transformers", dtype, write)
 
     def write_keras_hub(self, folder: FolderName, dtype: str) -> None:
-        def write(staging: Staging) -> None:
+        def write(staging: Staging, dtype: str, tensors: Iterator[np.ndarray]) -> None:
             staging.reserve(staging.local, total_bytes(checkpoint_shapes(self.source.spec), dtype))
             self._write_text_files(staging.local / presets.HUGGING_FACE_FILES)
             presets.write_preset(staging.local, self.source.config, dtype, tensors)
 
-        tensors = self._tensors(dtype)
-        self._write(folder, "keras-hub", write, tensors)
+        self._write_whole(folder, "keras-hub", dtype, write)
 
     @property
     def _wrapper(self) -> Wrapper | None:
@@ -105,12 +110,40 @@ class Export:
         renamed = {wrapper.whole_name(name, like): shape for name, shape in shapes.items()}
         return renamed, {one.name: one for one in checkpoint.unused.values()} | checkpoint.towers
 
-    def _write(
+    def _write_whole(
         self,
         folder: FolderName,
         library: str,
-        write: Callable[[Staging], None],
-        tensors: Iterable[Any] = (),
+        asked: str,
+        write_weights: Callable[[Staging, str, Iterator[np.ndarray]], None],
+    ) -> None:
+        """Settle the type, on a sample of the layers, and then write the whole model in it."""
+        if asked not in ("auto", *DTYPES):
+            raise UserError(f"Can't export in {asked}. Choose from: {', '.join(DTYPES)}.")
+        narrow = self.computed_in if asked == "auto" else asked
+        adapter = self._adapter(self.lora) if self.lora and not self.adapter_apart else {}
+        weights = self.source.spec.weights()
+        sampled = {} if narrow == "float32" else self._sampled_layers(adapter)
+        sample = self._tensors(sampled, adapter)
+        tensors = self._tensors({name: range(len(info.tensors)) for name, info in weights.items()}, adapter)
+
+        def write(staging: Staging) -> None:
+            changes = (
+                (self.source.tensors[names[layer]].read(), next(sample), len(names) / len(layers))
+                for name, layers in sampled.items()
+                for names in [weights[name].tensors]
+                for layer in layers
+            )
+            rounding = choose_type(narrow, kept_share(changes, narrow), asked != "auto", bool(adapter))
+            write_weights(staging, rounding.dtype, tensors)
+            self._write_card(staging.local, library, rounding.remark)
+            if rounding.remark:
+                (say if asked == "auto" else warn)(rounding.remark)
+
+        self._write(folder, write, chain(sample, tensors))
+
+    def _write(
+        self, folder: FolderName, write: Callable[[Staging], None], tensors: Iterable[Any] = ()
     ) -> None:
         with failing_together():
             try:
@@ -121,14 +154,16 @@ class Export:
                         raise UserError(f"{destination.name} is the base model. Export to another folder.")
                     with destination.staged() as staging:
                         write(staging)
-                        with_towers = library == "transformers" and self._wrapper is not None
-                        card = (self.source, self.lora, library, self.prompt_format, self.adapter_apart)
-                        companions.write_model_card(staging.local, *card, with_towers, self.scores)
             finally:
                 # Gathering takes all hosts, so each goes through every tensor, even after a failure.
                 if jax.process_count() > 1 and self.lora is None:
                     for _ in tensors:
                         pass
+
+    def _write_card(self, folder: Path, library: str, remark: str = "") -> None:
+        with_towers = library == "transformers" and self._wrapper is not None
+        card = (self.source, self.lora, library, self.prompt_format, self.adapter_apart)
+        companions.write_model_card(folder, *card, with_towers, self.scores, remark)
 
     def _write_text_files(self, folder: Path) -> None:
         companions.write_tokenizer(folder, self.tokenizer, self.chat_template)
@@ -139,37 +174,38 @@ class Export:
     def _adapter(self, lora: LoraSpec) -> dict[str, np.ndarray]:
         return {name: _to_host(self.trained[name]) for name in self.source.spec.weights(lora)}
 
-    def _tensors(self, dtype: str) -> Iterator[np.ndarray]:
-        """The model's tensors, made as they are asked for, in the order of `checkpoint_shapes`."""
-        if dtype not in DTYPES:
-            raise UserError(f"Can't export in {dtype}. Choose from: {', '.join(DTYPES)}.")
-        if self.lora is None:
-            return self._gathered()
-        return self._merged(self.lora, {} if self.adapter_apart else self._adapter(self.lora))
+    def _sampled_layers(self, adapter: Mapping[str, np.ndarray]) -> dict[str, range]:
+        """Evenly spaced layers of each weight that training can have changed."""
+        adapted = {name.rpartition(".")[0] for name in adapter}
+        return {
+            name: range(0, len(info.tensors), max(1, len(info.tensors) // SAMPLED_LAYERS))
+            for name, info in self.source.spec.weights().items()
+            if self.lora is None or name.removesuffix(".weight") in adapted
+        }
 
-    def _gathered(self) -> Iterator[np.ndarray]:
-        for name, info in self.source.spec.weights().items():
-            weight = self.trained[name]
-            if weight.nbytes <= loading.WHOLE_STACK_BYTES:
-                yield from _to_host(weight) if info.is_stacked else [_to_host(weight)]
-            elif info.is_stacked:
-                yield from (_to_host(weight, layer) for layer in range(len(weight)))
+    def _tensors(
+        self, layers: Mapping[str, range], adapter: Mapping[str, np.ndarray]
+    ) -> Iterator[np.ndarray]:
+        """These layers of these weights, as trained and in float32. Each is made when it is asked for."""
+        weights = self.source.spec.weights()
+        for name, chosen in layers.items():
+            if self.lora is None:
+                yield from _gathered(self.trained[name], weights[name], chosen)
             else:
-                yield _in_pieces(weight)
+                yield from (self._merged(self.lora, adapter, name, weights[name], one) for one in chosen)
 
-    def _merged(self, lora: LoraSpec, adapter: dict[str, np.ndarray]) -> Iterator[np.ndarray]:
-        for name, info in self.source.spec.weights().items():
-            stem = name.removesuffix(".weight")
-            for layer, tensor in enumerate(info.tensors):
-                values = self.source.tensors[tensor].read()
-                if f"{stem}.lora_A" in adapter:
-                    a, b = (adapter[f"{stem}.lora_{factor}"] for factor in "AB")
-                    a, b = (a[layer], b[layer]) if info.is_stacked else (a, b)
-                    change = (lora.scale * b) @ a
-                    values += change.swapaxes(-1, -2) if info.is_transposed else change
-                if f"{stem}.rows" in adapter:
-                    values[list(lora.token_ids)] = adapter[f"{stem}.rows"]
-                yield values
+    def _merged(
+        self, lora: LoraSpec, adapter: Mapping[str, np.ndarray], name: str, info: WeightInfo, layer: int
+    ) -> np.ndarray:
+        values, stem = self.source.tensors[info.tensors[layer]].read(), name.removesuffix(".weight")
+        if f"{stem}.lora_A" in adapter:
+            a, b = (adapter[f"{stem}.lora_{factor}"] for factor in "AB")
+            a, b = (a[layer], b[layer]) if info.is_stacked else (a, b)
+            change = (lora.scale * b) @ a
+            values += change.swapaxes(-1, -2) if info.is_transposed else change
+        if f"{stem}.rows" in adapter:
+            values[list(lora.token_ids)] = adapter[f"{stem}.rows"]
+        return values
 
 
 def push_to_hub(folder: FolderName, repo_id: str) -> str:
@@ -200,6 +236,16 @@ def push_to_hub(folder: FolderName, repo_id: str) -> str:
             "Check the network and the name, and log in with `hf auth login` and a token that may write."
         ) from error
     return str(url)
+
+
+def _gathered(weight: jax.Array, info: WeightInfo, layers: range) -> Iterator[np.ndarray]:
+    is_small = weight.nbytes <= loading.WHOLE_STACK_BYTES
+    if not info.is_stacked:
+        yield _to_host(weight) if is_small else _in_pieces(weight)
+    elif is_small:
+        yield from _to_host(weight)[:: layers.step]
+    else:
+        yield from (_to_host(weight, layer) for layer in layers)
 
 
 def _in_pieces(table: jax.Array) -> np.ndarray:

@@ -215,8 +215,9 @@ from tests.support.exports import full_export
 loading.WHOLE_STACK_BYTES = 20_000
 export = full_export(ModelSource(base))
 with pytest.raises(ValueError, match="is a file"):
-    export.write_model(base + "/config.json", "float32")
+    export.write_model(base + "/config.json", "bfloat16")
 export.write_model(out + host, "float32")
+export.write_model(out + "-narrow", "bfloat16")  # for which the hosts first gather a sample of the layers
 """
 
 
