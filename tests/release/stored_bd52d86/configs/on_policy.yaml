@@ -1,0 +1,25 @@
+model:
+  name: models/student
+  precision: float32
+lora:
+  rank: 2
+  alpha: 6
+data:
+  train: data/answers.jsonl
+  seq_len: 32
+train:
+  steps: 7
+  steps_per_dispatch: 1
+  objective: distill
+  batch_size: 2
+optimizer:
+  learning_rate: 0.01
+  warmup_steps: 2
+  eps: 1.0e-05
+report:
+  samples: 0
+distill:
+  teacher: models/teacher
+  on_policy: true
+  max_new_tokens: 6
+  divergence: reverse_kl
