@@ -4,6 +4,7 @@ import json
 import os
 import re
 from collections.abc import Collection, Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ from kithara_lite.formats.checkpoint import lacks_safetensors, tensor_shapes
 from kithara_lite.formats.folders import open_folder
 from kithara_lite.formats.source import ModelSource
 from kithara_lite.formats.tensors import StoredTensor, check_tensors, read_header, write_file
+from kithara_lite.models.blocks.base import WeightInfo
 from kithara_lite.models.blocks.basic import Linear
 from kithara_lite.models.blocks.experts import MATRICES, Experts
 from kithara_lite.models.families import wrapper_of
@@ -28,6 +30,9 @@ _PREFIX = "base_model.model."
 _ROWS = ".token_adapter.trainable_tokens_delta"  # despite the name, the rows themselves
 _FACTOR = re.compile(r"model\.(?:layers\.\d+\.(?:\w+\.)*?)?((?:experts\.)?\w+)\.lora_[AB]")
 _OF_AN_MLP = ("gate_proj", "up_proj", "down_proj")
+
+# PEFT's error quotes a pattern that matches nothing, and so this comment in it.
+_WHOLE_MODEL_ONLY = "(?#Load the base model with AutoModelForImageTextToText, and then use PeftModel)"
 
 _DEFAULTS = {"r": 8, "lora_alpha": 8, "lora_dropout": 0.0, "bias": "none", "init_lora_weights": True}
 # The other starts, such as PiSSA's and LoftQ's, also change the base weights.
@@ -50,7 +55,7 @@ def read_adapter(name: str, source: ModelSource) -> Iterator[tuple[str, np.ndarr
 
     PEFT can train a token's embedding and leave its row of an untied head; that row comes from `source`.
     """
-    lora, tensors = _open(name)
+    lora, tensors, has_old_layout = _open(name)
     if max(lora.token_ids, default=0) >= source.spec.vocab_size:
         raise UserError(
             f"The adapter {name} trains token id {max(lora.token_ids)}, but {source.name} has only "
@@ -60,13 +65,21 @@ def read_adapter(name: str, source: ModelSource) -> Iterator[tuple[str, np.ndarr
     if head_rows in weights and head_rows not in tensors:
         del weights[head_rows]
         yield head_rows, source.tensors[f"{HEAD}.weight"].read()[list(lora.token_ids)]
-    shapes = {tensor: _peft_shape(tensor, shape) for tensor, shape in tensor_shapes(weights).items()}
+    base = source.spec.weights()
+    swapped = {
+        weight
+        for weight, info in weights.items()
+        if has_old_layout and "experts" in info.axes and not base[weight.rpartition(".")[0]].is_transposed
+    }
+    stored = {weight: _transpose_of(info) if weight in swapped else info for weight, info in weights.items()}
+    shapes = {tensor: _peft_shape(tensor, shape) for tensor, shape in tensor_shapes(stored).items()}
     check_tensors(tensors, shapes, f"The adapter {name}", "the base model's config.json")
-    for weight, info in weights.items():
+    for weight, info in stored.items():
         values = np.stack([tensors[one].read() for one in info.tensors])
-        if "experts" in info.axes and weight.endswith("lora_B"):
+        if "experts" in info.axes and info.tensors[0].endswith("lora_B"):
             values = np.moveaxis(values.reshape(len(values), *info.shape[2:], -1), -1, 1)
-        yield weight, values.reshape(info.shape)
+        values = values.reshape(info.shape)
+        yield weight, values.swapaxes(-1, -2) if weight in swapped else values
 
 
 def write_adapter(folder: Path, source: ModelSource, lora: LoraSpec, weights: dict[str, np.ndarray]) -> None:
@@ -84,7 +97,7 @@ def write_adapter(folder: Path, source: ModelSource, lora: LoraSpec, weights: di
 
     modules = _target_modules(source.spec, lora)
     # Other towers have layers of the same names, which PEFT would adapt too.
-    targets = rf".*{tower}\.(.*\.)?({'|'.join(modules)})" if tower else modules
+    targets = rf"{_WHOLE_MODEL_ONLY}.*{tower}\.(.*\.)?({'|'.join(modules)})" if tower else modules
     config: dict[str, Any] = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
@@ -100,14 +113,15 @@ def write_adapter(folder: Path, source: ModelSource, lora: LoraSpec, weights: di
         "inference_mode": True,
     }
     if lora.expert_targets:
-        config["target_parameters"] = list(lora.expert_targets)
+        config["target_parameters"] = _target_parameters(source.spec, lora, tower)
     if lora.token_ids:
         tables = [table.site.path.removesuffix(".") for table in source.spec.tables()]
         config["trainable_token_indices"] = dict.fromkeys(tables, lora.token_ids)
     (folder / ADAPTER_CONFIG).write_text(json.dumps(config, indent=2))
 
 
-def _open(name: str) -> tuple[LoraSpec, dict[str, StoredTensor]]:
+def _open(name: str) -> tuple[LoraSpec, dict[str, StoredTensor], bool]:
+    """Its settings, its tensors under our names, and whether those of experts are in the old layout."""
     folder = open_folder(name, ADAPTER_CONFIG)
     settings = Settings(folder.read_json(ADAPTER_CONFIG), _DEFAULTS, f"{name}/{ADAPTER_CONFIG}: ")
     settings.choice("peft_type", ["LORA"])
@@ -134,7 +148,33 @@ def _open(name: str) -> tuple[LoraSpec, dict[str, StoredTensor]]:
     targets = in_target_order(match[1] for key in tensors if (match := _FACTOR.fullmatch(key)))
     if not targets:
         raise UserError(f"The adapter {name} adapts none of the decoder's layers.")
-    return LoraSpec(rank, alpha, targets, dropout, rslora, token_ids), tensors
+    lora = LoraSpec(rank, alpha, targets, dropout, rslora, token_ids)
+    return lora, tensors, bool(of_experts) and _has_old_layout(settings)
+
+
+def _has_old_layout(settings: Settings) -> bool:
+    """Before 0.19, PEFT took every experts' matrix to be [inputs, outputs], which only gpt-oss's are.
+
+    So its factors are those of the transpose, and where the matrix is square no shape shows it.
+    """
+    if (version := settings.get("peft_version")) is None:
+        # PEFT has given its version since 0.18, and always writes this key. Our exports have neither.
+        return settings.has("fan_in_fan_out")
+    found = re.match(r"(\d+)\.(\d+)\.", str(version))
+    release = found and (int(found[1]), int(found[2]))
+    if not release or (release == (0, 18) and "dev" in version):
+        settings.refuse(
+            "peft_version",
+            "that doesn't say how the experts' factors are laid out, which changed in 0.19. Set it to 0.18.1 "
+            "or 0.19.0, whichever gives the loss that it was trained to",
+        )
+    return release < (0, 19)
+
+
+def _transpose_of(factor: WeightInfo) -> WeightInfo:
+    """The transpose of B @ A is A.T @ B.T, so each factor is stored transposed, under the other's name."""
+    names = tuple(name[:-1] + {"A": "B", "B": "A"}[name[-1]] for name in factor.tensors)
+    return replace(factor, shape=(*factor.shape[:-2], *factor.shape[:-3:-1]), tensors=names)
 
 
 def _token_ids(settings: Settings) -> tuple[int, ...]:
@@ -177,6 +217,19 @@ def _target_modules(spec: ModelSpec, lora: LoraSpec) -> list[str]:
         return list(lora.targets)
     paths = [one.site.path.split(".")[-3:-1] for one in spec.blocks(Linear) if one.target in lora.targets]
     return sorted({".".join(path) if path[-1] in _OF_AN_MLP else path[-1] for path in paths})
+
+
+def _target_parameters(spec: ModelSpec, lora: LoraSpec, tower: str | None) -> list[str]:
+    """In a model with towers, the whole names, so that they match nothing in the text model's own class.
+
+    AutoModelForCausalLM gives that class for Qwen 3.5. PEFT finds none of the file's tensors in it, and if
+    any target matched, it would go on with an untrained adapter. Nor can the tensors be named for that
+    class, since vLLM would then pass over them without a word.
+    """
+    if not tower:
+        return list(lora.expert_targets)
+    names = [name.removesuffix(".lora_A") for name in tensor_shapes(spec.weights(lora))]
+    return [name.replace("model.", f"{tower}.", 1) for name in names if name.endswith(lora.expert_targets)]
 
 
 def _peft_name(tensor: str, tower: str | None) -> str:

@@ -1,9 +1,10 @@
 import json
+from dataclasses import replace
 
 import jax
 import numpy as np
 import pytest
-from safetensors.numpy import load_file
+from safetensors.numpy import load_file, save_file
 
 from kithara_lite.errors import UserError
 from kithara_lite.formats.loading import load_adapter
@@ -80,3 +81,53 @@ def test_a_pickled_adapter_is_never_read(export, tmp_path):
     (tmp_path / "adapter_model.safetensors").rename(tmp_path / "adapter_model.bin")
     with pytest.raises(UserError, match="pickle"):
         read_adapter_spec(str(tmp_path))
+
+
+def rewritten(folder, **changes):
+    config = folder / "adapter_config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | changes))
+    return str(folder)
+
+
+@pytest.mark.parametrize(
+    ("family", "marks", "is_old"),
+    [
+        ("mixtral", {"peft_version": "0.18.1"}, True),
+        ("mixtral", {"fan_in_fan_out": False}, True),  # 0.17
+        ("mixtral", {"peft_version": "0.19.0", "fan_in_fan_out": False}, False),
+        ("mixtral", {}, False),  # ours
+        ("gpt_oss", {"peft_version": "0.18.1"}, False),  # its matrices are as the old versions assumed
+    ],
+)
+def test_experts_factors_are_read_as_their_version_of_peft_applied_them(family, marks, is_old, tmp_path):
+    """gate_up_proj is square, so only the version tells the layouts apart. down_proj is not."""
+    sizes = {"hidden_size": 48, "intermediate_size": 24, "num_hidden_layers": 1}
+    source, folder = ModelSource(tiny_model(tmp_path / "base", family, **sizes)), tmp_path / "adapter"
+    export = lora_export(source, lora := LoraSpec(2, 2, ("experts.down_proj", "experts.gate_up_proj")))
+    export.write_adapter(folder)
+    stored, random = load_file(folder / "adapter_model.safetensors"), np.random.default_rng(0)
+    expected = {}
+    for matrix, wrapper in (("gate_up_proj", "experts.base_layer"), ("down_proj", "experts")):
+        experts, *sides = source.tensors[f"model.layers.0.mlp.experts.{matrix}"].shape
+        swaps = not is_old and family != "gpt_oss"
+        inputs, outputs = sides[::-1] if swaps else sides
+        a = random.normal(size=(experts, 2, inputs)).astype(np.float32)
+        b = random.normal(size=(outputs, 2, experts)).astype(np.float32)
+        key = f"base_model.model.model.layers.0.mlp.{wrapper}.lora_"
+        stored |= {f"{key}A.weight": a.reshape(-1, inputs), f"{key}B.weight": b.reshape(outputs, -1)}
+        expected[matrix] = np.einsum("ore,eri->eoi" if swaps else "ore,eri->eio", b, a)
+    save_file(stored, folder / "adapter_model.safetensors")
+
+    loaded = load_adapter(rewritten(folder, **marks), targets(source.spec.weights(lora)), source)
+    replace(export, trained=loaded).write_model(tmp_path / "merged", "float32")
+    for matrix, change in expected.items():
+        name = f"model.layers.0.mlp.experts.{matrix}"
+        found = ModelSource(tmp_path / "merged").tensors[name].read() - source.tensors[name].read()
+        np.testing.assert_allclose(found, change, atol=1e-5)
+
+
+def test_a_version_of_peft_between_the_layouts_is_refused(tmp_path):
+    source = ModelSource(tiny_model(tmp_path / "base", "mixtral", num_hidden_layers=1))
+    lora_export(source, LoraSpec(2, 2, ("experts.down_proj",))).write_adapter(tmp_path / "adapter")
+    with pytest.raises(UserError, match=r"peft_version.*changed in 0\.19"):
+        read_adapter_spec(rewritten(tmp_path / "adapter", peft_version="0.18.2.dev0@UNKNOWN"))

@@ -68,6 +68,9 @@ def test_exports_are_whole_checkpoints_that_agree_with_each_other(family, tmp_pa
     assert np.abs(their_logits(base, TOKENS[0]) - merged).max() > 1
     adapted = peft.PeftModel.from_pretrained(base, tmp_path / "adapter")
     np.testing.assert_allclose(their_logits(adapted, TOKENS[0]), merged, rtol=0, atol=1e-4)
+    # This class loads the text model alone, in which PEFT would find none of the adapter's tensors.
+    with pytest.raises(ValueError, match="Load the base model with AutoModelForImageTextToText"):
+        peft.AutoPeftModelForCausalLM.from_pretrained(tmp_path / "adapter")
     before, after = tensors(tmp_path / "base"), tensors(tmp_path / "merged")
     assert before.keys() == after.keys()
     assert all(after[name].equal(before[name]) for name in before if "visual" in name or "mtp" in name)
