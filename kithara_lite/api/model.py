@@ -21,7 +21,7 @@ from kithara_lite.data.dataloader import BatchPlan
 from kithara_lite.data.datasets import Dataset
 from kithara_lite.data.tokenizer import load_tokenizer
 from kithara_lite.errors import UserError
-from kithara_lite.formats.adapter_choice import lora_from_config, open_model
+from kithara_lite.formats.adapter_choice import lora_from_config, mention_frozen_experts, open_model
 from kithara_lite.formats.export import Export
 from kithara_lite.formats.loading import load_adapter, load_weights
 from kithara_lite.inference.engine import Engine
@@ -322,6 +322,7 @@ class Model(Trainable):
         if not for_training:
             return
         if self._network.lora:
+            mention_frozen_experts(self._network.spec, self._network.lora)
             self._train_rows(self._tokens_to_learn(dataset), dataset.tokenizer)
         self.tokenizer = dataset.tokenizer
         # What earlier training taught still holds where this data has nothing to say.

@@ -9,6 +9,7 @@ from kithara_lite.errors import UserError
 from kithara_lite.formats.folders import Folder
 from kithara_lite.formats.peft import ADAPTER_CONFIG, read_adapter_spec
 from kithara_lite.formats.source import ModelSource
+from kithara_lite.models.blocks.experts import Experts
 from kithara_lite.models.spec import LoraSpec, ModelSpec
 
 
@@ -32,6 +33,13 @@ def lora_from_config(config: Config, spec: ModelSpec) -> LoraSpec | None:
         if getattr(asked, key) != getattr(stored, key):
             say(f"lora.{key} is the adapter's own, {getattr(stored, key)}.")
     return stored if config.lora.dropout is None else replace(stored, dropout=config.lora.dropout)
+
+
+def mention_frozen_experts(spec: ModelSpec, lora: LoraSpec) -> None:
+    """They are most of the model, and the usual `gate_proj`, `up_proj` and `down_proj` don't name them."""
+    names = dict.fromkeys(target for experts in spec.blocks(Experts) for target in experts.targets)
+    if names and not lora.expert_targets:
+        say(f"The routed experts stay frozen. To train them too, add {' and '.join(names)} to lora.targets.")
 
 
 def open_model(config: Config, whole_adapter: bool = True) -> tuple[Config, ModelSource]:

@@ -1,9 +1,10 @@
 import pytest
 
-from kithara_lite import Model, UserError
+from kithara_lite import Model, SFTDataset, UserError
 from kithara_lite.config.loading import load_config
 from kithara_lite.formats.adapter_choice import lora_from_config
 from kithara_lite.formats.source import ModelSource
+from tests.support.tiny_models import tiny_model
 
 
 def test_an_existing_adapter_keeps_its_shape_and_says_so(tmp_path, capsys):
@@ -15,3 +16,17 @@ def test_an_existing_adapter_keeps_its_shape_and_says_so(tmp_path, capsys):
     assert "lora.rank is the adapter's own, 4" in capsys.readouterr().out
     with pytest.raises(UserError, match=r"lora\.rank is 8, but the adapter .* has 4"):
         lora_from_config(load_config(config, {"lora.rank": 8}), spec)
+
+
+@pytest.mark.parametrize(
+    ("family", "targets", "is_said"),
+    [
+        ("qwen3_moe", ["q_proj", "up_proj"], True),
+        ("qwen3_moe", "all-linear", False),
+        ("qwen3", ["q_proj"], False),
+    ],
+)
+def test_experts_that_stay_frozen_are_named(family, targets, is_said, tmp_path, capsys):
+    model = Model.from_preset(tiny_model(tmp_path, family), lora={"targets": targets, "train_tokens": []})
+    model._accept(SFTDataset([{"prompt": "Q", "completion": "A"}], model.tokenizer), for_training=True)
+    assert ("add experts.gate_up_proj and experts.down_proj" in capsys.readouterr().out) == is_said
