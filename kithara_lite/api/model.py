@@ -25,9 +25,10 @@ from kithara_lite.formats.adapter_choice import lora_from_config, mention_frozen
 from kithara_lite.formats.export import Export
 from kithara_lite.formats.loading import load_adapter, load_weights
 from kithara_lite.inference.engine import Engine
+from kithara_lite.inference.generation_config import read_processors
 from kithara_lite.inference.prompts import TextCodec, answer_limits
 from kithara_lite.inference.requests import Decoding, Request
-from kithara_lite.inference.sampling import choose_sampling
+from kithara_lite.inference.sampling import Processors, choose_sampling
 from kithara_lite.locations import cache_folder
 from kithara_lite.models.adapter import changes_nothing, initial_factors, token_rows, untrained_tokens
 from kithara_lite.models.decoder import Decoder
@@ -119,6 +120,11 @@ class Model(Trainable):
         return self._source.tokenizer()
 
     @cached_property
+    def logits_processors(self) -> Processors:
+        """What `generate` takes from the model's generation_config.json, beside its stop tokens."""
+        return read_processors(self._source.generation_settings())
+
+    @cached_property
     def frozen(self) -> Weights:  # type: ignore[override]
         return load_weights(self._source, self._network.abstract_weights()[1]) if self._network.lora else {}
 
@@ -161,13 +167,15 @@ class Model(Trainable):
         system: str | None = None,
         tools: Sequence[Any] | None = None,
         return_log_probs: bool = False,
+        use_generation_config: bool = True,
     ) -> list[Any]:
         """Continue a string, a list of messages or a list of ids, or each of a list of them. A dict of
         columns is a prompt too: it fills the prompt template that the model was trained with.
 
         `max_length` counts the prompt and `max_new_tokens` doesn't. Decoding is greedy unless `temperature`,
         `top_k` or `top_p` is given. Returns strings, or without `return_decoded` lists of ids; with
-        `return_log_probs`, each in a pair with its new tokens' log-probabilities.
+        `return_log_probs`, each in a pair with its new tokens' log-probabilities. `use_generation_config`
+        applies the repetition penalty and the suppressed tokens of the model's generation_config.json.
         """
         if tokenizer is not None and tokenizer_handle:
             raise UserError("Pass tokenizer or tokenizer_handle, not both.")
@@ -182,7 +190,8 @@ class Model(Trainable):
             self._stop_ids() if stop_token_ids is None or isinstance(stop_token_ids, str) else stop_token_ids
         )
         sampling = choose_sampling(temperature, top_k, top_p)
-        decoding, results = Decoding(stops, sampling, seed, stops_after=text.stops_after()), []
+        processors = self.logits_processors if use_generation_config else Processors()
+        decoding, results = Decoding(stops, sampling, seed, 0, text.stops_after(), processors), []
         for answer in self._engine().stream(map(Request, range(len(prompts)), prompts, limits), decoding):
             prompt, new = prompts[answer.index], answer.token_ids
             if answer.finish_reason == "length" and len(prompt + new) == context:

@@ -26,6 +26,11 @@ def add_arguments(parser: argparse.ArgumentParser, new_tokens: int) -> None:
     parser.add_argument(
         "--stop-token-id", type=int, action="append", metavar="ID", help="stop at this token too; repeatable"
     )
+    parser.add_argument(
+        "--no-generation-config",
+        action="store_true",
+        help="take nothing but the stop tokens from the model's generation_config.json",
+    )
 
 
 def prepare(
@@ -36,7 +41,7 @@ def prepare(
     from kithara_lite.api.from_config import insisted_keys, open_run
     from kithara_lite.inference.prompts import new_token_limit
     from kithara_lite.inference.requests import Decoding
-    from kithara_lite.inference.sampling import choose_sampling
+    from kithara_lite.inference.sampling import Processors, choose_sampling
 
     new_token_limit(args.max_new_tokens)
     sampling = choose_sampling(args.temperature, args.top_k, args.top_p)
@@ -46,7 +51,8 @@ def prepare(
     if own_ids := args.stop_token_id or []:
         model._check_ids(min(own_ids), max(own_ids))
     stop_ids = sorted({*model._stop_ids(), *own_ids})
-    return model, codec, Decoding(stop_ids, sampling, args.seed, stops_after=codec.stops_after())
+    processors = Processors() if args.no_generation_config else model.logits_processors
+    return model, codec, Decoding(stop_ids, sampling, args.seed, 0, codec.stops_after(), processors)
 
 
 def _read_tools(named: str) -> Any:

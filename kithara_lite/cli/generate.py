@@ -4,6 +4,7 @@ import argparse
 import itertools
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing
+from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
 from kithara_lite.cli import asking
@@ -67,6 +68,7 @@ def run(args: argparse.Namespace) -> Iterator[dict[str, Any]]:
         if args.output is not None:
             choices = (decoding.stop_ids, decoding.sampling, decoding.sampling and args.seed, codec.stop)
             settings = [args.max_new_tokens, args.special_tokens, *choices]
+            settings += [{key: value} for key, value in asdict(decoding.processors).items() if value]
             yield _write(args, model, questions, lines, settings)
             return
         restore_run_or_base(model)

@@ -20,6 +20,7 @@ from kithara_lite.formats.keras_hub.configs import is_preset
 from kithara_lite.formats.random_model import builtin_model
 from kithara_lite.formats.tensors import StoredTensor, read_slices
 from kithara_lite.models.families import portable_config, spec_from_config, wrapper_of
+from kithara_lite.models.settings import Settings
 from kithara_lite.models.spec import ModelSpec
 from kithara_lite.models.stored import architecture
 
@@ -106,6 +107,13 @@ class ModelSource:
     @cached_property
     def generation_config(self) -> dict[str, Any]:
         return _settings(self.folder_with(GENERATION_CONFIG), GENERATION_CONFIG)
+
+    def generation_settings(self) -> Settings:
+        """As transformers finds them: in config.json, if there is no generation_config.json."""
+        folder = self.folder_with(GENERATION_CONFIG)
+        if GENERATION_CONFIG in folder.names:
+            return Settings(self.generation_config, {}, f"{folder.label}/{GENERATION_CONFIG}: ")
+        return Settings(portable_config(self.config), {}, f"{self.name}/{CONFIG}: ")
 
     @cached_property
     def prompt_format(self) -> dict[str, Any]:

@@ -56,7 +56,7 @@ class Batcher:
         self._most_samples = min(PACKED_PROMPTS, shape.rows // self._replicas)
         is_stop = np.isin(np.arange(decoder.spec.vocab_size), list(decoding.stop_ids))
         numbers = (np.uint32(number % 2**32) for number in (decoding.seed, decoding.step))
-        self._rules: Any = programs.Rules(is_stop, decoding.sampling, *numbers)  # type: ignore[arg-type]
+        self._rules: Any = programs.Rules(is_stop, decoding.sampling, *numbers, decoding.processors)  # type: ignore[arg-type]
         self._steps = 1 if watch else STEPS_BETWEEN_CHECKS if decoding.stops_after else programs.MOST_STEPS
         self._state = programs.empty_state(*self._program, shape.rows)
         self._rows: list[_Text | None] = [None] * shape.rows
@@ -150,7 +150,13 @@ class Batcher:
             few = len(self._rows) // 2 if len(self._rows) > self._shape.fewest_rows else 0
         until = np.int32(self._steps), np.int32(max(few, 0))
         self._state, results = programs.decode(
-            *self._program, self._weights, self._state, programs.Rows(*rows), self._rules, *until
+            *self._program,
+            self._weights,
+            self._state,
+            programs.Rows(*rows),
+            self._rules,
+            *until,
+            self._texts(),
         )
         tokens, log_probs, counts = (one.T.tolist() for one in jax.device_get(results))
         for row, text in live.items():
@@ -160,6 +166,16 @@ class Batcher:
                 self._rows[row] = None
             if is_spent and not text.finish_reason:
                 self._waiting.appendleft([text])
+
+    def _texts(self) -> Any:
+        """Each row's tokens so far, if a repetition penalty needs them."""
+        if self._decoding.processors.repetition_penalty is None:
+            return None
+        texts = np.full((len(self._rows), self._shape.paging.slots), len(self._rules.is_stop), np.int32)
+        for row, text in zip(texts, self._rows, strict=True):
+            if text:
+                row[: text.length] = [*text.request.prompt, *text.tokens]
+        return texts
 
     def _can_halve(self) -> bool:
         is_half_empty = 2 * self._rows.count(None) >= len(self._rows) > self._shape.fewest_rows

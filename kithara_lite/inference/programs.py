@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from kithara_lite.inference.sampling import Sampling, next_tokens
+from kithara_lite.inference.sampling import Processors, Sampling, next_tokens
 from kithara_lite.models.blocks.base import Context
 from kithara_lite.models.blocks.state import Packed, Paging, State
 from kithara_lite.models.decoder import Decoder
@@ -33,6 +33,7 @@ class Rules(NamedTuple):
     sampling: Sampling | None
     seed: Array
     step: Array
+    processors: Processors = Processors()
 
 
 def empty_state(decoder: Decoder, paging: Paging, rows: int) -> State:
@@ -60,23 +61,33 @@ def decode(
     rules: Rules,
     steps: Array,
     few: Array,
+    texts: Array | None = None,
 ) -> tuple[State, tuple[Array, Array, Array]]:
     """Up to `steps` tokens for each row, until only `few` rows want more.
 
+    A repetition penalty needs `texts`: [rows, slots] of the tokens so far, padded with the vocabulary's size.
     Gives the tokens and their log-probabilities, each [MOST_STEPS, rows], and how many each row has.
     """
     fold = jax.vmap(jax.random.fold_in)
     root = jax.random.fold_in(jax.random.key(rules.seed), rules.step)
     keys = fold(jax.vmap(partial(jax.random.fold_in, root))(rows.indices), rows.samples)
+    vocabulary, is_seen = jnp.arange(decoder.spec.vocab_size), None
+    if texts is not None:
+        is_seen = jax.vmap(lambda text: jnp.zeros(len(vocabulary), bool).at[text].set(True, mode="drop"))(
+            texts
+        )
 
     def goes_on(carry: tuple) -> Array:
         number, *_, counts = carry
         return (number < steps) & ((counts > number).sum() > few)
 
     def add_token(carry: tuple) -> tuple:
-        number, state, tokens, log_probs, counts = carry
+        number, state, is_seen, tokens, log_probs, counts = carry
         logits = decoder.next_logits(weights, state)
-        new, new_log_probs = next_tokens(logits, rules.sampling, fold(keys, rows.earlier + number))
+        processed = rules.processors.applied(logits, is_seen, rows.earlier + number == 0)
+        new, new_log_probs = next_tokens(logits, processed, rules.sampling, fold(keys, rows.earlier + number))
+        if is_seen is not None:
+            is_seen |= vocabulary == new[:, None]
         counts = jnp.where(rules.is_stop[new], jnp.minimum(counts, number + 1), counts)
         is_live = (counts > number + 1)[:, None]
         positions = jnp.where(is_live, rows.lengths[:, None] + number, 0)
@@ -88,12 +99,13 @@ def decode(
 
         # Nothing follows the last answers' last tokens. Unlike a `cond`, a loop keeps the state in place.
         state = lax.fori_loop(0, is_live.any().astype(jnp.int32), advance, state)
-        return number + 1, state, tokens.at[number].set(new), log_probs.at[number].set(new_log_probs), counts
+        tokens, log_probs = tokens.at[number].set(new), log_probs.at[number].set(new_log_probs)
+        return number + 1, state, is_seen, tokens, log_probs, counts
 
     nothing = (jnp.zeros((MOST_STEPS, len(keys)), dtype) for dtype in (jnp.int32, jnp.float32))
     with matmul_precision(decoder.precision, decoder.mesh):
-        start: tuple = (0, state, *nothing, rows.wanted)
-        done, state, *new, counts = lax.while_loop(goes_on, add_token, start)
+        start: tuple = (0, state, is_seen, *nothing, rows.wanted)
+        done, state, _, *new, counts = lax.while_loop(goes_on, add_token, start)
     results = lax.with_sharding_constraint((*new, jnp.minimum(counts, done)), replicated(decoder.mesh))
     return _placed(decoder, paging, state), results
 

@@ -1,11 +1,11 @@
 """What goes into the engine and what comes out. It is all token ids."""
 
 from collections.abc import Callable, Collection, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, Self
 
 from kithara_lite.data.prefixes import common_prefix
-from kithara_lite.inference.sampling import Sampling
+from kithara_lite.inference.sampling import Processors, Sampling
 
 
 @dataclass(frozen=True)
@@ -21,7 +21,7 @@ class Answer:
     index: int
     sample: int
     token_ids: list[int]  # the stop token included
-    log_probs: list[float]  # at the sampling temperature, and before top-k and top-p
+    log_probs: list[float]  # at the sampling temperature, and before processors, top-k and top-p
     finish_reason: Literal["stop", "length"]
 
 
@@ -32,6 +32,7 @@ class Decoding:
     seed: int = 0
     step: int = 0  # another step draws other random numbers
     stops_after: Callable[[list[int]], bool] | None = None  # asked of an answer at each of its tokens
+    processors: Processors = field(default_factory=Processors)
     between_calls: Callable[[], None] = lambda: None  # of the devices, on every host alike. It may raise
 
 

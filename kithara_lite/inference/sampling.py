@@ -1,10 +1,12 @@
 """Choosing the next token, with no sort of the vocabulary and few random numbers."""
 
 import math
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from kithara_lite.errors import UserError
@@ -18,6 +20,28 @@ class Sampling(NamedTuple):
     temperature: float
     top_k: int | None
     top_p: float | None
+
+
+@jax.tree_util.register_static
+@dataclass(frozen=True)
+class Processors:
+    """transformers' logits processors, which come before the temperature. They follow from the model, so
+    they are constants of the program, and one that isn't set costs nothing."""
+
+    repetition_penalty: float | None = None
+    suppress_tokens: tuple[int, ...] = ()
+    begin_suppress_tokens: tuple[int, ...] = ()  # at an answer's first token alone
+
+    def applied(self, logits: Array, is_seen: Array | None, is_first: Array) -> Array:
+        """logits and `is_seen`, which marks the tokens of a row's text, are [rows, vocab]. `is_first` is
+        [rows]."""
+        if (penalty := self.repetition_penalty) is not None:
+            assert is_seen is not None
+            logits = jnp.where(is_seen, jnp.where(logits < 0, logits * penalty, logits / penalty), logits)
+        for ids, where in ((self.suppress_tokens, True), (self.begin_suppress_tokens, is_first[:, None])):
+            if ids:
+                logits = jnp.where(np.isin(np.arange(logits.shape[-1]), ids) & where, -jnp.inf, logits)
+        return logits
 
 
 def choose_sampling(temperature: float | None, top_k: int | None, top_p: float | None) -> Sampling | None:
@@ -38,15 +62,20 @@ def choose_sampling(temperature: float | None, top_k: int | None, top_p: float |
     )
 
 
-def next_tokens(logits: Array, sampling: Sampling | None, keys: Array) -> tuple[Array, Array]:
-    """logits [rows, vocab] and a key a row -> the tokens and their log-probabilities, each [rows]."""
+def next_tokens(
+    logits: Array, processed: Array, sampling: Sampling | None, keys: Array
+) -> tuple[Array, Array]:
+    """Tokens chosen by the `processed` logits, and their log-probabilities by the model's own.
+
+    Both logits are [rows, vocab]. The keys and both results are [rows].
+    """
     if sampling is None:
-        groups = _in_groups(logits)  # a CPU's argmax is far slower than its max
+        groups = _in_groups(processed)  # a CPU's argmax is far slower than its max
         group = groups.max(-1).argmax(-1)
         tokens = group * _GROUP + groups[jnp.arange(len(groups)), group].argmax(-1)
     else:
         logits = logits / sampling.temperature
-        tokens = jax.vmap(_draw)(keys, allowed_logits(logits, sampling))
+        tokens = jax.vmap(_draw)(keys, allowed_logits(processed / sampling.temperature, sampling))
     chosen = jnp.take_along_axis(logits, tokens[:, None], axis=-1)[:, 0]
     return tokens, chosen - jax.nn.logsumexp(logits, axis=-1)
 

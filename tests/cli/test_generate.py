@@ -249,3 +249,38 @@ def test_chat_drops_cut_off_reasoning_that_the_template_opened(
     monkeypatch.setattr("kithara_lite.inference.engine.Engine.stream", lambda *_, **__: [answer])
     monkeypatch.setattr("sys.stdin", io.StringIO("Hi\n"))
     assert command("chat", "data.chat_template=thinks.jinja")[0]["text"] == kept
+
+
+def with_generation_config(base, tmp_path, **settings):
+    folder = shutil.copytree(base, tmp_path / "configured", dirs_exist_ok=True)
+    (folder / "generation_config.json").write_text(json.dumps(settings))
+    return f"model.name={folder}"
+
+
+def test_the_generation_config_is_applied_unless_it_is_turned_off(command, base, tmp_path):
+    asked = ("generate", "--prompt", "Hi", "--max-new-tokens", 9)
+    [plain] = command(*asked)
+    settings = {"suppress_tokens": plain["token_ids"], "repetition_penalty": 50, "num_beams": 1}
+    name = with_generation_config(base, tmp_path, **settings, do_sample=True, top_k=20)
+    [changed] = command(*asked, name, "--seed", 0)
+    assert "do_sample: true, top_k: 20" in command.said
+    assert len({*changed["token_ids"]} - {*plain["token_ids"], *plain["prompt_ids"]}) == 9
+    assert changed["log_probs"][0] < plain["log_probs"][0]  # it is the model's own, for a less likely token
+    assert command(*asked, name, "--no-generation-config") == [plain]
+    command(*asked, "--output", "out.jsonl")
+    command(*asked, "--output", "out.jsonl", name, status=2)
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [
+        {"num_beams": 4},
+        {"no_repeat_ngram_size": 3},
+        {"forced_bos_token_id": 0},
+        {"repetition_penalty": -1},
+        {"suppress_tokens": "all"},
+    ],
+)
+def test_a_generation_config_that_cannot_be_followed_is_refused(command, base, tmp_path, setting):
+    command("generate", "--prompt", "Hi", with_generation_config(base, tmp_path, **setting), status=2)
+    assert f"generation_config.json: {next(iter(setting))} is" in command.said

@@ -79,7 +79,9 @@ def test_tokens_are_drawn_at_their_tempered_rates(top_k, top_p):
     order = np.argsort(-logits)[:top_k]
     kept = order[np.cumsum(tempered[order]) - tempered[order] < (top_p or 2) * tempered[order].sum()]
     keys, sampling = jax.random.split(jax.random.key(0), draws), choose_sampling(1.4, top_k, top_p)
-    drawn, log_probs = jax.device_get(jax.jit(next_tokens)(np.tile(logits, (draws, 1)), sampling, keys))
+    drawn, log_probs = jax.device_get(
+        jax.jit(next_tokens)(*[np.tile(logits, (draws, 1))] * 2, sampling, keys)
+    )
     assert set(drawn) == set(kept)
     expected = draws * tempered[kept].astype(float) / tempered[kept].astype(float).sum()
     assert chisquare(np.bincount(drawn)[kept], expected).pvalue > 0.01

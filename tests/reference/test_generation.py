@@ -8,6 +8,7 @@ import sys
 import numpy as np
 import pytest
 
+from kithara_lite import Model
 from kithara_lite.cli.main import main
 from tests.support.data import write_jsonl
 from tests.support.small_runs import finish, host_settings
@@ -74,3 +75,36 @@ def test_greedy_answers_and_log_probabilities(folder, expected, tmp_path, proces
     assert [line["finish_reason"] == "stop" for line in lines] == [ids[-1] in STOPS for ids, _ in expected]
     ours = np.concatenate([line["log_probs"] for line in lines])
     np.testing.assert_allclose(ours, np.concatenate([log_probs for _, log_probs in expected]), atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("keys", "devices"),
+    [
+        (["repetition_penalty"], 1),
+        (["repetition_penalty", "suppress_tokens", "begin_suppress_tokens"], 8),
+    ],
+)
+def test_the_generation_config_changes_the_tokens_as_in_transformers(tmp_path, keys, devices):
+    """Answers are longer than one call of the decode program, so the penalty must outlast a call."""
+    folder, prompts = (
+        tiny_model(tmp_path, "mistral", num_hidden_layers=1),
+        [[9], [7, 80, 7], [*range(20, 90)]],
+    )
+    options = {"max_new_tokens": 45, "return_decoded": False, "strip_prompt": True}
+    with on_devices(devices):
+        plain = Model.from_preset(folder, precision="float32").generate(prompts, **options)
+        settings = {
+            "repetition_penalty": 1.4,
+            "suppress_tokens": [plain[1][0], plain[2][0], 9999],
+            "begin_suppress_tokens": plain[0][:20],
+        }
+        settings = {"eos_token_id": 1} | {key: settings[key] for key in keys}
+        (folder / "generation_config.json").write_text(json.dumps(settings))
+        model = Model.from_preset(folder, precision="float32")
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    expected = [
+        theirs.generate(torch.tensor([ids]), max_new_tokens=45)[0, len(ids) :].tolist() for ids in prompts
+    ]
+    assert model.generate(prompts, **options) == expected != plain
+    assert max(map(len, expected)) == 45
+    assert model.generate(prompts, use_generation_config=False, **options) == plain
