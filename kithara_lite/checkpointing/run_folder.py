@@ -13,6 +13,7 @@ import jax
 
 from kithara_lite import storage
 from kithara_lite.errors import UserError
+from kithara_lite.models.stored import without_suffixes
 from kithara_lite.parallel.hosts import failing_together, from_first_host, gather_from_hosts
 
 _LEASE_RENEWAL_SECONDS = 5.0
@@ -139,10 +140,11 @@ class RunFolder:
 
 def check_same_run(stored: Mapping[str, Any], current: Mapping[str, Any]) -> None:
     """Refuse to resume a run as another. Both are flat: the name that a user knows -> a JSON value."""
+    bare = without_suffixes(current)
     changes = [
         f"  {name}: was {_shown(stored.get(name))}, is now {_shown(current.get(name))}"
         for name in {**stored, **current}
-        if _as_stored(stored.get(name)) != _as_stored(current.get(name))
+        if _as_stored(stored.get(name)) not in (_as_stored(current.get(name)), _as_stored(bare.get(name)))
     ]
     if changes:
         raise UserError(

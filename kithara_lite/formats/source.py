@@ -22,7 +22,7 @@ from kithara_lite.formats.tensors import StoredTensor, read_slices
 from kithara_lite.models.families import portable_config, spec_from_config, wrapper_of
 from kithara_lite.models.settings import Settings
 from kithara_lite.models.spec import ModelSpec
-from kithara_lite.models.stored import architecture
+from kithara_lite.models.stored import architecture, names_suffix
 
 CONFIG = "config.json"
 GENERATION_CONFIG = "generation_config.json"
@@ -163,7 +163,7 @@ class ModelSource:
         read_slices(samples)
         for _, sample, _ in samples:
             digest.update(sample.tobytes())
-        return digest.hexdigest()[:16]
+        return digest.hexdigest()[:16] + names_suffix(self.spec)
 
     @cached_property
     def _adapter_folder(self) -> Folder | None:

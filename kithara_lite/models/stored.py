@@ -7,8 +7,10 @@ These names seed an adapter's first values and its dropout.
 """
 
 import dataclasses
+import hashlib
 import json
-from collections.abc import Iterable
+import re
+from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -69,15 +71,48 @@ def architecture(spec: "ModelSpec") -> str:
     return json.dumps(_used(**flat_fields(spec), layers=layers), sort_keys=True)
 
 
+def names_suffix(spec: "ModelSpec") -> str:
+    """What a fingerprint ends with, where `architecture` has values without their names.
+
+    It tells apart two models that have the same constants in other places. A field that is renamed must keep
+    its name here, or stored runs won't open.
+    """
+    if spec.family in _FIRST_FAMILIES:
+        return ""
+    return "+" + hashlib.sha256(json.dumps(_named(spec), sort_keys=True).encode()).hexdigest()[:8]
+
+
+def without_suffixes(identity: Mapping[str, Any]) -> dict[str, Any]:
+    """An identity as it is in the checkpoints and answer files whose fingerprints have no `names_suffix`."""
+
+    def bare(key: str, value: Any) -> Any:
+        if isinstance(value, Mapping):  # a frozen model's
+            return without_suffixes(value)
+        return re.sub(r"\+[0-9a-f]{8}$", "", value) if key == "model" and isinstance(value, str) else value
+
+    return {key: bare(key, value) for key, value in identity.items()}
+
+
 def _used(**fields: Any) -> dict[str, Any]:
     return {
         name: value for name, value in fields.items() if value != _LEFT_OUT.get(name, dataclasses.MISSING)
     }
 
 
+def _set_fields(item: Any) -> Iterator[tuple[str, Any]]:
+    """Without those at their defaults, so that adding a switch changes no fingerprint."""
+    for field in dataclasses.fields(item):
+        if field.compare and (value := getattr(item, field.name)) != field.default:
+            yield field.name, value
+
+
 def _values(item: Any) -> str:
-    """No names and no defaults, so that renaming a field, or adding a switch, changes no fingerprint."""
     if dataclasses.is_dataclass(item):
-        fields = [(getattr(item, one.name), one.default) for one in dataclasses.fields(item) if one.compare]
-        return f"{{{','.join(sorted(_values(value) for value, default in fields if value != default))}}}"
+        return f"{{{','.join(sorted(_values(value) for _, value in _set_fields(item)))}}}"
     return f"[{','.join(map(_values, item))}]" if isinstance(item, tuple) else json.dumps(item)
+
+
+def _named(item: Any) -> Any:
+    if dataclasses.is_dataclass(item):
+        return {name: _named(value) for name, value in _set_fields(item)}
+    return list(map(_named, item)) if isinstance(item, tuple) else item
