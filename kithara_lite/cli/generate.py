@@ -16,11 +16,13 @@ from kithara_lite.reporting.counting import counted
 if TYPE_CHECKING:
     from kithara_lite.api.model import Model
     from kithara_lite.data.prompts import Prompt
+    from kithara_lite.inference.answer_file import AnswerFile
     from kithara_lite.inference.prompts import TextCodec
     from kithara_lite.inference.questions import Line, Questions
 
 TAKES_CONFIG = True
 MOST_SAMPLES = 100_000
+LINES_BETWEEN_CHECKS = 64  # at which all hosts learn whether the first could write
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -117,7 +119,7 @@ def _write(
 ) -> dict[str, Any]:
     """Every host generates, and the first one writes."""
     from kithara_lite.api.from_config import restore_run_or_base
-    from kithara_lite.inference.answer_file import AnswerFile, digest
+    from kithara_lite.inference.answer_file import AnswerFile, Origin
     from kithara_lite.parallel.hosts import from_first_host
 
     files: list[AnswerFile] = []
@@ -132,17 +134,34 @@ def _write(
         held.enter_context(output_optional())
         done = from_first_host(open_file)
         restore_run_or_base(model)
-        made_with = digest(model.trained, [model._identity(), settings])
-        from_first_host(lambda: files[0].start(made_with))
+        origin = Origin.of(model.trained, model._identity(), model._network.precision, settings)
+        from_first_host(lambda: files[0].start(origin))
         if done:
             say(f"{args.output} already has {done:,} of the {total:,} answers.")
-        for line in counted(lines(done), "Answered", total, done) if done < total else ():
-            cut += line["finish_reason"] == "length"
-            for file in files:
-                file.add(line)
+        if done < total:
+            cut = _add_lines(files, counted(lines(done), "Answered", total, done), total - done)
     if done < total:
         say(f"Wrote {total - done:,} answers to {args.output}. {cut:,} ended at the length limit.")
     return {"output": args.output, "answers": total, "new_answers": total - done}
+
+
+def _add_lines(files: "list[AnswerFile]", lines: Iterator["Line"], count: int) -> int:
+    """Write them on the host that has the file, and return how many ended at the length limit."""
+    from kithara_lite.parallel.hosts import failing_together
+
+    cut = 0
+    for _ in range(0, count + 1, LINES_BETWEEN_CHECKS):
+        block = itertools.islice(lines, LINES_BETWEEN_CHECKS)
+        with failing_together():
+            try:
+                for line in block:
+                    cut += line["finish_reason"] == "length"
+                    for file in files:
+                        file.add(line)
+            except UserError:
+                list(block)  # the other hosts need this one to generate as far as they do
+                raise
+    return cut
 
 
 def _row(columns: list[str]) -> dict[str, str]:

@@ -6,20 +6,40 @@ import json
 import os
 import tempfile
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import nullcontext, suppress
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn, Self
 
 import jax
 import jax.numpy as jnp
 
 from kithara_lite import storage
+from kithara_lite.console import warn
 from kithara_lite.errors import UserError
 from kithara_lite.inference.questions import Line
 from kithara_lite.models.network import Weights
+from kithara_lite.models.stored import without_suffixes
 
 UPLOAD_SECONDS = 300  # an object can't be appended to, so a local copy replaces it this often
+
+
+class Origin(NamedTuple):
+    """What makes the answers. A line's `made_with` is the digest and the precision."""
+
+    digest: str
+    precision: str
+    bare_digest: str  # reads the lines that name no precision, whose digest is of a shorter fingerprint
+
+    @classmethod
+    def of(cls, trained: Weights, identity: Mapping[str, Any], precision: str, settings: Any) -> Self:
+        """The same on any mesh. `settings` is any JSON."""
+        sums = {name: int(one) for name, one in jax.device_get(_bit_sums(trained)).items()}
+        whole, bare = (
+            hashlib.sha256(json.dumps([sums, [one, settings]], sort_keys=True).encode()).hexdigest()[:12]
+            for one in (identity, without_suffixes(identity))
+        )
+        return cls(whole, precision, bare)
 
 
 class AnswerFile:
@@ -70,18 +90,26 @@ class AnswerFile:
                 self._refuse(
                     f"its line {done + 1:,} isn't this command's answer to row {question['index'] + 1:,}"
                 )
-            self._made_with, self._end, done = line["made_with"], self._end + len(text), done + 1
+            self._made_with, self._end, done = str(line["made_with"]), self._end + len(text), done + 1
         return done
 
-    def start(self, made_with: str) -> None:
-        if self._made_with not in ("", made_with):
-            self._refuse("its answers are from other weights, or other limits, sampling, seed or stops")
-        self._made_with = made_with
-        if os.fstat(self._file.fileno()).st_size > self._end:
-            self._file.truncate(self._end)
+    def start(self, origin: Origin) -> None:
+        digest, _, precision = self._made_with.partition(" ")
+        if digest and digest != (origin.digest if precision else origin.bare_digest):
+            self._refuse(
+                "its answers are from other weights, or other limits, sampling, seed, stops or penalties"
+            )
+        if precision not in ("", origin.precision):
+            self._refuse(f"its answers were made with model.precision={precision}, not {origin.precision}")
+        if digest and not precision:
+            warn(f"{self._path} doesn't say which precision began it. Going on in {origin.precision}.")
+        self._made_with = self._made_with or f"{origin.digest} {origin.precision}"
+        with storage.explained(self._file.name):
+            if os.fstat(self._file.fileno()).st_size > self._end:
+                self._file.truncate(self._end)
 
     def add(self, line: Line) -> None:
-        with storage.explained(self._path):
+        with storage.explained(self._file.name):
             self._file.write(json.dumps(line | {"made_with": self._made_with}).encode() + b"\n")
             self._file.flush()
         self._has_news = True
@@ -89,7 +117,8 @@ class AnswerFile:
             self._secure()
 
     def close(self) -> None:
-        with self._scratch, self._file:
+        # Closing writes what a failed `add` left in the buffer, and so can fail as that did.
+        with self._scratch, storage.explained(self._file.name), self._file:
             self._secure()
 
     def _secure(self) -> None:
@@ -105,12 +134,6 @@ class AnswerFile:
             f"{self._path} is already there, and {reason}. It is left as it is. Choose another --output, or "
             "delete it; to go on with it, run the command that began it."
         )
-
-
-def digest(trained: Weights, settings: Any) -> str:
-    """Of the trained weights' values, on any mesh, and of any JSON."""
-    sums = {name: int(one) for name, one in jax.device_get(_bit_sums(trained)).items()}
-    return hashlib.sha256(json.dumps([sums, settings], sort_keys=True).encode()).hexdigest()[:12]
 
 
 @jax.jit

@@ -30,7 +30,10 @@ class Questions:
         for prompt in prompts:
             own_limit = within_context(prompt.ids, limit, context, f"The prompt ({prompt.place})")
             self.largest_id = max(self.largest_id, *prompt.ids)
-            self._kept.write(json.dumps([prompt.ids, own_limit, prompt.row]) + "\n")
+            with storage.explained(cache, CACHE_ADVICE):
+                self._kept.write(json.dumps([prompt.ids, own_limit, prompt.row]) + "\n")
+        with storage.explained(cache, CACHE_ADVICE):
+            self._kept.flush()
         self.load = Load.of(request for request, _ in self._requests(0))
 
     def asked(self) -> Iterator[Line]:

@@ -1,8 +1,10 @@
 """`generate` on files, and `chat`. Every command here has the same compiled shapes, or one of a few."""
 
+import errno
 import fcntl
 import io
 import json
+import os
 import shutil
 
 import pytest
@@ -12,6 +14,7 @@ from kithara_lite.cli.main import main
 from kithara_lite.console import printable
 from kithara_lite.data.chat import find_template
 from kithara_lite.data.tokenizer import load_tokenizer
+from kithara_lite.inference import answer_file
 from kithara_lite.inference.answer_file import AnswerFile
 from kithara_lite.inference.requests import Answer
 from tests.support.data import write_jsonl
@@ -284,3 +287,32 @@ def test_the_generation_config_is_applied_unless_it_is_turned_off(command, base,
 def test_a_generation_config_that_cannot_be_followed_is_refused(command, base, tmp_path, setting):
     command("generate", "--prompt", "Hi", with_generation_config(base, tmp_path, **setting), status=2)
     assert f"generation_config.json: {next(iter(setting))} is" in command.said
+
+
+def test_an_output_goes_on_only_in_its_own_precision(command, tmp_path):
+    command(*TO_FILE)
+    (out := tmp_path / "out.jsonl").write_bytes(cut := out.read_bytes()[:-40])
+    command(*TO_FILE, "model.precision=mixed_bfloat16", status=2)
+    assert "made with model.precision=float32, not mixed_bfloat16" in command.said
+    assert out.read_bytes() == cut
+
+
+class FullDisk(io.FileIO):
+    room = 0
+
+    def write(self, data):
+        if not (room := self.room - os.path.getsize(self.name)):
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        return super().write(data[:room])
+
+
+def test_a_full_disk_is_named_and_the_file_goes_on_afterwards(command, tmp_path, monkeypatch):
+    command(*FILE, "--output", "whole.jsonl")
+    whole = (tmp_path / "whole.jsonl").read_bytes()
+    with monkeypatch.context() as patch:
+        patch.setattr(FullDisk, "room", len(b"".join(whole.splitlines(keepends=True)[:5])) + 30)
+        patch.setattr(answer_file, "open", lambda *named: io.BufferedRandom(FullDisk(*named)), raising=False)
+        command(*TO_FILE, status=2)
+    assert "out.jsonl: the disk is full" in command.said
+    assert command(*TO_FILE)[0]["new_answers"] == 7
+    assert tokens_of((tmp_path / "out.jsonl").read_bytes()) == tokens_of(whole)
