@@ -37,8 +37,8 @@ class ModelConfig(Section):
     new_tokens: list[str] = []
     """Special tokens to add to the tokenizer. They take the embedding's spare rows, which are trained."""
     precision: Precision = "auto"
-    """`auto` is bfloat16 on TPUs and newer GPUs, and float16 on older ones. On a CPU it is float32, unless
-    bfloat16 is much faster."""
+    """`auto` is bfloat16 on TPUs and newer GPUs, and float16 on older ones. On a CPU it is float32.
+    A run that is resumed keeps the precision that it began with."""
     remat: Remat = "auto"
     """What a layer keeps for the backward pass, from `full` (its input alone) to `none` (everything).
     `auto` is the least recomputation that fits."""
@@ -231,7 +231,8 @@ class Config(Section):
     output_dir: str | None = None
     """The run's folder, local or `gs://`. Default: `runs/<config name>`."""
     output_dtype: ExportDtype = "auto"
-    """The type of a full fine-tune's exported weights. `auto` is the type that the run computed in."""
+    """The type of a full fine-tune's exported weights. `auto` is the type that the run computed in, or
+    float32 if rounding to that would lose more than 5% of what training changed."""
     cache_dir: str | None = None
     """Where tokenised data and compiled programs go. Default: `$KITHARA_LITE_CACHE`, else
     `~/.cache/kithara_lite`."""

@@ -76,7 +76,7 @@ class Decoder:
         cls, config: ModelConfig, spec: ModelSpec, lora: LoraSpec | None, mesh: Mesh
     ) -> "Decoder":
         spec.check_split(mesh.shape)
-        precision = resolve_precision(config.precision, first_device(mesh), spec.hidden_size)
+        precision = resolve_precision(config.precision, first_device(mesh))
         is_plain = not any(b.cap or b.has_sinks or b.head_size > 256 for b in spec.blocks(SelfAttention))
         kernel = _choose_kernel(config.attention, first_device(mesh).platform, precision, is_plain)
         memory = (config.quantize, config.remat, config.unroll, config.offload_activations)

@@ -1,8 +1,6 @@
 """Which type a run computes in."""
 
-import time
 from contextlib import AbstractContextManager, nullcontext
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -23,29 +21,12 @@ def matmul_precision(precision: str, mesh: Mesh) -> AbstractContextManager:
     return jax.default_matmul_precision("highest") if is_needed else nullcontext()
 
 
-def resolve_precision(precision: str, device: Any, hidden_size: int) -> str:
+def resolve_precision(precision: str, device: Any) -> str:
+    """`auto` follows from the kind of device alone, so that it is the same on every run and host."""
     if precision != "auto":
         return precision
     if device.platform == "cpu":
-        return "mixed_bfloat16" if _cpu_is_faster_in_bfloat16(hidden_size) else "float32"
+        return "float32"  # few CPUs have fast bfloat16 products, and without them it is far slower
     # NVIDIA's GPUs have bfloat16 from compute capability 8. AMD's report a name here instead.
     major = str(getattr(device, "compute_capability", "")).partition(".")[0]
     return "mixed_float16" if major.isdigit() and int(major) < 8 else "mixed_bfloat16"
-
-
-def _cpu_is_faster_in_bfloat16(size: int) -> bool:
-    """Only a clear win counts, so that noise can't flip the choice between runs or hosts."""
-    cpuinfo = Path("/proc/cpuinfo")
-    has_instructions = cpuinfo.exists() and "bf16" in cpuinfo.read_text()
-    if not has_instructions or size < 512 or jax.process_count() > 1:
-        return False
-
-    def seconds(dtype: Any) -> float:
-        matrix, times = jnp.ones((1024, 1024), dtype), []
-        for _ in range(5):
-            start = time.perf_counter()
-            (matrix @ matrix).block_until_ready()
-            times.append(time.perf_counter() - start)
-        return min(times)
-
-    return 1.5 * seconds(jnp.bfloat16) < seconds(jnp.float32)

@@ -19,7 +19,7 @@ from tests.support.tiny_models import tiny_model
 )
 def test_auto_follows_the_hardware(platform, capability, expected):
     device = SimpleNamespace(platform=platform, compute_capability=capability)
-    assert resolve_precision("auto", device, hidden_size=64) == expected
+    assert resolve_precision("auto", device) == expected
 
 
 def test_float16_warns_for_a_family_that_overflows(tmp_path, capsys):
