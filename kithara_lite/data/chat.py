@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from datetime import datetime
 from functools import cached_property, partial
 from pathlib import Path
@@ -11,7 +11,7 @@ from typing import Any
 
 from kithara_lite.console import warn
 from kithara_lite.data.dialects import dialects
-from kithara_lite.data.messages import link_results_to_calls, read_messages, read_tools
+from kithara_lite.data.messages import is_prefill, link_results_to_calls, read_messages, read_tools
 from kithara_lite.data.records import BrokenRecord, Conversation, Dropped, Message, Note, kept_token, unused
 from kithara_lite.data.spans import MARK, TAG, Span, find_spans, is_trained, with_marks
 from kithara_lite.data.template_gaps import REASONING_PROBE, Gaps
@@ -37,6 +37,8 @@ _CHOICES = (
 )
 # Put inside a marker that a message holds as text. The two halves are tokenised apart, and so stay text.
 _BREAK = "qzTextzq"
+# Put where an assistant's turn is to go on. The space shows whether the template trims the turn's end.
+_OPEN_END = "qzOpenzq "
 
 Template = str | dict[str, str]  # or several by name, such as "default" and "tool_use"
 
@@ -212,8 +214,9 @@ class ChatTemplate:
         return ids
 
     def asking(self, conversation: Conversation, note: Note) -> list[int]:
-        """The same, for messages that have been read."""
+        """The same, for messages that have been read. A last turn of the assistant's is continued."""
         turns, tools, variables = self._as_text(conversation)
+        begun = turns.pop() if turns and is_prefill(turns[-1]) else None
         turns = [{**turn, "weight": 0} if _is_empty(turn) else turn for turn in turns]
         trained, spans, remarks = "", list[Span](), list[str]()
         try:  # with an answer, it takes the form and the token edges that it has in training
@@ -221,7 +224,8 @@ class ChatTemplate:
             (*turns, _), trained, spans = self._locate(answered, remarks.append)
         except (BrokenRecord, UserError) as error:
             remarks.append(f"It is rendered as it stands. Training would refuse it: {error}")
-        text = self.render(turns, ask=True, tools=tools, variables=variables)
+        render = partial(self.render, tools=tools, variables=variables)
+        text = _left_open(render, turns, begun) if begun else render(turns, ask=True)
         for remark in remarks:
             if "reasoning" not in remark and "EOS" not in remark:  # those speak of what is trained
                 note(remark)
@@ -264,6 +268,15 @@ class ChatTemplate:
 
 def _is_empty(message: Message) -> bool:
     return not message["content"].strip() and "tool_calls" not in message
+
+
+def _left_open(render: Callable[[list[Message]], str], turns: list[Message], begun: Message) -> str:
+    """The text up to the end of `begun`'s content, as with transformers' `continue_final_message`."""
+    marked = begun | {"content": begun["content"] + _OPEN_END}
+    text, found, rest = render([*turns, marked]).rpartition(_OPEN_END.strip())
+    if not found:
+        raise BrokenRecord("the chat template leaves out its last turn, so that can't be continued")
+    return text if rest.startswith(" ") else text.rstrip()
 
 
 def _cut_at(text: str, edges: list[int]) -> list[list[str]]:

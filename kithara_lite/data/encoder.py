@@ -28,7 +28,7 @@ from kithara_lite.data.tokenizer import Piece, PieceTokenizer
 from kithara_lite.errors import UserError
 
 # Raise this whenever the same input would give other tokens, so that old caches aren't used.
-_VERSION = 5
+_VERSION = 6
 _BATCH_RECORDS, _BATCH_CHARACTERS = 2000, 2_000_000
 _MOST_NOTES = 50  # past this many, unused keys are counted together
 _KEYED_CHARACTERS = 100_000  # of a prompt, to compare it with others

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from kithara_lite.data.cells import as_json, as_list, as_object, as_text, parse_cell, plain
-from kithara_lite.data.messages import link_results_to_calls, read_messages, read_tools
+from kithara_lite.data.messages import is_prefill, link_results_to_calls, read_messages, read_tools
 from kithara_lite.data.records import BrokenRecord, Completion, Conversation, Example, Message, Note, excerpt
 
 _WRITTEN_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']\s*:""")
@@ -50,6 +50,17 @@ class Exchange:
             self.note(f"Rows whose {part} is a list of messages written as text, and is {outcome}")
 
     def single(self) -> Example:
+        has_prompt, example = "messages" not in self.cells, self._single()
+        if has_prompt and isinstance(example, Conversation):
+            asked = [turn for turn in example.messages if turn.get("weight") == 0]
+            if asked and is_prefill(asked[-1]):
+                self.note(
+                    "Rows whose prompt ends in an assistant's turn. The answer is trained as another turn, "
+                    "but generation continues that one"
+                )
+        return example
+
+    def _single(self) -> Example:
         if "messages" in self.cells:
             return self._conversations([], [self._side("messages")])[0]
         return self._examples(self._side("prompt"), [self._side("completion")])[0]
@@ -57,12 +68,13 @@ class Exchange:
     def question(self) -> Question:
         """The row up to its last answer, which it needn't have."""
         cells = self.cells
-        as_messages = "messages" in cells or _holds_messages(cells.get("prompt", cells.get("chosen")))
+        is_whole = "messages" in cells
+        as_messages = is_whole or _holds_messages(cells.get("prompt", cells.get("chosen")))
         answer = cells.get("completion", "")
         if not _holds_messages(answer):  # a list or an object is for a reward to read, and is no text
             is_text = not isinstance(plain(answer), Mapping | list | tuple | bytes)
             answer = cells["completion"] = as_text(answer, "the answer") if is_text else ""
-        example = self.pair()[0] if "chosen" in cells else self.single()
+        example = self.pair()[0] if "chosen" in cells else self._single()
         if isinstance(example, Completion):
             return Question(example.prompt, example.prompt, example.completion or None)
         assert isinstance(example, Conversation)
@@ -74,6 +86,10 @@ class Exchange:
             raise BrokenRecord("it has no message to answer")
         bare = [{key: turn[key] for key in turn if key not in ("weight", "pieces")} for turn in turns]
         prompt = bare if as_messages else turns[-1]["content"]
+        if is_prefill(turns[-1]) and (is_whole or turns[-1].get("weight") != 0):
+            turns[-1] = turns[-1] | {
+                "is_closed": True
+            }  # a turn of its own, before the one that was taken off
         return Question(example._replace(messages=turns), prompt, expected or None)
 
     def pair(self) -> list[Example]:

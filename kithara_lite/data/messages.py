@@ -209,3 +209,8 @@ def link_results_to_calls(messages: list[Message]) -> list[Message]:
 def read_tools(value: Any) -> list[dict[str, Any]] | None:
     tools = [dict(as_object(tool, "an entry of tools")) for tool in as_list(value, "tools")]
     return [tool if "function" in tool else {"type": "function", "function": tool} for tool in tools] or None
+
+
+def is_prefill(last: Message) -> bool:
+    """Whether a prompt's last turn is the start of the answer, which the model is to continue."""
+    return last["role"] == "assistant" and "tool_calls" not in last and not last.get("is_closed")

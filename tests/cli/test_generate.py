@@ -9,7 +9,7 @@ import shutil
 
 import pytest
 
-from kithara_lite import Model, UserError
+from kithara_lite import Model, SFTDataset, UserError
 from kithara_lite.cli.main import main
 from kithara_lite.console import printable
 from kithara_lite.data.chat import find_template
@@ -17,7 +17,7 @@ from kithara_lite.data.tokenizer import load_tokenizer
 from kithara_lite.inference import answer_file
 from kithara_lite.inference.answer_file import AnswerFile
 from kithara_lite.inference.requests import Answer
-from tests.support.data import write_jsonl
+from tests.support.data import summary, write_jsonl
 from tests.support.memory_bucket import bucket_in_memory
 from tests.support.tiny_models import tiny_model
 from tests.support.training import on_devices
@@ -316,3 +316,23 @@ def test_a_full_disk_is_named_and_the_file_goes_on_afterwards(command, tmp_path,
     assert "out.jsonl: the disk is full" in command.said
     assert command(*TO_FILE)[0]["new_answers"] == 7
     assert tokens_of((tmp_path / "out.jsonl").read_bytes()) == tokens_of(whole)
+
+
+def test_only_a_prompt_s_own_assistant_turn_is_continued(command, model, tmp_path):
+    begun = [{"role": "user", "content": "Rain?"}, {"role": "assistant", "content": "I would say"}]
+    last = {"role": "assistant", "content": " no."}
+    rows = [
+        {"prompt": begun},
+        {"prompt": begun, "completion": [last]},
+        {"messages": [*begun, last]},
+        {"messages": begun},
+    ]
+    write_jsonl(tmp_path / "chats.jsonl", rows)
+    lines = command("generate", "--input", "chats.jsonl", "--max-new-tokens", 1, "data.prompt=null")
+    render = model.tokenizer.apply_chat_template
+    continued = render(begun, continue_final_message=True)["input_ids"]
+    asked_anew = [render(turns, add_generation_prompt=True)["input_ids"] for turns in (begun, begun[:1])]
+    assert [line["prompt_ids"] for line in lines] == [continued, continued, *asked_anew]
+    assert model.generate(begun, max_new_tokens=1, return_decoded=False)[0][:-1] == continued
+    assert "generation continues that one" in summary(SFTDataset(rows[1:2], model.tokenizer))
+    assert "generation continues that one" not in summary(SFTDataset(rows[2:], model.tokenizer))

@@ -131,3 +131,16 @@ def test_qwen_s_earlier_turns_are_trained_without_their_thoughts():
 def test_gpt_oss_takes_one_call_a_turn():
     with pytest.raises(UserError, match="leaves out all but 1 of the calls in message 2"):
         dataset("gptoss", [CALLS["two calls"]])
+
+
+@pytest.mark.parametrize(("name", "variables"), [case[:2] for case in CASES], ids=[case[0] for case in CASES])
+def test_a_prompt_s_last_assistant_turn_is_continued(name, variables):
+    tokenizer = dataset(name, [[Q, said("Yes.")]], variables).tokenizer
+    for start in ("I think", '{"answer": '):
+        messages = [Q, said("Yes."), P, said(start)]
+        stock = tokenizer.apply_chat_template(
+            messages, continue_final_message=True, tokenize=False, **variables
+        )
+        ids = ChatTemplate(tokenizer, template(name), variables).prompt_ids(messages)
+        # The larger Gemma 4s are trained and asked with an empty thought, which transformers leaves out.
+        assert decode(tokenizer, ids).replace("<|channel>thought\n<channel|>", "")[-60:] == stock[-60:]
