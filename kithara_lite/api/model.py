@@ -64,7 +64,7 @@ class Model(Trainable):
         """
         start_runtime(config.distributed)
         keep_compiled_programs(cache_folder(config.cache_dir))
-        # Release 0.1.0 took only the weights of a named adapter. Its runs go on as they began.
+        # A checkpoint without this note was trained with only the weights of its adapter, not its templates.
         self._takes_whole_adapter = not notes or notes.get("takes_whole_adapter", False)
         self._config, self._source = open_model(config, self._takes_whole_adapter)
         config, model = self._config, self._config.model

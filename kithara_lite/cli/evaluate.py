@@ -37,7 +37,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--metric", **names, help=f"in place of evaluation.metrics: {', '.join(BUILT_IN)} or file.py:function"
     )
-    parser.add_argument("--exact-match", action="store_true", help="add the metric exact_match")
     parser.add_argument(
         "--predictions", metavar="FILE", help="a new .jsonl file, with a line for each answer"
     )
@@ -67,8 +66,8 @@ def _label(name: str) -> str:
 
 
 def _tasks(args: argparse.Namespace, options: dict[str, Any]) -> dict[str, Any]:
-    if args.metric or args.exact_match or args.predictions is not None:
-        raise UserError("--metric, --exact-match and --predictions are for data.eval. Run --tasks apart.")
+    if args.metric or args.predictions is not None:
+        raise UserError("--metric and --predictions are for data.eval. Run --tasks apart.")
     from kithara_lite.api.evaluation import evaluate_tasks
 
     return evaluate_tasks(args.config, args.overrides, args.tasks, **options)
@@ -79,7 +78,6 @@ def _held_out(args: argparse.Namespace) -> dict[str, Any]:
     if config.data.eval is None:
         raise UserError("data.eval is not set. Give it a file, or a fraction of data.train: data.eval=0.1")
     metrics = args.metric or config.evaluation.metrics
-    metrics = metrics + ["exact_match"] * (args.exact_match and "exact_match" not in metrics)
     keys = {"metrics": metrics, "max_new_tokens": config.evaluation.max_new_tokens}
     settings = load_section(EvaluationConfig, keys, "--metric")
     from kithara_lite.api.evaluation import evaluate_run
@@ -87,4 +85,4 @@ def _held_out(args: argparse.Namespace) -> dict[str, Any]:
     scores = evaluate_run(config, args.overrides, settings, args.predictions)
     is_token_loss = config.train.objective == "sft"
     perplexity = math.exp(scores["loss"]) if is_token_loss and scores["loss"] < 700 else None
-    return {"loss": None, "perplexity": perplexity, "tokens": None, "exact_match": None} | scores
+    return {"loss": None, "perplexity": perplexity, "tokens": None} | scores

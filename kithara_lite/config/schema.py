@@ -53,9 +53,14 @@ class ModelConfig(Section):
     """`auto` is splash on TPUs, cuDNN on GPUs that have it, and XLA elsewhere."""
     attention_block: Annotated[int, Field(gt=0, multiple_of=128)] | None = None
     """The splash kernel's block size. Default: chosen from the chip and the head size."""
-    export_towers: Literal["auto"] | bool = "auto"
-    """Whether a merged export of a vision-language model has its other towers, or is the text model alone.
-    `auto` keeps them, except Gemma 3's."""
+    export_towers: bool = True
+    """Whether a merged export of a vision-language model has its other towers, or is the text model alone."""
+
+    @field_validator("export_towers", mode="before")
+    @classmethod
+    def _auto_is_true(cls, value: object) -> object:
+        """Reads the resolved configs of stored runs, which have `auto` here."""
+        return True if value == "auto" else value
 
 
 class LoraConfig(Section):

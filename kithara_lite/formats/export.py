@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from itertools import chain
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import jax
 import numpy as np
@@ -52,7 +52,7 @@ class Export:
     stop_token_ids: tuple[int, ...] = ()
     prompt_format: Mapping[str, Any] = field(default_factory=dict)
     adapter_apart: bool = False  # a whole model is then written without it
-    export_towers: Literal["auto"] | bool = "auto"
+    export_towers: bool = True
     scores: Mapping[str, Any] = field(default_factory=dict)  # on held-out data, for the model card
     computed_in: str = "float32"  # the type that `auto` means, unless it would lose the update
 
@@ -97,8 +97,7 @@ class Export:
     @property
     def _wrapper(self) -> Wrapper | None:
         """The base model's, if a whole model is written with its other towers."""
-        wrapper, asked = wrapper_of(self.source.config), self.export_towers
-        return wrapper if wrapper and (wrapper.exports_towers if asked == "auto" else asked) else None
+        return wrapper_of(self.source.config) if self.export_towers else None
 
     def _layout(self) -> tuple[Shapes, dict[str, StoredTensor]]:
         """The tensors that are made and those that are copied, under their names in the export."""

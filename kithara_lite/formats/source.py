@@ -139,10 +139,9 @@ class ModelSource:
         return tuple(dict.fromkeys(found))
 
     def refuse_media(self, notes: Notes) -> None:
-        """A model that can see would be expected to learn from a row's pictures. For the others, and for
-        Gemma 3 as in release 0.1.0, the data's summary counts such rows."""
-        wrapper = wrapper_of(self.config)
-        if WITH_MEDIA in notes.counts and wrapper and wrapper.text_type != "gemma3_text":
+        """A model that can see would be expected to learn from a row's pictures. For the others, the
+        data's summary counts such rows."""
+        if WITH_MEDIA in notes.counts and wrapper_of(self.config):
             raise UserError(
                 f"{notes.first_places[WITH_MEDIA]}: it has an image, a sound or a video, and only the text "
                 f"model of {self.name} is trained, which would never be shown it. Leave out such rows "

@@ -83,7 +83,7 @@ def test_evaluate_and_generate_use_what_was_trained(how, folder, command, tmp_pa
         for part in ("base", "run/adapter"):
             shutil.copytree(folder / part, tmp_path, dirs_exist_ok=True)
     how = how if how in ("run", "adapter") else tmp_path
-    [scores] = command("evaluate", how, "--exact-match")
+    [scores] = command("evaluate", how, "--metric", "exact_match")
     assert (scores["loss"], scores["exact_match"]) == pytest.approx((last_loss(folder), 1), abs=1e-5)
     [answer] = command("generate", how, "--column", "animal=cow", "--max-new-tokens", 9)
     assert (answer["text"], answer["token_ids"][0], answer["token_ids"][4:]) == ("moo", 261, [262])

@@ -80,7 +80,7 @@ def test_a_finished_run_changes_nothing(config, capsys):
 
 def test_evaluate_uses_the_checkpoint_or_else_the_base_model(config, capsys):
     records = [json.loads(line) for line in (config.parent / "run/metrics.jsonl").read_text().splitlines()]
-    scores, said = run(capsys, "evaluate", "--config", config, "--exact-match")
+    scores, said = run(capsys, "evaluate", "--config", config, "--metric", "exact_match")
     assert "checkpoint of step 60" in said
     loss = records[-1]["eval_loss"]
     assert scores == pytest.approx(
@@ -88,7 +88,7 @@ def test_evaluate_uses_the_checkpoint_or_else_the_base_model(config, capsys):
         abs=1e-5,
     )
     scores, said = run(
-        capsys, "evaluate", "--config", config, "--exact-match", f"output_dir={config.parent}/none"
+        capsys, "evaluate", "--config", config, "--metric", "exact_match", f"output_dir={config.parent}/none"
     )
     assert "base model" in said
     assert (scores["loss"], scores["exact_match"]) == pytest.approx((records[0]["eval_loss"], 0), abs=1e-5)

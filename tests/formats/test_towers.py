@@ -55,7 +55,7 @@ def exported(folder):
 def test_towers_keep_their_names_types_and_bytes(spelling, tmp_path, monkeypatch):
     monkeypatch.setattr(tensors, "_WINDOW_BYTES", 100)
     stored, out = whole_model(tmp_path / "base", spelling), tmp_path / "out"
-    lora_export(ModelSource(tmp_path / "base"), LORA, export_towers=True).write_model(out, "float16")
+    lora_export(ModelSource(tmp_path / "base"), LORA).write_model(out, "float16")
     written = exported(out)
     assert written.keys() == stored.keys()
     for name, before in stored.items():
@@ -71,12 +71,19 @@ def test_towers_keep_their_names_types_and_bytes(spelling, tmp_path, monkeypatch
     assert "AutoModelForImageTextToText" in (out / "README.md").read_text()
 
 
-def test_gemma3_is_exported_as_its_text_model_as_in_the_first_release(tmp_path):
+def test_the_text_model_can_be_exported_alone(tmp_path):
     whole_model(tmp_path / "base")
-    full_export(ModelSource(tmp_path / "base")).write_model(tmp_path / "out", "float32")
+    full_export(ModelSource(tmp_path / "base"), export_towers=False).write_model(tmp_path / "out", "float32")
     assert ModelSource(tmp_path / "out").config["architectures"] == ["Gemma3ForCausalLM"]
     assert {name.split(".")[0] for name in exported(tmp_path / "out")} == {"model", "lm_head"}
     assert not (tmp_path / "out" / "preprocessor_config.json").exists()
+
+
+@pytest.mark.parametrize("settings", [{}, {"export_towers": "auto"}])
+def test_a_model_keeps_its_towers_by_default_and_in_a_stored_config(settings, tmp_path):
+    stored = whole_model(tmp_path / "base")
+    Model.from_preset(tmp_path / "base", **settings).save_in_hf_format(tmp_path / "out")
+    assert exported(tmp_path / "out").keys() == stored.keys()
 
 
 @pytest.mark.parametrize("export_towers", [True, False])
@@ -118,5 +125,6 @@ def test_a_row_with_an_image_is_refused_for_a_model_that_can_see(row, tmp_path):
     data = SFTDataset([text_only, row], model.tokenizer)
     with pytest.raises(UserError, match=r"row 2: it has an image.*only the text model"):
         model._accept(data, for_training=True)
-    ModelSource(tmp_path / "gemma3_text").refuse_media(data.store.notes)  # the first release trained on it
+    with pytest.raises(UserError, match="it has an image"):
+        ModelSource(tmp_path / "gemma3_text").refuse_media(data.store.notes)
     assert "which the model isn't shown: 1 (row 2)" in summary(data)

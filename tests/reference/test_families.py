@@ -2,6 +2,7 @@
 
 import json
 import math
+from dataclasses import replace
 
 import jax
 import numpy as np
@@ -216,9 +217,11 @@ def test_the_text_model_of_a_gemma3_with_vision_goes_in_and_out(tmp_path):
     export = lora_export(ModelSource(base), LoraSpec(4, 12, ("q_proj", "v_proj"), token_ids=(270, 4)))
     export.write_adapter(tmp_path / "adapter")
     export.write_model(tmp_path / "merged", "float32")
+    replace(export, export_towers=False).write_model(tmp_path / "text", "float32")
     ours = our_logits(base, adapter=str(tmp_path / "adapter"))
     for theirs in (
         peft.PeftModel.from_pretrained(reference(base), tmp_path / "adapter"),
         reference(tmp_path / "merged"),
+        reference(tmp_path / "text"),
     ):
         np.testing.assert_allclose(ours, their_logits(theirs), rtol=0, atol=1e-4)

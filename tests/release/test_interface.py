@@ -16,6 +16,8 @@ from kithara_lite.cli.main import main
 from tests.release import custom_runs
 
 INTERFACE = json.loads((Path(__file__).with_name("stored") / "interface.json").read_text())
+# Flags that were removed on purpose, each with the one that does its job. CHANGELOG.md has the upgrade step.
+REMOVED_FLAGS = {("evaluate", "--exact-match"): "--metric"}
 
 
 def parameters(name):
@@ -77,6 +79,9 @@ def test_every_flag_is_there(name, capsys):
     assert status == 0
     flags = INTERFACE["commands"][name]
     for flag, released in flags.items():
+        if replacement := REMOVED_FLAGS.get((name, flag)):
+            assert replacement in usage and flag not in usage
+            continue
         found = re.search(rf"{flag}(?![\w-])(?: \[?(\{{.*?\}}|[A-Z]\w*))?", usage)
         assert found, f"{flag} is gone"
         assert bool(found[1]) == released["takes_value"], flag

@@ -41,7 +41,6 @@ class Wrapper:
     text_type: str
     text_module: str
     other_modules: tuple[str, ...]
-    exports_towers: bool = True  # what `model.export_towers: auto` means
 
     def text_name(self, tensor: str) -> str | None:
         """A tensor's name in a checkpoint of the text model alone, if it is in one."""

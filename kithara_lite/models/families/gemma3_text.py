@@ -13,8 +13,7 @@ DEFAULTS = gemma2.SIZES | {
     "sliding_window_pattern": 6,
 }  # fmt: skip
 _TOWERS = ("vision_tower", "multi_modal_projector")
-# Release 0.1.0 exported the text model alone, and programs load those exports as that.
-WRAPPER = common.Wrapper("gemma3", "gemma3_text", "language_model", _TOWERS, exports_towers=False)
+WRAPPER = common.Wrapper("gemma3", "gemma3_text", "language_model", _TOWERS)
 
 
 def read(settings: Settings) -> ModelSpec:
