@@ -1,7 +1,9 @@
 """The record of an update or an evaluation, and its figures in words."""
 
 import html
+import json
 import math
+from contextlib import suppress
 from typing import Any, TypeGuard
 
 from kithara_lite.console import printable
@@ -22,6 +24,21 @@ def finite_or_null(record: Record) -> Record:
         key: None if isinstance(value, float) and not math.isfinite(value) else value
         for key, value in record.items()
     }
+
+
+def in_step_order(records: list[Record]) -> list[Record]:
+    """Each step's update and then its evaluation. An evaluation that was taken again replaces the first."""
+    latest = {(record["step"], "eval_loss" in record): record for record in records}
+    return [latest[key] for key in sorted(latest)]
+
+
+def record_in(line: bytes) -> Record | None:
+    """A log's line as a record. After a write that was cut short, the next record ends the same line."""
+    for text in (line, line[max(0, line.rfind(b'{"step": ')) :]):
+        with suppress(ValueError, RecursionError):
+            if isinstance(record := json.loads(text), dict) and is_number(record.get("step")):
+                return record
+    return None
 
 
 def extra_metrics(record: Record) -> dict[str, float]:

@@ -1,5 +1,6 @@
 """rollouts.jsonl, with a line for each answer that a run wrote, and the best and worst of them."""
 
+import errno
 import json
 import os
 import tempfile
@@ -13,7 +14,7 @@ from kithara_lite import storage
 from kithara_lite.console import warn
 from kithara_lite.errors import UserError
 from kithara_lite.reporting.events import Callback, RunInfo
-from kithara_lite.reporting.records import Record, html_table, is_number
+from kithara_lite.reporting.records import Record, html_table, is_number, record_in
 
 _STEPS_SHOWN = 6
 _SHOWN_KEYS = ("prompt", "text", "reward", "rewards")
@@ -37,15 +38,26 @@ class RolloutsFile(Callback):
                     fetch = storage.filesystem(self._path).get_file
                     storage.retried(fetch, os.fspath(self._path), str(self._local))
             self._local.touch()
-            os.truncate(
-                self._local, sum(size for one, size in self._lines() if one["step"] <= run.first_step)
-            )
+            size, is_torn = 0, False
+            for record, line in self._lines():
+                if record and record["step"] > run.first_step:
+                    break
+                if line.endswith(b"\n"):
+                    size, is_torn = size + len(line), is_torn or not record or _line(record) != line
+            os.truncate(self._local, size)
+            if is_torn:
+                with storage.whole(self._local) as mended, mended.open("wb") as file:
+                    file.writelines(_line(record) for record, _ in self._lines() if record)
 
     def add(self, records: Sequence[Record]) -> None:
+        """A line that doesn't fit on the disk is taken back, so that the next starts a line of its own."""
+        self._has_news = True
         try:
-            with self._local.open("a", encoding="utf-8") as file:
-                file.writelines(json.dumps(record) + "\n" for record in records)
-            self._has_news = True
+            with self._local.open("ab", buffering=0) as file:
+                for line in map(_line, records):
+                    if (written := file.write(line)) < len(line):
+                        file.truncate(file.tell() - written)
+                        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
         except OSError as error:
             self._forgive(error)
 
@@ -66,7 +78,7 @@ class RolloutsFile(Callback):
         """As HTML, for steps all through the run. Empty if the answers have no rewards."""
         ends: dict[int, list[Record]] = {}  # by step, its best and its worst
         for one, _ in self._lines():
-            if is_number(one.get("reward")):
+            if one and is_number(one.get("reward")):
                 found = [*ends.get(one["step"], ()), {key: one[key] for key in _SHOWN_KEYS}]
                 ends[one["step"]] = [pick(found, key=itemgetter("reward")) for pick in (max, min)]
         steps = list(ends)
@@ -76,24 +88,20 @@ class RolloutsFile(Callback):
             for step in sorted(shown)
         )
 
-    def _lines(self) -> Iterator[tuple[Record, int]]:
-        """Each record with its size, up to the first line that isn't a whole one."""
-        if not self._local.exists():
-            return
-        with self._local.open("rb") as file:
-            for line in file:
-                try:
-                    record = json.loads(line)
-                except ValueError:
-                    return
-                if not (line.endswith(b"\n") and isinstance(record, dict) and is_number(record.get("step"))):
-                    return
-                yield record, len(line)
+    def _lines(self) -> Iterator[tuple[Record | None, bytes]]:
+        """Each line after its record, which is None if the line is damaged."""
+        if self._local.exists():
+            with self._local.open("rb") as file:
+                yield from ((record_in(line), line) for line in file)
 
     def _forgive(self, error: Exception) -> None:
         if not self._has_warned:
             warn(f"Could not write {self._path}, so some answers may be missing from it: {error}")
         self._has_warned = True
+
+
+def _line(record: Record) -> bytes:
+    return json.dumps(record).encode() + b"\n"
 
 
 def _answer(title: str, one: Record) -> str:

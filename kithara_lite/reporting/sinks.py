@@ -11,27 +11,19 @@ from typing import Any, TextIO
 from kithara_lite.console import warn
 from kithara_lite.errors import TemporaryError, UserError
 from kithara_lite.reporting.events import Callback, RunInfo
-from kithara_lite.reporting.records import Record, finite_or_null, is_number
+from kithara_lite.reporting.records import Record, finite_or_null, in_step_order, is_number, record_in
 from kithara_lite.storage import PathLike, is_remote, may_pass, read_if_there, resolve, write_whole
 
 _REWRITE_SECONDS = 60
 
 
 def read_metrics(path: PathLike, up_to_step: int) -> list[Record]:
-    """The records of a metrics file up to a step. A last line that a crash cut short is left out."""
+    """The records of a metrics file up to a step. A line that was cut short is left out."""
     lines = (read_if_there(path) or b"").splitlines()
-    records = []
-    for number, line in enumerate(lines, start=1):
-        try:
-            record = json.loads(line)
-            if record["step"] <= up_to_step:
-                records.append(record)
-        except (ValueError, KeyError, TypeError):
-            if line.strip() and number < len(lines):
-                raise UserError(
-                    f"{path}, line {number}: this is not a metrics record. Delete the line, or the file."
-                ) from None
-    return records
+    records = list(map(record_in, lines))
+    if lost := [number for number, line in enumerate(lines[:-1]) if line.strip() and not records[number]]:
+        warn(f"{path}: {len(lost):,} damaged line(s) are left out. The first is line {lost[0] + 1}.")
+    return in_step_order([record for record in records if record and record["step"] <= up_to_step])
 
 
 class _Sink(Callback):

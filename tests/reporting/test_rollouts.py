@@ -1,4 +1,5 @@
 import json
+import resource
 
 import fsspec
 import pytest
@@ -39,6 +40,29 @@ def test_a_resumed_run_keeps_the_answers_up_to_its_checkpoint(in_bucket, tmp_pat
     file.add(answers(2)[:1])
     file.close()
     assert list(map(json.loads, files.cat_file(path).splitlines())) == answers(1) + answers(2)[:1]
+
+
+def test_a_full_disk_loses_only_the_lines_that_did_not_fit(tmp_path, capsys):
+    path, limits = tmp_path / "rollouts.jsonl", resource.getrlimit(resource.RLIMIT_FSIZE)
+    file = opened(path, 0)
+    file.add(answers(1))
+    resource.setrlimit(resource.RLIMIT_FSIZE, (path.stat().st_size * 11 // 8, limits[1]))  # 1.5 more lines
+    try:
+        file.add(answers(2))
+        file.add(answers(3))
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    file.add(answers(4))
+    assert "some answers may be missing" in capsys.readouterr().err
+    assert list(map(json.loads, path.read_text().splitlines())) == answers(1) + answers(2)[:1] + answers(4)
+
+
+@pytest.mark.parametrize("torn", ['{"step": 2, "pro', "\0\0\0\n"])
+def test_a_resumed_run_keeps_what_follows_a_torn_line(torn, tmp_path):
+    first, later = ("".join(json.dumps(one) + "\n" for one in some) for some in (answers(1), answers(3)))
+    (path := tmp_path / "rollouts.jsonl").write_text(first + torn + later + json.dumps(answers(4)[0]) + "\n")
+    opened(path, 3).close()
+    assert path.read_text() == first + later
 
 
 def test_the_best_and_the_worst_of_six_steps_are_shown_as_text(tmp_path):

@@ -42,15 +42,15 @@ def test_flush_stores_every_record_as_strict_json(path):
     sink.close()
 
 
-def test_a_torn_last_line_is_dropped_but_damage_before_it_is_refused(tmp_path):
+def test_a_torn_line_is_lost_alone(tmp_path, capsys):
     path, whole = tmp_path / "metrics.jsonl", json.dumps(update(1)) + "\n"
     for torn in ('{"step": 2, "lo', "\0\0\0"):
         path.write_text(whole + torn)
         write(MetricsFile(path), 1, [update(2)])
         assert read_metrics(path, 99) == [update(1), update(2)]
-    path.write_text("oops\n" + whole)
-    with pytest.raises(UserError, match="line 1"):
-        read_metrics(path, 99)
+    path.write_text("oops\n" + whole + '{"step": 2, "lo' + json.dumps(update(3)) + "\n")
+    assert read_metrics(path, 99) == [update(1), update(3)]
+    assert "1 damaged line(s) are left out. The first is line 1" in capsys.readouterr().err
 
 
 def test_a_failed_upload_or_append_is_made_up_for(path, monkeypatch, capsys):
