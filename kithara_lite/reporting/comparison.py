@@ -9,6 +9,7 @@ from typing import Any, Self
 import yaml
 
 from kithara_lite import storage
+from kithara_lite.config.objectives import OBJECTIVES
 from kithara_lite.errors import UserError
 from kithara_lite.reporting.charts import compared_charts
 from kithara_lite.reporting.page import grid, page, paragraph, shortened
@@ -25,7 +26,13 @@ from kithara_lite.reporting.sinks import read_metrics
 
 TITLE = "Runs compared"
 _OF_THE_PLACE = ("output_dir", "cache_dir", "distributed.")
-_CHOOSING_HELD_OUT = ("data.eval", "data.prompt", "data.completion", "data.chat", "data.seq_len")
+# The keys, or their beginnings, that choose the held-out data or say how it is scored.
+_OF_THE_MEASURE = (
+    *("data.eval", "data.prompt", "data.completion", "data.chat", "data.seq_len"),
+    *("train.objective", "evaluation.max_new_tokens", "distill."),
+    *("grpo.rewards", "grpo.reward_weights", "grpo.max_new_tokens"),
+    *(f"train.{key}" for keys in OBJECTIVES.values() for key in keys),
+)
 
 
 @dataclass(frozen=True)
@@ -81,10 +88,10 @@ def differences(runs: Sequence[StoredRun]) -> list[str]:
 
 
 def caution(runs: Sequence[StoredRun]) -> str:
-    keys = [*_CHOOSING_HELD_OUT, "train.objective"]
+    keys = [*_OF_THE_MEASURE]
     if any(isinstance(run.settings.get("data.eval"), float) for run in runs):
         keys += ["data.train", "train.seed"]
-    differing = [key for key in differences(runs) if key in keys]
+    differing = [key for key in differences(runs) if key.startswith(tuple(keys))]
     return (
         f"The held-out figures may not measure the same thing, as these differ: {', '.join(differing)}."
         if differing

@@ -122,3 +122,13 @@ def test_compare(tmp_path, capsys, monkeypatch):
         assert main(["compare", *arguments]) == 2
         assert message in capsys.readouterr().err
     assert (tmp_path / "mine.html").read_text() == "mine"
+
+
+def test_compare_says_when_runs_are_scored_by_other_rewards_or_teachers(tmp_path, capsys, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for section, key, values in [("grpo", "rewards", (["length"], ["chrf"])), ("distill", "teacher", "ab")]:
+        runs = [
+            stored_run(tmp_path / f"{key}{n}", [update(1)], **{section: {key: values[n]}}) for n in (0, 1)
+        ]
+        assert not main(["compare", *runs])
+        assert f"as these differ: {section}.{key}." in capsys.readouterr().err
