@@ -115,6 +115,31 @@ class Checkpointer:
         """The held-out figures that were taken at a checkpoint's step."""
         return from_first_host(lambda: next((_scores_in(one) for _, one in self._records([step])), {}))
 
+    def evaluations(self) -> dict[int, Record]:
+        """The held-out figures of the checkpoints that have any, by step, the best first."""
+        steps = self._steps()
+        return {step: self._scores(step) for step in from_first_host(lambda: self._best_first(steps))}
+
+    def amend_scores(self, evaluations: dict[int, Record]) -> None:
+        """Replace the held-out figures of these steps."""
+
+        def amend() -> None:
+            for step, record in self._records(list(evaluations)):
+                scores = dict(evaluations[step])
+                news = {"eval_loss": scores.pop("loss"), "scores": scores}
+                files.replace_record(self.checkpoint_dir / str(step), record | news)
+
+        from_first_host(amend)
+
+    def weights_of(self, step: int, abstract_weights: Arrays) -> Arrays | None:
+        """That checkpoint's trained weights, or None if it is damaged."""
+        try:
+            return self._restore({"weights": abstract_weights}, [step])[1]["weights"]
+        except UserError:
+            if step in self._damaged:
+                return None
+            raise
+
     def latest_notes(self) -> dict[str, Any] | None:
         """The notes of the latest state whose record can be read. No array is loaded."""
         return self._first_notes(self._state_steps()) or None

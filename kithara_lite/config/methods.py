@@ -6,6 +6,7 @@ from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_
 
 from kithara_lite.config.evaluation_schema import Scorers
 from kithara_lite.config.section import Section
+from kithara_lite.scoring.scorers import LARGEST_SCORE
 
 _Count = Annotated[int, Field(gt=0, le=2**17)]
 
@@ -60,8 +61,7 @@ class GrpoConfig(MethodSection):
     reward_weights: list[float] | None = None
     """A weight for each reward in that sum. Default: 1."""
     reward_timeout: PositiveFloat | None = 120
-    """Seconds that a reward may take over one prompt's answers before the run saves and stops. With `null`,
-    rewards run in the main thread, after the round is written."""
+    """Seconds that a reward may take over one prompt's answers before the run saves and stops."""
     prompts: _Count = 8
     """Prompts an update."""
     generations: Annotated[int, Field(ge=2, le=4096)] = 8
@@ -84,6 +84,8 @@ class GrpoConfig(MethodSection):
     def _one_weight_each(self) -> Self:
         if self.reward_weights is not None and len(self.reward_weights) != len(self.rewards):
             raise ValueError(f"reward_weights needs one number for each of the {len(self.rewards)} rewards.")
+        if not all(abs(weight) <= LARGEST_SCORE for weight in self.reward_weights or ()):
+            raise ValueError("reward_weights has a number too large to average. Give weights near 1.")
         return self
 
     def problem(self) -> str | None:

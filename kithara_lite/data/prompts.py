@@ -3,16 +3,19 @@
 import json
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
+from functools import cached_property
 from typing import Any, NamedTuple, Self
 
 from kithara_lite.config.data_schema import DataConfig
 from kithara_lite.data.chat import Template, find_template
 from kithara_lite.data.encoder import CHAT, COMPLETION, Encoder, Sequence, check_unicode, prompt_key
+from kithara_lite.data.messages import is_prefill
 from kithara_lite.data.records import BrokenRecord, Conversation, Message, Note, Notes, Record
 from kithara_lite.data.shapes import Shaper
 from kithara_lite.data.sources import SourceOpener
 from kithara_lite.data.tokenizer import decode
-from kithara_lite.scoring.answer import Answer
+from kithara_lite.scoring.answer import Answer, ReplyForm
+from kithara_lite.scoring.reasoning import marks_reasoning, open_reasoning
 
 
 class Prompt(NamedTuple):
@@ -23,13 +26,14 @@ class Prompt(NamedTuple):
     place: str  # such as "rows.csv, line 7"
     is_chat: bool  # whether `ids` are in the chat template
     source: int
+    form: ReplyForm = ReplyForm()
+    remarks: tuple[str, ...] = ()  # on how the row was read
 
-    def answered(
-        self, text: str, token_ids: list[int], tokenizer: Any, is_cut_off: bool, plain_text: str | None = None
-    ) -> Answer:
-        """For scoring."""
-        end = prompt_end(self.ids, tokenizer) if is_cut_off else ""
-        return Answer(self.prompt, text, token_ids, self.expected, self.row, self.place, plain_text, end)
+    def answered(self, text: str, token_ids: list[int], is_cut_off: bool) -> Answer:
+        """For scoring. `text` has the special tokens, but for the one that it stopped at."""
+        return Answer(
+            self.prompt, text, token_ids, self.expected, self.row, self.place, self.form, is_cut_off
+        )
 
 
 def prompt_end(ids: list[int], tokenizer: Any) -> str:
@@ -84,7 +88,7 @@ class PromptReader(Encoder):
 
     @classmethod
     def like(cls, other: Encoder) -> Self:
-        shapers = [replace(shaper, task="prompts") for shaper in other.shapers]
+        shapers = [shaper.for_prompts() for shaper in other.shapers]
         return cls(other.tokenizer, shapers, other.template, other.template_variables, 0, other.skip_broken)
 
     def read(self, records: Iterable[Record], notes: Notes) -> Iterator[Prompt]:
@@ -99,7 +103,7 @@ class PromptReader(Encoder):
             working.add(record.source)
             for remark in dict.fromkeys(remarks):
                 notes.add(remark, record.place)
-            yield prompt
+            yield prompt._replace(remarks=tuple(remarks))
 
     def sequence(self, prompt: Prompt) -> Sequence:
         """As a data set stores it, with the token that ends an answer in the answer's place."""
@@ -120,10 +124,24 @@ class PromptReader(Encoder):
                 raise BrokenRecord("its prompt is empty, and this tokenizer has no start token")
             if not asked.strip():
                 note("Rows whose prompt is empty")
+            form, prefill = ReplyForm(self._chat_form.special_tokens), ""
         else:
-            ids = self.chat.asking(self.preamble.before(asked, note), note)
+            asked = self.preamble.before(asked, note)
+            ids, form = self.chat.asking(asked, note), replace(self._chat_form, tools=asked.tools or ())
+            prefill = last["content"] if is_prefill(last := asked.messages[-1]) else ""
+        form = replace(form, opening=open_reasoning(prompt_end(ids, self.tokenizer), prefill))
         row = json.loads(json.dumps(dict(record.row), default=_plain), parse_constant=lambda _: None)
-        return Prompt(ids, prompt, expected, row, record.place, not isinstance(asked, str), record.source)
+        return Prompt(
+            ids, prompt, expected, row, record.place, not isinstance(asked, str), record.source, form
+        )
+
+    @cached_property
+    def _chat_form(self) -> ReplyForm:
+        """A mark is the model's own if its template writes it, or if it is a special token."""
+        added = self.tokenizer.added_tokens_decoder
+        special = {number: token.content for number, token in added.items() if token.special}
+        known = f"{self.template} {' '.join(special.values())}"
+        return ReplyForm(special, marks_reasoning(known), "tool_call" in known.lower())
 
 
 def _plain(value: Any) -> Any:

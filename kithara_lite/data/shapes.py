@@ -3,9 +3,9 @@
 import contextlib
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, Self
 
 from kithara_lite.config.objectives import USUAL_FOR_PAIRS
 from kithara_lite.data.cells import as_text, plain
@@ -41,6 +41,7 @@ _COLUMNS = {
     "rejected": ("rejected",),
     "text": ("text", "content"),
 }
+EXPECTED_FROM = "Rows whose expected answer is"
 _BESIDE_MESSAGES = ["system", "tools", "chat_template_kwargs"]
 _VERDICTS = ("label", "kto_tag")  # false marks a bad answer, in data for unpaired preferences
 # Beside `text`, any other column may be a label that the user means to teach, so we ask.
@@ -67,6 +68,7 @@ class Shaper:
     chat: bool = False
     has_template: bool = False
     mapping: tuple[tuple[str, str], ...] = ()
+    trains_on_messages: bool = False  # so they are what is asked, even beside a prompt column
 
     def __post_init__(self) -> None:
         for ours, _ in self.mapping:
@@ -85,6 +87,10 @@ class Shaper:
             self.completion
         ):
             raise UserError('data.prompt and data.completion name no column. Write one in braces: "{text}".')
+
+    def for_prompts(self) -> Self:
+        """One that asks what this one trains the answers to."""
+        return self if self.task == "prompts" else replace(self, task="prompts", trains_on_messages=True)
 
     def knows_columns(self, columns: list[str]) -> bool:
         try:
@@ -118,7 +124,33 @@ class Shaper:
         layout, cells = self._cells(row, note)
         if layout.shape == "text":
             cells["prompt"] = cells.pop("text")
-        return self._exchange(layout.shape, cells, note).question()
+        has_answer = isinstance(plain(answer := cells.get("completion")), str | int | float)
+        question = self._exchange(layout.shape, dict(cells), note).question()
+        passed_over = [
+            f"the column {one}" for one in layout.unused if column_key(one) in _COLUMNS["completion"]
+        ]
+        if "messages" in cells:  # they may be another model's attempt, beside the task's own columns
+            own = self._own_prompt(row, layout, question)
+            if own is not None:
+                note("Rows that are asked their prompt column, and not their messages")
+                beside = {part: cells[part] for part in _BESIDE_MESSAGES if part in cells}
+                asked = Exchange(beside | {"prompt": own}, note, True, False, self.has_template).question()
+                question = asked._replace(expected=question.expected)
+            if has_answer and (expected := as_text(answer, "the answer")) not in ("", question.expected):
+                passed_over.insert(0, "their last message")
+                question = question._replace(expected=expected)
+        if has_answer and passed_over and "completion" in layout.columns:
+            taken = layout.columns["completion"]
+            note(f"{EXPECTED_FROM} the column {taken}, and not {' or '.join(passed_over)}")
+        return question
+
+    def _own_prompt(self, row: Mapping[Any, Any], layout: _Layout, question: Question) -> Any:
+        """The column `prompt`, as in TRL, unless it only repeats the messages or one of them."""
+        column = next((one for one in layout.unused if column_key(one) == "prompt"), None)
+        if column is None or self.trains_on_messages or isinstance(question.prompt, str):
+            return None
+        repeats = [question.prompt, *(turn["content"] for turn in question.prompt)]
+        return None if plain(row[column]) in repeats else row[column]
 
     def _cells(self, row: Any, note: Note) -> tuple[_Layout, dict[str, Any]]:
         if not isinstance(row, Mapping):

@@ -6,6 +6,7 @@ from kithara_lite.config.schema import ReportConfig
 from kithara_lite.data.datasets import Dataset
 from kithara_lite.inference.requests import Answer, Decoding, Request
 from kithara_lite.reporting.result import Sample
+from kithara_lite.training.stopping import abandon_if_signalled
 from kithara_lite.training.trainable import Trainable
 
 
@@ -15,7 +16,8 @@ def greedy_answers(
     """Each with its text, which leaves out the stop token."""
     decoder = model._as_decoder("Answering")
     stops, codec = decoder._stop_ids() + dataset.stop_token_ids, decoder._codec(dataset.tokenizer)
-    answers = decoder._engine().stream(map(Request, range(len(prompts)), prompts, limits), Decoding(stops))
+    requests = map(Request, range(len(prompts)), prompts, limits)
+    answers = decoder._engine().stream(requests, Decoding(stops, between_calls=abandon_if_signalled))
     for prompt, answer in zip(prompts, answers, strict=True):
         yield codec.decode(prompt, [one for one in answer.token_ids if one not in stops], True, False), answer
 

@@ -1,27 +1,33 @@
 """Metrics of the model's own answers to held-out prompts."""
 
 import json
+from collections import Counter
 from collections.abc import Sequence
-from statistics import fmean
+from dataclasses import replace
 from typing import Any
+
+import jax
 
 from kithara_lite.config.evaluation_schema import EvaluationConfig
 from kithara_lite.console import warn
-from kithara_lite.data.datasets import Dataset
+from kithara_lite.data.datasets import Dataset, PromptDataset
 from kithara_lite.data.prompts import Prompt
+from kithara_lite.data.shapes import EXPECTED_FROM
+from kithara_lite.data.tokenizer import decode
 from kithara_lite.errors import UserError
 from kithara_lite.evaluation.answers import greedy_answers
 from kithara_lite.inference.prompts import within_context
-from kithara_lite.parallel.hosts import failing_together, from_first_host
+from kithara_lite.parallel.hosts import failing_together
 from kithara_lite.reporting.counting import counted
 from kithara_lite.reporting.records import STDERR, Record
 from kithara_lite.scoring.answer import Answer
 from kithara_lite.scoring.built_in import OVER_LABELS
-from kithara_lite.scoring.calling import score
+from kithara_lite.scoring.calling import Caller
+from kithara_lite.scoring.reasoning import after_reasoning
 from kithara_lite.scoring.scorers import load_scorers
 from kithara_lite.scoring.summary import summarise
-from kithara_lite.scoring.tool_calls import find_calls
-from kithara_lite.training.feed import SourceFailure
+from kithara_lite.scoring.watchdog import Oversight
+from kithara_lite.training.stopping import on_each_host
 from kithara_lite.training.trainable import Trainable
 
 _SPARE_TOKENS = 4
@@ -50,15 +56,18 @@ class TaskMetrics:
         answers, self.predictions = [], []
         for prompt, (text, answer) in zip(self._prompts, written, strict=True):
             is_cut_off = answer.finish_reason == "length"
-            answers.append(prompt.answered(text, answer.token_ids, self._dataset.tokenizer, is_cut_off))
+            answers.append(prompt.answered(text, answer.token_ids, is_cut_off))
             self.predictions.append(
                 {"index": answer.index, "place": prompt.place, "prompt": prompt.prompt}
                 | {"expected": prompt.expected, "text": text, "finish_reason": answer.finish_reason}
             )
-        try:  # on one host, since a function may cost money, or give each host another value
-            figures, columns = from_first_host(lambda: self._score(answers, step, last_step))
-        except UserError as error:
-            raise SourceFailure(str(error)) from error  # the weights are sound, so a run saves them
+
+        def score(oversight: Oversight) -> Any:
+            """On one host, since a function may cost money, or give each host another value."""
+            caller = Caller(step=step, last_step=last_step, oversight=oversight)
+            return None if jax.process_index() else self._score(answers, caller)
+
+        figures, columns = on_each_host(score)[0]
         for number, prediction in enumerate(self.predictions):
             prediction |= {name: column[number] for name, column in columns.items()}
         return figures
@@ -74,17 +83,18 @@ class TaskMetrics:
         for scorer in self._scorers:
             if left_out := sum(one[scorer.name] is None for one in predictions):
                 lines.append(f"Rows that {scorer.name} doesn't apply to: {left_out:,} of {count:,}.")
-        return lines
+        said = Counter(remark for one in self._prompts for remark in one.remarks if EXPECTED_FROM in remark)
+        return lines + [f"{remark}: {rows:,} of {count:,}." for remark, rows in said.items()]
 
-    def _score(self, answers: Sequence[Answer], step: int, last_step: int) -> tuple[Record, Record]:
-        scores = score(self._scorers, answers, step=step, last_step=last_step)
+    def _score(self, answers: Sequence[Answer], caller: Caller) -> tuple[Record, Record]:
+        [scores] = caller.score(self._scorers, [answers])
         figures: Record = {}
         for scorer in self._scorers:
             figure, error = summarise(scorer, answers, scores.values[scorer.name])
             figures |= {scorer.name: figure, scorer.name + STDERR: error}
             if figure is None:
                 warn(f"The metric {scorer.name} gave None for every answer, so it has no value.")
-        figures |= {f"logged_{name}": fmean(values) for name, values in scores.logged.items()}
+        figures |= {f"logged_{name}": sum(values) / len(values) for name, values in scores.logged.items()}
         extras = json.loads(json.dumps(scores.extras, default=str), parse_constant=lambda _: None)
         return figures, scores.values | {f"logged_{name}": column for name, column in extras.items()}
 
@@ -92,8 +102,7 @@ class TaskMetrics:
         if not self._prompts:
             raise UserError("Task metrics need prompts to answer, and the held-out data is plain text.")
         for scorer in self._scorers:
-            blanks = (Answer("", "", expected=prompt.expected) for prompt in self._prompts)
-            if scorer.needs_expected and all(scorer.function(blank) is None for blank in blanks):
+            if not any(scorer.applies_to(prompt.expected) for prompt in self._prompts):
                 raise UserError(
                     f"The metric {scorer.name} applies to no held-out row: none has an expected answer of "
                     f"its kind. The first is {self._prompts[0].expected!r:.100} ({self._prompts[0].place})."
@@ -113,14 +122,17 @@ class TaskMetrics:
 
 
 def _as_trained(dataset: Dataset) -> list[Prompt]:
-    """A tool call is expected as the chat template writes it, and no answer with its stop token."""
+    """No answer is expected with its stop token, or to close reasoning that its training leaves open."""
     if dataset.stream:
         raise UserError("Held-out data can't be streamed: an evaluation has to reach its end.")
     prompts, eos = dataset.read_prompts(), dataset.tokenizer.eos_token
     for number, (prompt, (ids, trained)) in enumerate(zip(prompts, dataset.prompts(), strict=False)):
-        expected = prompt.expected or ""
-        if prompt.is_chat and ids == prompt.ids and find_calls(expected) and find_calls(trained):
-            prompts[number] = prompt._replace(expected=trained)
-        elif expected.rstrip().endswith(eos):
-            prompts[number] = prompt._replace(expected=expected.rstrip().removesuffix(eos))
+        if (expected := (prompt.expected or "").rstrip()).endswith(eos):
+            prompt = prompt._replace(expected=expected.removesuffix(eos))
+        if prompt.form.opening and not isinstance(dataset, PromptDataset):
+            # From the trained span's start, as it may begin before the opening, or after a closing.
+            whole = decode(dataset.tokenizer, ids[len(prompt.ids) - 1 :]) + trained
+            stays_open = not after_reasoning(prompt.form.opening + whole)
+            prompt = prompt._replace(form=replace(prompt.form, may_stay_open=stays_open))
+        prompts[number] = prompt
     return prompts

@@ -1,10 +1,7 @@
 """From the model's answers to their rewards, their advantages, and their shares of GRPO's loss."""
 
-import inspect
 import itertools
-from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from functools import partial
+from collections.abc import Sequence
 from statistics import fmean
 from typing import Any
 
@@ -13,17 +10,18 @@ import numpy as np
 
 from kithara_lite.config.methods import GrpoConfig
 from kithara_lite.console import warn
+from kithara_lite.data.prompts import Prompt
 from kithara_lite.errors import UserError
-from kithara_lite.parallel.hosts import failing_together, gather_from_hosts
+from kithara_lite.parallel.hosts import failing_together
 from kithara_lite.reporting.records import Record
-from kithara_lite.scoring.calling import score
-from kithara_lite.scoring.scorers import load_scorers
-from kithara_lite.training.feed import SourceFailure
+from kithara_lite.scoring.calling import Caller, Scores
+from kithara_lite.scoring.scorers import Scorer, load_scorers
+from kithara_lite.scoring.watchdog import Oversight
 from kithara_lite.training.rollouts import Rollout, Rollouts, Text
 from kithara_lite.training.rows import Rows
+from kithara_lite.training.stopping import on_each_host
 
 _IDLE_ROUNDS = 10  # in a row, after which a warning is due again
-_MOST_THREADS = 32
 
 
 def advantages(rewards: list[float | None]) -> list[float]:
@@ -35,41 +33,53 @@ def advantages(rewards: list[float | None]) -> list[float]:
     return [0.0 if reward is None else float((reward - mean) / spread) for reward in rewards]
 
 
+def unscored_rows(scorers: Sequence[Scorer], prompts: Sequence[Prompt]) -> list[str]:
+    """A line for each reward that leaves rows out. Rewards that could score no row at all are refused."""
+    counts = {one.name: sum(not one.applies_to(prompt.expected) for prompt in prompts) for one in scorers}
+    for scorer in scorers:
+        if scorer.needs_expected and all(one.expected is None for one in prompts):
+            raise UserError(
+                f"grpo.rewards: {scorer.name} applies to no row, as it compares with the row's answer and no "
+                "row has one. Add a column named answer, or set data.completion."
+            )
+    first = f"The first expected answer is {prompts[0].expected!r:.100} ({prompts[0].place})."
+    if all(count == len(prompts) for count in counts.values()):
+        raise UserError(
+            f"grpo.rewards: {' and '.join(counts)} applies to no row, as none has an expected answer of its "
+            f"kind. {first} Choose another reward, or name the answers in data.completion."
+        )
+    return [
+        f"The reward {name} applies to no row. {first}"
+        if count == len(prompts)
+        else f"Rows that the reward {name} doesn't apply to: {count:,} of {len(prompts):,}."
+        for name, count in counts.items()
+        if count
+    ]
+
+
 class RewardedRollouts(Rollouts):
     def __init__(self, rows: Rows, settings: GrpoConfig) -> None:
         super().__init__(rows)
         self._settings, self._idle_rounds = settings, 0
         with failing_together():
             self._scorers = load_scorers(settings.rewards, "grpo.rewards")
-        for scorer in self._scorers:
-            if scorer.needs_expected and all(one.expected is None for one in self._dataset.all_prompts):
-                raise UserError(
-                    f"grpo.rewards: {scorer.name} compares with the row's answer, and no row has one. Add a "
-                    "column named answer, or set data.completion."
-                )
+        for line in unscored_rows(self._scorers, self._dataset.read_prompts()):
+            warn(f"In the held-out data: {line}" if self._plan.once else line)
+        self._values: dict[str, set[float | None]] = {one.name: set() for one in self._scorers}
+        self._rounds = 0  # of this process
 
-    def _scored(self, groups: Iterator[list[Rollout]], step: int) -> tuple[list[list[Rollout]], Record]:
-        """A finished group is scored in the background, on one of the hosts, while the next are written."""
-        own = [one.function for one in self._scorers if not one.is_built_in]
-        threads = _MOST_THREADS if own and all(map(inspect.iscoroutinefunction, own)) else 1
-        pool, written = ThreadPoolExecutor(threads, "rewards"), []
-        calls: dict[int, Callable[[], Any]] = {}
-        try:
-            for number, group in enumerate(groups):
-                written.append(group)
-                if number % jax.process_count() == jax.process_index():
-                    call = partial(self._score, group, step)
-                    calls[number] = pool.submit(call).result if self._settings.reward_timeout else call
-            try:
-                with failing_together():
-                    mine = [(number, call()) for number, call in calls.items()]
-            except UserError as error:
-                raise SourceFailure(str(error)) from error
-        finally:
-            pool.shutdown(wait=False, cancel_futures=True)
-        results = [result for _, result in sorted(itertools.chain(*gather_from_hosts(mine)))]
+    def _score(self, groups: list[list[Rollout]], step: int) -> Record:
+        """Each host scores a share of the groups."""
+        mine = range(jax.process_index(), len(groups), jax.process_count())
+
+        def score(oversight: Oversight) -> list[Any]:
+            caller = Caller("reward", self._settings.reward_timeout, step, self._rows.last_step, oversight)
+            scores = caller.score(self._scorers, [[one.answer for one in groups[n]] for n in mine])
+            return [(n, (self._notes(one), one.logged)) for n, one in zip(mine, scores, strict=True)]
+
+        results = [result for _, result in sorted(itertools.chain(*on_each_host(score)))]
         figures: dict[str, list[float | None]] = {"reward": []}
-        for group, (notes, logged) in zip(written, results, strict=True):
+        for group, (notes, logged) in zip(groups, results, strict=True):
             for one, note in zip(group, notes, strict=True):
                 one.notes.update(note)
                 figures["reward"].append(note["reward"])
@@ -77,33 +87,39 @@ class RewardedRollouts(Rollouts):
                     figures.setdefault(f"reward_{name}", []).append(value)
             for name, values in logged.items():
                 figures.setdefault(f"logged_{name}", []).extend(values)
-        return written, {name: _mean(values) for name, values in figures.items()}
+        return {name: _mean(values) for name, values in figures.items()}
 
-    def _score(self, group: list[Rollout], step: int) -> tuple[list[Record], dict[str, list[float]]]:
-        """Each answer's notes, and what the functions logged."""
-        settings, prompt = self._settings, group[0].prompt
-        tokenizer = self._dataset.tokenizer
-        answers = [
-            prompt.answered(one.marked_text, one.token_ids, tokenizer, one.is_cut_off, one.text)
-            for one in group
-        ]
-        timeout, last = settings.reward_timeout, self._rows.last_step
-        scores = score(self._scorers, answers, noun="reward", timeout=timeout, step=step, last_step=last)
-        weights, notes = settings.reward_weights or [1.0] * len(self._scorers), list[Record]()
-        for number in range(len(group)):
-            parts = {name: values[number] for name, values in scores.values.items()}
-            terms = [a * b for a, b in zip(parts.values(), weights, strict=True) if a is not None]
-            extras = {name: str(values[number]) for name, values in scores.extras.items()}
+    def _notes(self, scores: Scores) -> list[Record]:
+        """What each answer of a group adds to its line of rollouts.jsonl."""
+        weights, notes = self._settings.reward_weights or [1.0] * len(self._scorers), list[Record]()
+        for number, values in enumerate(zip(*scores.values.values(), strict=True)):
+            terms = [a * b for a, b in zip(values, weights, strict=True) if a is not None]
+            extras = {name: str(column[number]) for name, column in scores.extras.items()}
+            parts = dict(zip(scores.values, values, strict=True))
             notes.append({"reward": sum(terms) if terms else None, "rewards": parts})
             notes[-1] |= {"extras": extras} if extras else {}
-        return notes, scores.logged
+        return notes
 
-    def _judged(self, groups: Iterator[list[Rollout]], step: int) -> tuple[list[list[Rollout]], Record]:
-        scored, measured = self._scored(groups, step)
-        for group in scored:
+    def _name_constant_rewards(self, groups: list[list[Rollout]]) -> None:
+        """A function that hides its own failure, or looks for a tag that isn't there, shows only so."""
+        self._rounds += 1
+        for name, seen in self._values.items():
+            if len(seen) < 2:
+                seen.update(one.notes["rewards"][name] for group in groups for one in group)
+            if len(seen) == 1 and self._rounds in (1, _IDLE_ROUNDS):
+                [value], rounds = seen, "first round" if self._rounds == 1 else f"first {_IDLE_ROUNDS} rounds"
+                warn(
+                    f"The reward {name} never varies: it gave {'None' if value is None else f'{value:g}'} to "
+                    f"every answer of the {rounds}, and so teaches nothing. Check it against rollouts.jsonl."
+                )
+
+    def _judge(self, groups: list[list[Rollout]], step: int) -> Record:
+        measured = self._score(groups, step)
+        self._name_constant_rewards(groups)
+        for group in groups:
             for one, advantage in zip(group, advantages([one.notes["reward"] for one in group]), strict=True):
                 one.notes["advantage"] = advantage
-        idle = fmean(not any(one.notes["advantage"] for one in group) for group in scored)
+        idle = fmean(not any(one.notes["advantage"] for one in group) for group in groups)
         self._idle_rounds = self._idle_rounds + 1 if idle == 1 else 0
         if self._idle_rounds == (1 if step == 0 else _IDLE_ROUNDS):
             rounds = "step 1" if step == 0 else f"the last {_IDLE_ROUNDS} rounds"
@@ -113,7 +129,7 @@ class RewardedRollouts(Rollouts):
                 "so nothing can be learned. Read rollouts.jsonl. Add a reward that gives partial credit, use "
                 "easier or harder prompts, or raise grpo.temperature or grpo.generations."
             )
-        return scored, measured | {"no_signal": idle}
+        return measured | {"no_signal": idle}
 
     def _texts(self, rollouts: list[Rollout]) -> list[Text]:
         """Without a KL term, an answer with no advantage has no gradient. It only counts in the divisor."""
@@ -130,7 +146,8 @@ class RewardedRollouts(Rollouts):
     def evaluate(self) -> dict[str, float]:
         """The rewards of one greedy answer to each prompt. Its `loss` is minus their mean."""
         rounds = (self.groups(number, 0, temperature=0) for number in range(self._plan.steps_per_epoch or 0))
-        groups, means = self._scored(itertools.chain.from_iterable(rounds), step=0)
+        groups = list(itertools.chain.from_iterable(rounds))
+        means = self._score(groups, step=0)
         figures = {name: float("nan") if mean is None else mean for name, mean in means.items()}
         tokens = sum(len(one.token_ids) for [one] in groups)
         return figures | {
@@ -142,4 +159,4 @@ class RewardedRollouts(Rollouts):
 
 def _mean(values: list[float | None]) -> float | None:
     known = [value for value in values if value is not None]
-    return fmean(known) if known else None
+    return float(np.mean(known)) if known else None

@@ -21,15 +21,17 @@ from kithara_lite.evaluation.answers import Samples
 from kithara_lite.evaluation.held_out_loss import HeldOutLoss
 from kithara_lite.evaluation.task_metrics import TaskMetrics
 from kithara_lite.interrupts import never_losing_ctrl_c
+from kithara_lite.models.finite import not_finite
 from kithara_lite.models.network import Batch
 from kithara_lite.planning.fitting import compile_to_fit, explaining_out_of_memory
 from kithara_lite.reporting.events import Callback, Record, TrainResult
 from kithara_lite.reporting.progress import Progress
 from kithara_lite.reporting.sinks import TensorBoard
 from kithara_lite.run.outputs import RunOutputs
+from kithara_lite.run.rescoring import rescore
 from kithara_lite.run.spec import RunSpec
 from kithara_lite.run.summary import run_info, warn_of_waste, with_speed
-from kithara_lite.training.divergence import DivergenceWatch
+from kithara_lite.training.divergence import DivergenceWatch, are_finite
 from kithara_lite.training.feed import Feed, LiveSource
 from kithara_lite.training.history import History, Tally, evaluation_record
 from kithara_lite.training.loop import PAUSED, Loop
@@ -38,7 +40,7 @@ from kithara_lite.training.profiler import Profiler
 from kithara_lite.training.rows import Rows
 from kithara_lite.training.state import TrainState, initial_state
 from kithara_lite.training.step import Metrics, TrainStep
-from kithara_lite.training.stopping import StopRequests
+from kithara_lite.training.stopping import Abandoned, StopRequests
 
 
 @dataclass
@@ -211,8 +213,22 @@ class Run:
         return sinks
 
     def _loop(self, stop: StopRequests) -> TrainResult:
-        tally, checkpointer, settings = self.history.tally, self.checkpointer, self.settings
-        if self._evaluators and (tally.step == 0 or self._missed_evaluation()):
+        with stop.abandoning(self._rescue if self.checkpointer else None):
+            try:
+                self._begin_evaluating()
+            except Abandoned:  # nothing has been trained since the last save
+                if self.checkpointer:
+                    self.checkpointer.wait()
+                return TrainResult(self.history.tally.step, "signal", list(self.history.records))
+            return self._train(stop)
+
+    def _begin_evaluating(self) -> None:
+        tally, checkpointer = self.history.tally, self.checkpointer
+        if not self._evaluators:
+            return
+        if tally.step and checkpointer and (checkpointer.keep_best or self.settings.early_stopping):
+            rescore(checkpointer, self.history, self._scores_of)
+        if tally.step == 0 or self._missed_evaluation():
             self.history.add_evaluation(self._evaluate_with_metrics())
             if tally.step == 0:
                 tally.answers_before = self._samples.answers() if self._samples else None
@@ -220,6 +236,27 @@ class Run:
                     self.outputs.keep_answers("before", self._predictions.get(0, []))
             if checkpointer and checkpointer.keep_best:  # no later step may beat it
                 self._save()
+
+    def _scores_of(self, step: int) -> Record | None:
+        """Of a checkpoint's weights, which stand in for the live ones meanwhile."""
+        assert self.checkpointer is not None
+        if (weights := self.checkpointer.weights_of(step, self._step.network.abstract_weights()[0])) is None:
+            return None
+        live, self.model.trained = self.model.trained, weights
+        try:
+            return self.evaluate(*[partial(self._metrics, step, self._last_step)] if self._metrics else [])
+        finally:
+            self.model.trained = live
+
+    def _rescue(self) -> str:
+        assert self.checkpointer is not None and self._state is not None
+        self.model.trained = self._state.weights  # a checkpoint's may be standing in
+        self._save()
+        self.checkpointer.wait()
+        return "" if self._divergence.failure else f"Step {self.history.tally.step} is saved."
+
+    def _train(self, stop: StopRequests) -> TrainResult:
+        tally, checkpointer, settings = self.history.tally, self.checkpointer, self.settings
         feed, began = Feed(self._source, self._step.shape), tally.seconds
         loop = Loop(
             dispatch=self._dispatch,
@@ -259,6 +296,13 @@ class Run:
         return float(np.asarray(self._dispatch(batches, -index)["loss"])[index])
 
     def _diverged(self) -> UserError:
+        if all(record.get("skipped") for record in self.history.records if "loss" in record):
+            for name, model in {"": self.model, **self.spec.objective.frozen_models}.items():
+                if not are_finite(weights := model.frozen | model.trained):  # before any update was applied
+                    error = not_finite("losses", self._step.network, weights)
+                    return UserError(
+                        f"{f'The {name} is at fault. ' if name else ''}{error} Nothing was exported."
+                    )
         step = self.checkpointer.amend_notes({"diverged": True}) if self.checkpointer else None
         where = (
             "It starts afresh; in Python, load the model again"

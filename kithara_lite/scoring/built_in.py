@@ -1,8 +1,6 @@
 """The built-in metrics. Each scores one answer, and gives None where it doesn't apply."""
 
-import decimal
 import json
-import re
 import unicodedata
 from collections import Counter
 from collections.abc import Callable
@@ -10,26 +8,9 @@ from functools import cache, partial
 from types import SimpleNamespace
 from typing import Any
 
-from kithara_lite.scoring.tool_calls import find_calls
-
-_DIGITS = r"(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)(?:[eE][-+]?\d{1,3}(?!\d))?"
-# A dash after a letter, a digit or a bracket joins or subtracts, and is no sign.
-_NUMBER = re.compile(rf"((?<![\w)])[-−][$€£]?)?({_DIGITS})(?:/({_DIGITS}))?")
-_RESULT_MARK = re.compile(r"####(?=[\s*$€£−.-]*\d)|\\boxed\{|<answer>")
-_END_OF_REASONING = re.compile(r"</think>|\[/THINK\]|<channel\|>|<\|channel\|>final<\|message\|>")
-_OPENINGS = ("<think>", "[THINK]", "<|channel>thought", "<|channel|>analysis<|message|>")
-_OPEN_REASONING = re.compile(
-    r"\s*(<think>|\[THINK\]|<\|channel>thought|<\|channel\|>analysis<\|message\|>(?!.*<\|end\|>))", re.DOTALL
-)
-_LATEX_IN_NUMBERS = re.compile(r"\\[,!]|\\(?=\$)|\{(?=,\})|(?<=\{,)\}")
-_LATEX_FRACTION = re.compile(r"\\[dt]?frac\{(-?[\d.]+)\}\{([\d.]+)\}")
-
-
-def after_reasoning(text: str, prompt_end: str = "") -> str:
-    """Reasoning is opened by the answer, or by the prompt's last words. If it never ends, nothing is left."""
-    is_open = prompt_end.rstrip().endswith(_OPENINGS)
-    rest = _END_OF_REASONING.split("<think>" + text if is_open else text)[-1]
-    return "" if _OPEN_REASONING.match(rest) else rest
+from kithara_lite.scoring.mathematics import number_match
+from kithara_lite.scoring.reasoning import after_reasoning
+from kithara_lite.scoring.tool_calls import Call, find_calls, without_calls
 
 
 def exact_match(text: str, expected: str) -> float:
@@ -48,25 +29,31 @@ def accuracy(text: str, expected: str) -> float | None:
     return float(given == wanted) if after_reasoning(expected).strip() else None
 
 
-def number_match(text: str, expected: str) -> float | None:
-    wanted = _final_number(expected)
-    return None if wanted is None else float(_final_number(text) == wanted)
-
-
-def _final_number(text: str) -> decimal.Decimal | None:
-    """The first number after the last mark of a result, or with no mark, the last number."""
-    *working, rest = _RESULT_MARK.split(_LATEX_FRACTION.sub(r"\1/\2", _LATEX_IN_NUMBERS.sub("", text)))
-    if not (numbers := _NUMBER.findall(rest)):
-        return None
-    minus, *parts = numbers[0 if working else -1]
-    above, below = (decimal.Decimal(part.replace(",", "") or 1) for part in parts)
-    value = decimal.Context(prec=100, traps=[]).divide(above, below)
-    return value.copy_negate() if minus else value
-
-
 def tool_call_match(text: str, expected: str) -> float | None:
+    given, wanted = (Counter(map(Call.spelled, calls)) for calls in _calls(text, expected))
+    return float(given == wanted) if wanted else None
+
+
+def with_calls_alike(text: str, expected: str) -> tuple[str, str]:
+    """Both with their tool calls in one spelling, if any is expected, as templates write them in many."""
+    given, wanted = _calls(text, expected)
+
+    def respelled(text: str, calls: list[Call]) -> str:
+        return "\n".join(filter(None, [without_calls(text, calls), *map(Call.spelled, calls)]))
+
+    return (respelled(text, given), respelled(expected, wanted)) if wanted else (text, expected)
+
+
+def _calls(text: str, expected: str) -> tuple[list[Call], list[Call]]:
+    """Where an answer's form has no types, an argument is a string if the expected one is."""
     wanted = find_calls(expected)
-    return float(Counter(find_calls(text)) == Counter(wanted)) if wanted else None
+    texts = {
+        (call.name, key)
+        for call in wanted
+        for key, value in (call.arguments.items() if isinstance(call.arguments, dict) else ())
+        if isinstance(value, str)
+    }
+    return find_calls(text, texts) if wanted else [], wanted
 
 
 def valid_json(text: str) -> float:

@@ -1,4 +1,4 @@
-"""Call scorers on a batch of answers as TRL calls rewards, and check what comes back."""
+"""Call scorers on batches of answers as TRL calls rewards, and check what comes back."""
 
 import asyncio
 import copy
@@ -6,18 +6,19 @@ import functools
 import inspect
 import math
 import threading
-from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
-from concurrent import futures
-from concurrent.futures import Future
+from collections.abc import Callable, Coroutine, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from types import SimpleNamespace
 from typing import Any
 
 from kithara_lite.errors import UserError
 from kithara_lite.scoring.answer import Answer
-from kithara_lite.scoring.scorers import Scorer, where_it_failed
+from kithara_lite.scoring.scorers import LARGEST_SCORE, Scorer, where_it_failed
+from kithara_lite.scoring.watchdog import Overdue, Oversight, call_watched
 
 _SHOWN_CHARACTERS = 300
+_BATCHES_AT_ONCE = 32  # for async functions
 
 
 @dataclass
@@ -27,98 +28,121 @@ class Scores:
     extras: dict[str, list[Any]] = field(default_factory=dict)  # through its `log_extra`, one for each answer
 
 
-class _Hung(Exception):
-    pass
+@dataclass
+class _Call:
+    """Of one function on one batch."""
 
+    scorer: Scorer
+    answers: Sequence[Answer]
+    scores: Scores
+    result: Any = None  # an awaitable, until an async function has ended
+    error: BaseException | None = None
 
-def score(
-    scorers: Sequence[Scorer],
-    answers: Sequence[Answer],
-    *,
-    noun: str = "metric",
-    timeout: float | None = None,
-    step: int = 0,
-    last_step: int = 0,
-) -> Scores:
-    """Raises a UserError, with the row and the answer, for a function that fails or gives no finite number.
+    def begin(self, state: Any) -> None:
+        function = self.scorer.function
+        if self.scorer.is_built_in:
+            self._take(map(function, self.answers))
+        else:
+            self._take(function(**_taken_by(function, _arguments(self.answers, state, self.scores))))
 
-    Async functions run together. With a `timeout`, in seconds for each function, the others run in a thread.
-    """
-    scores, state = Scores(), SimpleNamespace(global_step=step, max_steps=last_step)
-    started = [_start(scorer, answers, state, scores, timeout) for scorer in scorers]
-    for scorer, call in zip(scorers, started, strict=True):
-        title = f"The {noun} {scorer.name}"
-        if error := _failure(call, timeout):
-            problem = f"raised {where_it_failed(error)}"
-            if isinstance(error, _Hung):
-                problem = f"gave nothing in {timeout:g} seconds"
-            culprit = _fails_alone(scorer, answers, state, timeout, type(error))
-            row = f"\n  Row: {answers[0].place}" if len({one.place for one in answers}) == 1 else ""
-            raise UserError(f"{title} {problem}{_about(culprit) if culprit else row}") from error
-        scores.values[scorer.name] = _checked(title, call.result(), answers)
-    for name, column in scores.extras.items():
-        if len(column) != len(answers):
-            raise UserError(f"log_extra got {len(column)} values of {name} for {len(answers)} answers.")
-    return scores
-
-
-def _start(
-    scorer: Scorer, answers: Sequence[Answer], state: Any, scores: Scores, timeout: float | None
-) -> Future[Any]:
-    """Returns when a plain function has ended or hung, and at once for an async one."""
-    call: Future[Any] = Future()
-
-    def settle(function: Callable[[], Any]) -> None:
+    async def end(self) -> None:
         try:
-            result = function()
-            if inspect.isawaitable(result):
-                waiting = asyncio.run_coroutine_threadsafe(_awaited(result), _event_loop())
-                waiting.add_done_callback(lambda done: settle(done.result))
-            else:
-                call.set_result(list(result) if isinstance(result, Iterator) else result)
+            self._take(await self.result)
         except (Exception, SystemExit) as error:
-            call.set_exception(error)
+            self.error = error
 
-    def run() -> Any:
-        if scorer.is_built_in:
-            return list(map(scorer.function, answers))
-        return scorer.function(**_taken_by(scorer.function, _arguments(answers, state, scores)))
-
-    if timeout is None:
-        settle(run)
-    else:
-        thread = threading.Thread(target=settle, args=[run], daemon=True)  # one that hangs is left behind
-        thread.start()
-        thread.join(timeout)
-        if thread.is_alive():
-            hung: Future[Any] = Future()
-            hung.set_exception(_Hung())
-            return hung
-    return call
+    def _take(self, result: Any) -> None:
+        self.result = list(result) if isinstance(result, Iterator) else result
 
 
-def _failure(call: Future[Any], timeout: float | None) -> BaseException | None:
-    return call.exception() if futures.wait([call], timeout).done else _Hung()
+@dataclass(frozen=True)
+class Caller:
+    """Functions run in the calling thread, one after another. Async ones run together."""
 
+    noun: str = "metric"
+    timeout: float | None = None  # in seconds, for one function on one batch
+    step: int = 0
+    last_step: int = 0
+    oversight: Oversight = field(default_factory=Oversight)
 
-def _fails_alone(
-    scorer: Scorer, answers: Sequence[Answer], state: Any, timeout: float | None, kind: type
-) -> Answer | None:
-    """A function takes a whole batch, so the row at fault is found by asking about one at a time."""
-    for answer in answers:
-        if type(_failure(_start(scorer, [answer], state, Scores(), timeout), timeout)) is kind:
-            return answer
-    return None
+    def score(self, scorers: Sequence[Scorer], batches: Sequence[Sequence[Answer]]) -> list[Scores]:
+        """Raises a UserError, with the row and the answer, if a function fails or gives no usable number."""
+        results = [Scores() for _ in batches]
+        for first in range(0, len(batches), _BATCHES_AT_ONCE):
+            wave = range(first, min(first + _BATCHES_AT_ONCE, len(batches)))
+            calls = [_Call(scorer, batches[n], results[n]) for n in wave for scorer in scorers]
+            if failed := self._first_failure(calls):
+                raise self._explained(failed, failed.error, self._fails_alone(failed)) from failed.error
+            for call in calls:
+                call.scores.values[call.scorer.name] = _checked(self._title(call), call.result, call.answers)
+        for answers, scores in zip(batches, results, strict=True):
+            for name, column in scores.extras.items():
+                if len(column) != len(answers):
+                    raise UserError(
+                        f"log_extra got {len(column)} values of {name} for {len(answers)} answers."
+                    )
+        return results
+
+    def _first_failure(self, calls: list[_Call]) -> _Call | None:
+        state = SimpleNamespace(global_step=self.step, max_steps=self.last_step)
+        try:
+            for call in calls:
+                call.error = self._failure(functools.partial(call.begin, state), call)
+                if call.error:
+                    return call
+            if waiting := [call for call in calls if inspect.isawaitable(call.result)]:
+                error = self._failure(lambda: _run_async([call.end() for call in waiting]), waiting[0])
+                for call in waiting:
+                    call.error = call.error or (error if inspect.isawaitable(call.result) else None)
+            return next((call for call in calls if call.error), None)
+        finally:
+            for call in calls:  # or Python would warn of those that were never awaited
+                if (
+                    inspect.iscoroutine(call.result)
+                    and inspect.getcoroutinestate(call.result) == "CORO_CREATED"
+                ):
+                    call.result.close()
+
+    def _failure(self, function: Callable[[], None], call: _Call) -> BaseException | None:
+        try:
+            call_watched(function, self.timeout, self.oversight, self._explained(call, Overdue()))
+        except (Exception, SystemExit) as error:
+            return error
+        return None
+
+    def _fails_alone(self, failed: _Call) -> Answer | None:
+        """A function takes a whole batch, so the answer at fault is found by asking about one at a time."""
+        for answer in failed.answers:
+            again = self._first_failure([_Call(failed.scorer, [answer], Scores())])
+            if again and type(again.error) is type(failed.error):
+                return answer
+        return None
+
+    def _title(self, call: _Call) -> str:
+        return f"The {self.noun} {call.scorer.name}"
+
+    def _explained(self, call: _Call, error: Any, culprit: Answer | None = None) -> UserError:
+        problem = f"raised {where_it_failed(error)}"
+        if isinstance(error, Overdue) and self.timeout:
+            problem = f"gave nothing in {self.timeout:g} seconds"
+        places = {one.place for one in call.answers}
+        row = f"\n  Row: {places.pop()}" if len(places) == 1 else ""
+        return UserError(f"{self._title(call)} {problem}{_about(culprit) if culprit else row}")
 
 
 def _arguments(answers: Sequence[Answer], state: Any, scores: Scores) -> dict[str, Any]:
     """Copies, since a function may change them."""
     names = dict.fromkeys(name for answer in answers for name in answer.row)
+    messages = [answer.message for answer in answers]
     lists = {
         "expected": [answer.expected for answer in answers],  # unless a column has that name
+        "completion_messages": messages,  # likewise
         **{str(name): [answer.row.get(name) for answer in answers] for name in names},
         "prompts": [answer.prompt for answer in answers],
-        "completions": list(map(_completion, answers)),
+        "completions": [
+            message["content"] if isinstance(answer.prompt, str) else [message]
+            for answer, message in zip(answers, messages, strict=True)
+        ],
         "completion_ids": [[int(token) for token in answer.token_ids] for answer in answers],
     }
     return copy.deepcopy(lists) | {
@@ -126,11 +150,6 @@ def _arguments(answers: Sequence[Answer], state: Any, scores: Scores) -> dict[st
         "log_metric": lambda name, value: scores.logged.setdefault(name, []).append(float(value)),
         "log_extra": lambda column, values: scores.extras.update({column: list(values)}),
     }
-
-
-def _completion(answer: Answer) -> str | list[dict[str, str]]:
-    text = answer.text if answer.plain_text is None else answer.plain_text
-    return text if isinstance(answer.prompt, str) else [{"role": "assistant", "content": text}]
 
 
 def _taken_by(function: Callable[..., Any], arguments: dict[str, Any]) -> dict[str, Any]:
@@ -156,6 +175,11 @@ def _checked(title: str, values: Any, answers: Sequence[Answer]) -> list[float |
                 f"{title} gave {_shown(value)}. Give a finite number, or None where it doesn't apply."
                 f"{_about(answer)}"
             )
+        if value is not None and abs(float(value)) > LARGEST_SCORE:
+            raise UserError(
+                f"{title} gave {float(value):.3g}, which is too large to average. For a bad answer, give a "
+                f"penalty near the other scores, such as -1.{_about(answer)}"
+            )
     return [None if value is None else float(value) for value in values]
 
 
@@ -175,16 +199,43 @@ def _shown(value: Any) -> str:
     return text if len(text) <= _SHOWN_CHARACTERS else f"{text[:half]}...{text[-half:]}"
 
 
-async def _awaited(result: Awaitable[Any]) -> Any:
+def _run_async(coroutines: list[Coroutine[Any, Any, None]]) -> None:
+    """In this thread, where they can be interrupted, unless it has a running loop already, as in Jupyter."""
+
+    async def together() -> None:
+        await asyncio.gather(*coroutines)
+
+    if _has_running_loop():
+        future = asyncio.run_coroutine_threadsafe(together(), _background_loop())
+        try:
+            return future.result()
+        finally:
+            future.cancel()
+    loop = _own_loop(threading.get_ident())
+    task = loop.create_task(together())
     try:
-        return await result
-    except SystemExit as error:  # it would end the loop
-        raise RuntimeError(f"it called exit({error.code!r})") from error
+        loop.run_until_complete(task)
+    finally:
+        task.cancel()
+        with suppress(BaseException):  # what ended it is on its way up already
+            loop.run_until_complete(task)
+
+
+def _has_running_loop() -> bool:
+    try:
+        return bool(asyncio.get_running_loop())
+    except RuntimeError:
+        return False
 
 
 @functools.cache
-def _event_loop() -> asyncio.AbstractEventLoop:
-    """One for the whole process, as a client that a function keeps is bound to the loop of its first use."""
+def _own_loop(thread: int) -> asyncio.AbstractEventLoop:
+    """It is kept, as a client that a function holds is bound to the loop of its first use."""
+    return asyncio.new_event_loop()
+
+
+@functools.cache
+def _background_loop() -> asyncio.AbstractEventLoop:
     loop = asyncio.new_event_loop()
     threading.Thread(target=loop.run_forever, name="scorers", daemon=True).start()
     return loop

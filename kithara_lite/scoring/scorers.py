@@ -13,12 +13,14 @@ from typing import Any
 
 from kithara_lite.errors import UserError, suggest
 from kithara_lite.scoring.answer import Answer
-from kithara_lite.scoring.built_in import AGAINST_EXPECTED, after_reasoning, valid_json
+from kithara_lite.scoring.built_in import AGAINST_EXPECTED, valid_json, with_calls_alike
+from kithara_lite.scoring.reasoning import after_reasoning
 
 Entry = str | Callable[..., Any]
 
 SCORER_KEYS = {"metrics", "rewards"}  # the config keys that list them
 BUILT_IN = (*AGAINST_EXPECTED, "valid_json", "format:REGEX", "length", "length:TOKENS")
+LARGEST_SCORE = 1e50  # times a weight as large, its square is still a float
 _OF_A_FILE = re.compile(r"(?!format:)(.+\.py):(\w+)")
 _OF_THIS_PROCESS = re.compile(r"python#(\d+):(.+)")
 _given: list[Callable[..., Any]] = []
@@ -33,6 +35,15 @@ class Scorer:
     @property
     def needs_expected(self) -> bool:
         return self.is_built_in and self.name in AGAINST_EXPECTED
+
+    def applies_to(self, expected: str | None) -> bool:
+        """Whether it can score a row with this expected answer. A user's function is taken to."""
+        return not self.needs_expected or self.function(Answer("", "", expected=expected)) is not None
+
+
+def compared_texts(answer: Answer) -> tuple[str, str]:
+    """What the answer says and what it should, as the built-in functions compare them."""
+    return with_calls_alike(answer.final_text, after_reasoning(answer.expected or ""))
 
 
 def load_scorers(entries: Sequence[Entry], key: str) -> list[Scorer]:
@@ -120,9 +131,7 @@ def _name(entry: Any, key: str) -> str:
 def _built_in(entry: str, key: str) -> Callable[[Answer], float | None]:
     name, _, argument = entry.partition(":")
     if compare := AGAINST_EXPECTED.get(entry):
-        return lambda answer: (
-            None if answer.expected is None else compare(answer.final_text, after_reasoning(answer.expected))
-        )
+        return lambda answer: None if answer.expected is None else compare(*compared_texts(answer))
     if entry == "valid_json":
         return lambda answer: valid_json(answer.final_text)
     if entry == "length":
@@ -134,7 +143,7 @@ def _built_in(entry: str, key: str) -> Callable[[Answer], float | None]:
             pattern = re.compile(argument, re.DOTALL)
         except re.error as error:
             raise UserError(f"{key}: {argument} isn't a regular expression: {error}.") from None
-        return lambda answer: float(bool(pattern.fullmatch(answer.text.strip())))
+        return lambda answer: float(bool(pattern.fullmatch(answer.whole_text.strip())))
     hint = "" if ".py" in entry else f" {suggest(entry, BUILT_IN)}"
     raise UserError(f"{key}: {entry[:80]} isn't built in.{hint} Name your own as file.py:function.")
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from kithara_lite.scoring.answer import Answer
 from kithara_lite.scoring.built_in import labels
-from kithara_lite.scoring.scorers import Scorer
+from kithara_lite.scoring.scorers import Scorer, compared_texts
 
 _RESAMPLES = 1000
 
@@ -21,7 +21,7 @@ def summarise(
         return None, None
     if scorer.is_built_in and scorer.name == "macro_f1":
         scored = (one for one, value in zip(answers, values, strict=True) if value is not None)
-        figure, error = _macro_f1([labels(one.final_text, one.expected or "") for one in scored])
+        figure, error = _macro_f1([labels(*compared_texts(one)) for one in scored])
     else:
         figure, error = float(known.mean()), float(known.std() / np.sqrt(max(1, len(known) - 1)))
     return figure, error if len(known) > 1 else None

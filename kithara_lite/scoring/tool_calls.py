@@ -1,10 +1,11 @@
 """Find the tool calls in an answer's text, in the forms that chat templates write them."""
 
+import ast
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 _NAME = r"([\w.-]+)"
 _XML_CALL = re.compile(rf"<function={_NAME}>(.*?)</function>", re.DOTALL)  # Qwen 3.5, Llama 3.1
@@ -15,16 +16,65 @@ _NAME_BEFORE_JSON = re.compile(  # gpt-oss, Ministral
     rf"(?:to=functions\.{_NAME}[^{{]*?<\|message\|>|\[TOOL_CALLS\]{_NAME}(?:\[CALL_ID\]\w+)?\[ARGS\])\s*$"
 )
 _OBJECT_START = re.compile(r'\{\s*["}]')
+_BEFORE_A_CALL = ("<tool_call>", "<|tool_call>", "<|tool_call|>", "[TOOL_CALLS]", "<|python_tag|>", "Call:")
+_AFTER_A_CALL = re.compile(r"[\s,\]]*(?:</tool_call>)?")
+_PYTHON_VALUE = re.compile(r"True|False|None|[\[{].*", re.DOTALL)
+
+Arguments = Collection[tuple[str, str]]  # each is a function's name and an argument's
 
 
-def find_calls(text: str) -> list[tuple[str, str]]:
-    """Each call's name, and its arguments in one spelling."""
-    calls = [(name, _xml_arguments(body)) for name, body in _XML_CALL.findall(text)]
-    calls = calls or [(name, _gemma_arguments(body)) for name, body in _GEMMA_CALL.findall(text)]
-    return [(name, json.dumps(arguments, sort_keys=True)) for name, arguments in calls or _json_calls(text)]
+class Call(NamedTuple):
+    name: str
+    arguments: Any
+    span: tuple[int, int]  # in the text
+    is_marked: bool = True  # as a call. Otherwise it is bare JSON, with a name and arguments
+
+    def spelled(self) -> str:
+        """The same for equal calls, whatever form they were written in."""
+        return json.dumps({"name": self.name, "arguments": self.arguments}, sort_keys=True)
 
 
-def _json_calls(text: str) -> Iterator[tuple[str, Any]]:
+def find_calls(text: str, texts: Arguments = ()) -> list[Call]:
+    """`texts` are the arguments that are strings, as the XML form writes "90210" and 90210 alike."""
+    calls = [
+        Call(one[1], _xml_arguments(one[1], one[2], texts), one.span()) for one in _XML_CALL.finditer(text)
+    ]
+    calls = calls or [
+        Call(one[1], _gemma_arguments(one[2]), one.span()) for one in _GEMMA_CALL.finditer(text)
+    ]
+    return calls or list(_json_calls(text))
+
+
+def without_calls(text: str, calls: Sequence[Call]) -> str:
+    """The text around these calls of it, without the tags that enclose them."""
+    pieces, position = [], 0
+    for start, end in dict.fromkeys(call.span for call in calls):
+        before = text[position:start].rstrip("[ \n")
+        pieces.append(
+            next((before.removesuffix(tag) for tag in _BEFORE_A_CALL if before.endswith(tag)), before)
+        )
+        position = closing.end() if (closing := _AFTER_A_CALL.match(text, end)) else end
+    return "\n".join(filter(None, map(str.strip, [*pieces, text[position:]]))) if calls else text
+
+
+def text_arguments(tools: Sequence[Mapping[str, Any]]) -> Arguments:
+    """Those that the tools' JSON schemas allow to be strings."""
+
+    def field(schema: Any, key: str) -> Any:
+        return schema.get(key) if isinstance(schema, Mapping) else None
+
+    def may_be_text(schema: Any) -> bool:
+        choices = field(schema, "anyOf") or field(schema, "oneOf") or ()
+        return "string" in str(field(schema, "type")) or any(map(may_be_text, choices))
+
+    found = set()
+    for function in (tool["function"] for tool in tools):
+        if isinstance(properties := field(field(function, "parameters"), "properties"), Mapping):
+            found |= {(function.get("name"), key) for key, one in properties.items() if may_be_text(one)}
+    return found
+
+
+def _json_calls(text: str) -> Iterator[Call]:
     position = 0
     while start := _OBJECT_START.search(text, position):
         try:
@@ -33,9 +83,10 @@ def _json_calls(text: str) -> Iterator[tuple[str, Any]]:
             position = start.start() + 1
             continue
         if named := _NAME_BEFORE_JSON.search(text, position, start.start()):
-            yield named[1] or named[2], value
+            yield Call(named[1] or named[2], value, (named.start(), end))
         else:
-            yield from _calls_in(value)
+            is_marked = text[position : start.start()].rstrip("[ \n").endswith(_BEFORE_A_CALL)
+            yield from (Call(*one, (start.start(), end), is_marked) for one in _calls_in(value))
         position = end
 
 
@@ -49,9 +100,18 @@ def _calls_in(value: Any) -> Iterator[tuple[str, Any]]:
     yield from _calls_in(value.get("function"))
 
 
-def _xml_arguments(body: str) -> Any:
-    arguments = {key: _parsed(value.strip("\n")) for key, value in _XML_ARGUMENT.findall(body)}
+def _xml_arguments(name: str, body: str, texts: Arguments) -> Any:
+    written = {key: value.removeprefix("\n").removesuffix("\n") for key, value in _XML_ARGUMENT.findall(body)}
+    arguments = {key: value if (name, key) in texts else _typed(value) for key, value in written.items()}
     return arguments or _parsed(body.strip() or "{}")
+
+
+def _typed(text: str) -> Any:
+    """Templates print some values as JSON, and others, such as True, as Python does."""
+    if (value := _parsed(text)) is text and _PYTHON_VALUE.fullmatch(text.strip()):
+        with suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
+            return _parsed(json.dumps(ast.literal_eval(text.strip())))
+    return value
 
 
 def _gemma_arguments(body: str) -> Any:

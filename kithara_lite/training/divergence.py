@@ -77,6 +77,10 @@ class DivergenceWatch:
             self._loss_bound = ABSURD_GROWTH * max(1.0, abs(first))
 
 
+def are_finite(weights: Weights) -> bool:
+    return math.isfinite(_largest(weights))
+
+
 @jax.jit
 def _largest(weights: Weights) -> jax.Array:
     """The largest magnitude, with infinity for a NaN, which not every platform's maximum passes on."""

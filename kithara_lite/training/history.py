@@ -9,7 +9,7 @@ import jax
 
 from kithara_lite.config.evaluation_schema import ranking
 from kithara_lite.reporting.events import Callback, TrainResult
-from kithara_lite.reporting.records import Record, finite_or_null
+from kithara_lite.reporting.records import Record, finite_or_null, in_step_order
 from kithara_lite.training.feed import Span
 from kithara_lite.training.step import Metrics
 
@@ -78,6 +78,11 @@ class History:
         if rank is not None and rank < (math.inf if tally.best_eval_loss is None else tally.best_eval_loss):
             tally.best_eval_loss, tally.evaluations_since_best = rank, 0
         self._publish("on_evaluation", evaluation_record(tally.step, means))
+
+    def revise_evaluation(self, step: int, means: dict[str, float]) -> None:
+        """An earlier step's, which was taken again. The tally stays as it is."""
+        self._publish("on_evaluation", evaluation_record(step, means))
+        self.records = in_step_order(self.records)
 
     def current_scores(self) -> Record:
         """The held-out figures, if they were taken at this very step."""

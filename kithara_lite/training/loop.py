@@ -14,7 +14,7 @@ from kithara_lite.training.feed import Feed, SourceFailure, Span
 from kithara_lite.training.history import History
 from kithara_lite.training.profiler import Profiler
 from kithara_lite.training.step import Metrics
-from kithara_lite.training.stopping import Decision, StopRequests
+from kithara_lite.training.stopping import Abandoned, Decision, StopRequests
 
 PAUSED = ("signal", "time_limit")  # reasons to stop after which the run isn't over
 _InFlight = deque[tuple[Span, Batch, Metrics]]
@@ -41,9 +41,13 @@ class Loop:
         self.history.start_clock()
         try:
             reason = "early_stopping" if self._out_of_patience() else self._train(self.history.tally.step)
+        except Abandoned:  # the save is made outside this clause, which keeps the answers' cache alive
+            reason = "signal"
         except SourceFailure as failure:
             self._save_and_wait()
-            if not self.checkpointer or self.divergence.failure:
+            if self.divergence.failure:
+                return "diverged"
+            if not self.checkpointer:
                 raise
             saved = (
                 f"Step {self.history.tally.step} is saved. Mend that, and the same command goes on from it."

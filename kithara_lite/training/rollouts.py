@@ -12,11 +12,16 @@ from kithara_lite.console import warn
 from kithara_lite.data.datasets import PromptDataset
 from kithara_lite.data.prompts import Prompt
 from kithara_lite.data.rounds import RoundPlan
+from kithara_lite.errors import UserError
+from kithara_lite.inference.prompts import within_context
 from kithara_lite.inference.requests import Decoding, Load, Request
 from kithara_lite.inference.sampling import choose_sampling
+from kithara_lite.models.decoder import Decoder
 from kithara_lite.reporting.records import Record
-from kithara_lite.training.feed import LiveSource
+from kithara_lite.scoring.answer import Answer
+from kithara_lite.training.feed import LiveSource, SourceFailure
 from kithara_lite.training.rows import Rows
+from kithara_lite.training.stopping import abandon_if_signalled
 
 Text = tuple[list[int], list[int], dict[str, Any]]  # a prompt, an answer, and the batch fields of its tokens
 
@@ -26,9 +31,8 @@ class Rollout:
     prompt: Prompt
     token_ids: list[int]  # with the stop token, unless it was cut off
     log_probs: list[float]
-    is_cut_off: bool
-    text: str
-    marked_text: str  # with its special tokens
+    text: str  # without special tokens
+    answer: Answer  # as rewards take it
     notes: Record = field(default_factory=dict)  # what a method adds to its line of rollouts.jsonl
 
 
@@ -47,6 +51,14 @@ class Rollouts(LiveSource):
             warn(
                 f"{self._plan.short_of_room:,} prompt(s) leave less than {self._answering.max_new_tokens:,} "
                 f"tokens of data.seq_len ({size.seq_len:,}), where their answers are cut. Raise data.seq_len."
+            )
+        assert isinstance(rows.network, Decoder)
+        self._context, prompts = rows.network.spec.max_positions, self._dataset.read_prompts()
+        roomy = self._plan.limits(np.array([len(prompt.ids) for prompt in prompts]))
+        if short := int((self._limits(prompts) < roomy).sum()):
+            warn(
+                f"{short:,} prompt(s) leave less than {self._answering.max_new_tokens:,} tokens of the "
+                f"model's context ({self._context:,}, max_position_embeddings), where their answers are cut."
             )
 
     def prepare(self, step: int) -> Record:
@@ -73,11 +85,12 @@ class Rollouts(LiveSource):
         """Each prompt's answers in a round, as they are finished. A temperature of 0 is greedy."""
         model = self._rows.model._as_decoder("Answering prompts")
         prompts = [self._dataset.all_prompts[n] for n in self._plan.examples(number)]
-        limits = self._plan.limits(np.array([len(prompt.ids) for prompt in prompts])).tolist()
+        limits = self._limits(prompts)
         samples = range(self._answering.generations)
         requests = [Request(n, one.ids, limits[n], samples) for n, one in enumerate(prompts)]
         stop_ids = tuple(dict.fromkeys(model._stop_ids() + self._dataset.stop_token_ids))
-        decoding = Decoding(stop_ids, choose_sampling(temperature, None, None), self._rows.seed, step)
+        sampling = choose_sampling(temperature, None, None)
+        decoding = Decoding(stop_ids, sampling, self._rows.seed, step, between_calls=abandon_if_signalled)
         engine, codec = model._engine(), model._codec(self._dataset.tokenizer)
         self._shape = self._shape or engine.shape_for(self._load)
         group = []
@@ -89,25 +102,38 @@ class Rollouts(LiveSource):
             )
             said = ids if is_cut_off else ids[:-1]
             plain, marked = (codec.decode(prompt.ids, said, True, skips) for skips in (True, False))
-            group.append(Rollout(prompt, ids, list(map(float, answer.log_probs)), is_cut_off, plain, marked))
+            log_probs = list(map(float, answer.log_probs))
+            group.append(Rollout(prompt, ids, log_probs, plain, prompt.answered(marked, ids, is_cut_off)))
             if len(group) == len(samples):
                 yield group
                 group = []
 
-    def _judged(self, groups: Iterator[list[Rollout]], step: int) -> tuple[list[list[Rollout]], Record]:
-        """The groups with their notes, and what else to log of them."""
-        return list(groups), {}
+    def _limits(self, prompts: list[Prompt]) -> list[int]:
+        """How many tokens may follow each, within its row and the model's context."""
+        in_rows = self._plan.limits(np.array([len(prompt.ids) for prompt in prompts])).tolist()
+        return [
+            within_context(prompt.ids, limit, self._context, f"{prompt.place}: its prompt")
+            for prompt, limit in zip(prompts, in_rows, strict=True)
+        ]
+
+    def _judge(self, groups: list[list[Rollout]], step: int) -> Record:
+        """Add to the answers' notes, and return what else to log of them."""
+        return {}
 
     def _texts(self, rollouts: list[Rollout]) -> list[Text]:
         return [(one.prompt.ids, one.token_ids, {}) for one in rollouts]
 
     def _new_round(self, number: int, step: int) -> dict[str, Any]:
-        groups, measured = self._judged(self.groups(number, step, self._answering.temperature), step)
+        try:
+            groups = list(self.groups(number, step, self._answering.temperature))
+        except UserError as error:  # past step 0, the run looks whether training has ruined the weights
+            raise (SourceFailure if step else UserError)(str(error)) from error
+        measured = self._judge(groups, step)
         rollouts = list(itertools.chain(*groups))
         log_probs = np.concatenate([one.log_probs for one in rollouts])
         measured |= {
             "answer_length": len(log_probs) / len(rollouts),
-            "cut_off": float(np.mean([one.is_cut_off for one in rollouts])),
+            "cut_off": float(np.mean([one.answer.is_cut_off for one in rollouts])),
             "entropy": float(-log_probs.mean()),  # the mean surprise of a sampled token estimates it
         }
         if number == 0 and measured["cut_off"] == 1 and not self._plan.once:
@@ -119,4 +145,6 @@ class Rollouts(LiveSource):
 
 def _line(step: int, one: Rollout) -> Record:
     line = {"step": step, "prompt_ids": one.prompt.ids, "completion_ids": one.token_ids, "text": one.text}
+    if (message := one.answer.message).keys() > {"role", "content"}:  # `text` runs its parts together
+        line["message"] = message
     return line | one.notes | {"prompt": one.prompt.prompt, "row": one.prompt.place}

@@ -1,6 +1,8 @@
 """A run on the model's own answers is the same after kills, and on two hosts."""
 
 import json
+import os
+import re
 
 import pytest
 
@@ -38,6 +40,37 @@ def test_two_processes_give_ones_answers_and_rewards(config, tmp_path):
         Trainer.from_config(config, [f"output_dir={tmp_path / 'one'}"]).train()
     assert rollouts_of(tmp_path / "two") == rollouts_of(tmp_path / "one") != []
     assert_same_run(tmp_path / "two", tmp_path / "one", tolerance=1e-4)
+
+
+STUCK = """
+import os, signal, sqlite3, jax
+def hogs(completion_ids, trainer_state):
+    if trainer_state.global_step == 3:
+        if jax.process_index() == 0:
+            os.kill(os.getpid(), signal.SIGTERM)
+        7**7**11
+    return [float(ids[0]) for ids in completion_ids]
+def queries(completion_ids, trainer_state):
+    if trainer_state.global_step == 3:
+        endless = "with recursive n(x) as (select 1 union all select x from n) select count(*) from n"
+        sqlite3.connect(":memory:").execute(endless)
+    return [float(ids[0]) for ids in completion_ids]
+"""
+
+
+def test_a_signal_to_one_host_interrupts_the_rewards_of_both(config, tmp_path):
+    (tmp_path / "stuck.py").write_text(STUCK)
+    keys = [f"grpo.rewards=[{tmp_path}/stuck.py:hogs]", "grpo.reward_timeout=null"]
+    finish(*(start(config, tmp_path / "run", *keys, *one, devices=1) for one in host_settings()), status=75)
+    assert os.listdir(tmp_path / "run/checkpoints") == ["3"]
+
+
+def test_a_reward_that_no_signal_reaches_still_saves_the_run(config, tmp_path):
+    (tmp_path / "stuck.py").write_text(STUCK)
+    keys = [f"grpo.rewards=[{tmp_path}/stuck.py:queries]", "grpo.reward_timeout=1"]
+    [said] = finish(start(config, tmp_path / "run", *keys, devices=1), status=2)
+    assert re.search(r"(?s)queries gave nothing in 1 seconds\n  Row: \S+, line \d.*Step 3 is saved", said)
+    assert os.listdir(tmp_path / "run/checkpoints") == ["3"]
 
 
 @pytest.mark.parametrize("on_policy", [False, True])

@@ -72,3 +72,26 @@ def test_a_data_set_of_prompts_counts_long_ones_and_knows_its_columns():
 
     assert "1 prompts" in summary(made("a")) and "fills data.seq_len (16): 1 (row 2)" in summary(made("a"))
     assert made("a").fingerprint == made("a").fingerprint != made("b").fingerprint
+
+
+@pytest.mark.parametrize("column", ["answer", "solution"])
+def test_a_rows_own_answer_comes_before_a_stored_reply(column):
+    row = chat("Twice 4?", "Perhaps 9") | {column: 8}
+    dataset = PromptDataset([row], make_tokenizer(), **CHATML)
+    [of_metric] = SFTDataset([row], make_tokenizer(), **CHATML).read_prompts()
+    assert dataset.all_prompts[0].expected == of_metric.expected == "8"
+    assert f"expected answer is the column {column}, and not their last message" in summary(dataset)
+
+
+def test_a_rows_own_prompt_comes_before_stored_messages_unless_they_are_trained():
+    stored = chat("a", "b", "c", "d")
+    rows = [stored | {"prompt": HELLO}, stored | {"prompt": "Hello"}, stored | {"prompt": "a"}]
+    dataset = PromptDataset(rows, make_tokenizer(), **CHATML)
+    asked = stored["messages"][:3]
+    assert [(one.prompt, one.expected) for one in dataset.all_prompts] == [
+        (HELLO, "d"),
+        ("Hello", "d"),
+        (asked, "d"),
+    ]
+    assert "asked their prompt column, and not their messages: 2" in summary(dataset)
+    assert [one.prompt for one in SFTDataset(rows, make_tokenizer(), **CHATML).read_prompts()] == [asked] * 3

@@ -7,12 +7,20 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
-from kithara_lite import Checkpointer, Dataloader, Model, SFTDataset, Trainer, UserError, evaluate
+from kithara_lite import (
+    Checkpointer,
+    Dataloader,
+    Model,
+    PromptDataset,
+    SFTDataset,
+    Trainer,
+    UserError,
+    evaluate,
+)
 from kithara_lite.cli.main import main
 from kithara_lite.config.loading import load_config
 from kithara_lite.config.schema import OptimizerConfig
 from kithara_lite.evaluation.task_metrics import _as_trained
-from kithara_lite.scoring.tool_calls import find_calls
 from tests.support.data import write_jsonl
 from tests.support.tiny_models import tiny_model
 from tests.support.training import on_devices
@@ -263,13 +271,25 @@ def test_keys_that_cannot_work_are_refused(keys, message):
         load_config("tiny.yaml", keys.split())
 
 
-def test_a_tool_call_is_expected_as_the_template_writes_it(folder):
+def test_a_metric_expects_what_a_reward_does_and_no_stop_token(folder):
     call = {"function": {"name": "weather", "arguments": '{"city": "Oslo"}'}}
     row = {"messages": [{"role": "user", "content": "Rain?"}, {"role": "assistant", "tool_calls": [call]}]}
-    model = Model.from_preset(folder / "model")
-    dataset = SFTDataset([row], model.tokenizer, chat_template="chatml")
-    [as_read], [as_scored] = dataset.read_prompts(), _as_trained(dataset)
-    assert find_calls(as_read.expected) == find_calls(as_scored.expected) == [("weather", '{"city": "Oslo"}')]
-    assert as_scored.expected == dataset.prompts()[0][1] != as_read.expected
-    [plain] = _as_trained(SFTDataset([{"prompt": "a", "completion": "b<eos>"}], model.tokenizer))
+    tokenizer = Model.from_preset(folder / "model").tokenizer
+    [of_metric] = _as_trained(SFTDataset([row], tokenizer, chat_template="chatml"))
+    assert [of_metric] == PromptDataset([row], tokenizer, chat_template="chatml").all_prompts
+    assert json.loads(of_metric.expected) == {"name": "weather", "arguments": {"city": "Oslo"}}
+    [plain] = _as_trained(SFTDataset([{"prompt": "a", "completion": "b<eos>"}], tokenizer))
     assert plain.expected == "b"
+
+
+def test_the_best_is_chosen_again_when_its_metric_has_changed(folder, capsys, tmp_path):
+    shutil.copytree(folder / "run", run := tmp_path / "run")  # it has kept steps 20 and 60
+    (tmp_path / "mine.py").write_text("def peak(trainer_state): return [trainer_state.global_step - 99] * 4")
+    keys = [f"output_dir={run}", f"evaluation.metrics=[{tmp_path}/mine.py:peak]"]
+    result, said = command(capsys, folder, "train", *keys, "train.steps=61")
+    assert "peak of step 20, the best so far, was 3.5 and is now -79" in said
+    assert result["saved_step"] == 61
+    result, said = command(capsys, folder, "train", *keys, "train.steps=62")
+    assert result["saved_step"] == 62 and "the best so far" not in said
+    logged = [(one["step"], one["eval_peak"]) for one in evaluations(run)]
+    assert logged[2] == (20, -79) and logged[-3:] == [(60, -39), (61, -38), (62, -37)]

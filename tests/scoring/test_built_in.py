@@ -1,4 +1,5 @@
 import random
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -6,15 +7,14 @@ from rouge_score.rouge_scorer import RougeScorer
 from sacrebleu.metrics import CHRF
 
 from kithara_lite.scoring.answer import Answer
-from kithara_lite.scoring.calling import score
+from kithara_lite.scoring.calling import Caller
 from kithara_lite.scoring.scorers import load_scorers
 from kithara_lite.scoring.summary import summarise
 
 
 def one(entry, text, expected=None, tokens=0):
-    [[value]] = score(
-        load_scorers([entry], "metrics"), [Answer("", text, [1] * tokens, expected)]
-    ).values.values()
+    [scores] = Caller().score(load_scorers([entry], "metrics"), [[Answer("", text, [1] * tokens, expected)]])
+    [[value]] = scores.values.values()
     return value
 
 
@@ -23,7 +23,7 @@ def figure(entry, texts, expected):
         load_scorers([entry], "metrics"),
         [Answer("", a, [], b) for a, b in zip(texts, expected, strict=True)],
     )
-    return summarise(scorer, answers, score([scorer], answers).values[scorer.name])
+    return summarise(scorer, answers, Caller().score([scorer], [answers])[0].values[scorer.name])
 
 
 @pytest.mark.parametrize(
@@ -52,7 +52,28 @@ def figure(entry, texts, expected):
         ("number_match", r"\boxed{\frac{1}{2}} of 8", "0.5", 1),
         ("number_match", "It is -$5", "-5", 1),
         ("number_match", "10-5", "-5", 0),
-        ("number_match", "1,2,3", "3", 1),
+        ("number_match", "1,2,3", "3", 0),
+        ("number_match", "50", "3480,50", 0),
+        ("number_match", "It comes to 3480.5 euros", "3480,50", 1),
+        ("number_match", "3.480,50 €", "3480.5", 1),
+        ("number_match", "7 000", "41 000", 0),
+        ("number_match", "41,000", "41 000", 1),
+        ("number_match", "About <b>18 km</b> (by road) 😀", "18", 1),
+        ("number_match", "答案是18个", "18", 1),
+        ("number_match", r"\boxed{18", "18", 0),
+        ("number_match", r"So it is \sqrt{28}.", r"2\sqrt{7}", 1),
+        ("number_match", r"So it is 7\sqrt{2}.", r"2\sqrt{7}", 0),
+        ("number_match", r"So it is 2\sqrt{7}.", "7", 0),
+        ("number_match", r"\boxed{(1, 8)}", r"They cross at $(1, 5)$.", 0),
+        ("number_match", r"At \left( 1,5 \right).", r"They cross at $(1, 5)$.", 1),
+        ("number_match", r"\boxed{16}", r"\boxed{16\pi}", 0),
+        ("number_match", "16π", r"\boxed{16\pi}", 1),
+        ("number_match", "The answer is $(x+1)^2$.", "x^2 + 2x + 1", 1),
+        ("number_match", "y = 3", "y = 2x + 3", 0),
+        ("number_match", "2.5", r"2\frac{1}{2}", 1),
+        ("number_match", "45", r"45^\circ", 1),
+        ("valid_json", "<|channel|>final <|constrain|>json<|message|>[1]", None, 1),
+        ("exact_match", "<|channel|>analysis<|message|>red<|end|><|start|>assistant<|channel|>", "red", 0),
         ("number_match", "about .5", "5e-1", 1),
         ("number_match", "12345678901234567891", "12345678901234567892", 0),
         ("number_match", "0/0", "0/0", 0),
@@ -106,6 +127,22 @@ def test_tool_calls_match_by_name_and_arguments(form):
     for wrong in (call(name="time"), call(city="Bergen"), call() + call(), call()[:25], "No."):
         assert one("tool_call_match", wrong, call()) == 0
     assert one("tool_call_match", call(), "Hello") is None
+
+
+@pytest.mark.parametrize("entry", ["tool_call_match", "exact_match"])
+def test_an_argument_written_without_its_type_has_the_expected_one(entry):
+    def call(code, urgent):
+        parts = f"<parameter=code>\n{code}\n</parameter>\n<parameter=urgent>\n{urgent}\n</parameter>"
+        return f"<tool_call>\n<function=post>\n{parts}\n</function>\n</tool_call>"
+
+    expected = '{"name": "post", "arguments": {"urgent": false, "code": "1010"}}'
+    answers = [call(1010, "False"), call(1010, "false"), call(1011, "False"), call(1010, "True")]
+    assert [one(entry, text, expected) for text in answers] == [1, 1, 0, 0]
+
+
+def test_mathematics_is_compared_off_the_main_thread_too():
+    with ThreadPoolExecutor(1) as pool:
+        assert pool.submit(one, "number_match", r"\sqrt{44}", r"2\sqrt{11}").result() == 1
 
 
 def test_rouge_and_chrf_are_their_libraries():

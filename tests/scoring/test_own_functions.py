@@ -1,15 +1,18 @@
 import asyncio
 import functools
 import re
-import threading
+import signal
+import sqlite3
+import time
 
 import numpy as np
 import pytest
 
 from kithara_lite.errors import UserError
 from kithara_lite.scoring.answer import Answer
-from kithara_lite.scoring.calling import score
+from kithara_lite.scoring.calling import Caller
 from kithara_lite.scoring.scorers import entry_for, known_as, load_scorers, scorer_names
+from kithara_lite.scoring.watchdog import GivenUp, Oversight
 
 ANSWERS = [
     Answer(f"q{n}", f"a{n}", [n, 9], f"e{n}", {"level": n}, f"rows.csv, line {n + 2}") for n in range(3)
@@ -17,7 +20,7 @@ ANSWERS = [
 
 
 def scores_of(*entries, answers=ANSWERS, **options):
-    return score(load_scorers(list(entries), "evaluation.metrics"), answers, **options)
+    return Caller(**options).score(load_scorers(list(entries), "evaluation.metrics"), [answers])[0]
 
 
 def test_a_function_gets_what_trl_gives_it():
@@ -96,12 +99,13 @@ async def fails_later(level):
         (fails_later, r"fails_later raised ZeroDivisionError.*rows.csv, line 3"),
         (lambda level: exit(0), "raised SystemExit"),
         (lambda completions: map(float, completions), "raised ValueError.*rows.csv, line 2"),
-        (lambda solution: [], "takes solution, and there is no such column. It gets expected, level"),
+        (lambda solution: [], "takes solution, and there is no such column. It gets .*level"),
         (lambda level: level[1:], r"gave 2 value\(s\) for 3 answers"),
         (lambda level: 0.5, "gave 0.5. It must give a list"),
         (lambda level: None, "gave None. It must give a list"),
         (lambda level: {0: 1, 1: 1, 2: 1}, "It must give a list"),
         (lambda level: [1, 1, float("nan")], "gave nan.*rows.csv, line 4.*'a2'"),
+        (lambda level: [1, -1e308, 1], r"gave -1e\+308, which is too large.*such as -1.*rows.csv, line 3"),
         (lambda level: [1, "1", 1], "gave '1'.*rows.csv, line 3"),
         (lambda level: [[1], [1], [1]], r"gave \[1\]"),
     ],
@@ -121,24 +125,85 @@ def test_a_failure_that_passes_is_named_with_the_row_of_its_group():
         return [1] * len(completions)
 
     with pytest.raises(UserError, match=r"the judge is away.*\n  Row: rows.csv, line 9"):
-        score(load_scorers([judge], "key"), [Answer("", text, place="rows.csv, line 9") for text in "ab"])
+        scores_of(judge, answers=[Answer("", text, place="rows.csv, line 9") for text in "ab"])
 
 
-def test_a_function_that_hangs_is_named_with_the_row():
-    never = threading.Event()
+@pytest.mark.parametrize("timeout", [None, 60])
+def test_a_function_runs_in_the_main_thread_with_its_state(timeout):
+    connection, seen = sqlite3.connect(":memory:"), []
 
-    def hangs(level):
-        return [one == 0 and never.wait() for one in level]
+    def queries(level):
+        signal.signal(signal.SIGALRM, signal.getsignal(signal.SIGALRM))
+        seen.extend(level)
+        return [connection.execute("select ? * 2", [one]).fetchone()[0] for one in level]
 
-    async def hangs_too(level):
-        return [await asyncio.sleep(3600) for _ in level]
+    async def queries_later(level):
+        return queries(level)
 
-    for function in (hangs, hangs_too):
-        with pytest.raises(
-            UserError, match=r"The reward hangs.* gave nothing in 0.1 seconds\n  Row: rows.csv, line 2"
-        ):
-            scores_of(function, timeout=0.1, noun="reward")
-    never.set()
+    assert list(scores_of(queries, queries_later, timeout=timeout).values.values()) == [[0, 2, 4]] * 2
+    assert seen == [0, 1, 2] * 2
+    connection.close()
+
+
+def sleeps(level):
+    return [one == 1 and time.sleep(3600) for one in level]
+
+
+def holds_the_gil(level):
+    signal.alarm(0)  # as math-verify leaves it
+    return [one == 1 and 7**7**11 > 0 for one in level]
+
+
+def catches_everything(level):
+    try:
+        return holds_the_gil(level)
+    except BaseException:
+        return [0] * len(level)
+
+
+async def waits(level):
+    return [await asyncio.sleep(3600 * (one == 1), 0) for one in level]
+
+
+async def blocks_the_loop(level):
+    return holds_the_gil(level)
+
+
+@pytest.mark.parametrize("function", [sleeps, holds_the_gil, catches_everything, waits, blocks_the_loop])
+def test_a_function_that_hangs_is_named_with_the_row_or_called_off(function):
+    with pytest.raises(
+        UserError, match=r"The reward \w+ gave nothing in 0.5 seconds\n  Row: rows.csv, line 3"
+    ):
+        scores_of(function, timeout=0.5, noun="reward")
+    with pytest.raises(GivenUp):
+        scores_of(function, oversight=Oversight(gives_up=lambda: True))
+    assert scores_of(waits, answers=ANSWERS[:1]).values == {"waits": [0]}
+
+
+def test_a_pattern_that_backtracks_is_timed_out():
+    answer = Answer("", "a" * 80 + "!", place="rows.csv, line 7")
+    with pytest.raises(UserError, match=r"format gave nothing in 0.2 seconds\n  Row: rows.csv, line 7"):
+        scores_of("format:(a+)+", answers=[answer], timeout=0.2)
+
+
+def test_async_functions_run_where_a_loop_is_running_as_in_a_notebook():
+    async def cell():
+        with pytest.raises(UserError, match="waits gave nothing"):
+            scores_of(waits, timeout=0.5)
+        return scores_of(waits, answers=ANSWERS[:1]).values
+
+    assert asyncio.run(cell()) == {"waits": [0]}
+
+
+def test_async_functions_take_several_batches_at_once():
+    barrier = asyncio.Barrier(3)
+
+    async def meets(level):
+        await barrier.wait()
+        return level
+
+    scores = Caller(timeout=60).score(load_scorers([meets], "key"), [[one] for one in ANSWERS])
+    assert [one.values["meets"] for one in scores] == [[0], [1], [2]]
 
 
 def test_names():

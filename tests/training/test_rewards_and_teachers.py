@@ -2,6 +2,7 @@
 
 import json
 import math
+import signal
 import time
 from pathlib import Path
 
@@ -16,6 +17,7 @@ from kithara_lite.api.planned import planned_step
 from kithara_lite.cli.main import main
 from kithara_lite.config.loading import load_config
 from kithara_lite.data.rounds import Answering, RoundLoader, RoundSize
+from kithara_lite.inference.batcher import Batcher
 from kithara_lite.inference.requests import Answer
 from kithara_lite.objectives.rewards import advantages
 from kithara_lite.planning.job import Job
@@ -70,7 +72,7 @@ def test_grpo_raises_the_reward_and_shows_its_answers(model, tmp_path):
     assert f"<th>Best</th><td>{max(line['reward'] for line in first):.3g} (high_ids" in page
 
 
-def test_no_signal_is_warned_of_and_a_failed_reward_saves_the_run(model, tmp_path, capsys):
+def test_a_failed_reward_saves_the_run_and_no_signal_is_warned_of(model, tmp_path, capsys):
     faults = {"ZeroDivisionError": lambda: 1 / 0, "gave nan": lambda: math.nan}
     faults["nothing in 0.5 s"] = lambda: time.sleep(5)
 
@@ -95,7 +97,8 @@ def test_no_signal_is_warned_of_and_a_failed_reward_saves_the_run(model, tmp_pat
 
     fault = lambda: 1.0  # noqa: E731
     assert list(curve(trainer.train(), "no_signal")) == [1, 1, 1]
-    assert capsys.readouterr().err.count("No signal") == 1
+    said = capsys.readouterr().err
+    assert said.count("No signal") == said.count("The reward judge never varies: it gave 1") == 1
     jax.tree.map(np.testing.assert_array_equal, before, jax.device_get(student.trained))
 
 
@@ -169,8 +172,10 @@ def test_built_in_rewards_see_special_tokens_and_a_user_s_own_do_not(model, tmp_
 
     monkeypatch.setattr("kithara_lite.inference.engine.Engine.stream", stream)
     config = grpo_config(tmp_path, model, rewards=["format:a<bos>b", plain])
-    [line, *_] = rollouts_of(Trainer.from_config(config, ["train.steps=1"]).train().output_dir)
-    assert line["rewards"] == {"format": 1, "plain": 1}
+    keys = {"train.steps": 1, "optimizer.learning_rate": 0, "evaluation.metrics": config["grpo"]["rewards"]}
+    result = Trainer.from_config(config, keys | {"data.eval": config["data"]["train"]}).train()
+    assert rollouts_of(result.output_dir)[0]["rewards"] == {"format": 1, "plain": 1}
+    assert result.scores["format"] == result.scores["plain"] == 1
 
 
 def test_reasoning_that_the_prompt_opens_must_end_before_an_answer_counts(tmp_path, monkeypatch):
@@ -194,6 +199,84 @@ def test_reasoning_that_the_prompt_opens_must_end_before_an_answer_counts(tmp_pa
     lines = rollouts_of(result.output_dir)
     assert {one: [x["reward"] for x in lines if x["prompt"] == one] for one in prompts} == prompts
     assert curve(result, "eval_number_match")[-1] == pytest.approx(2 / 3)
+
+
+@pytest.mark.parametrize("method", ["grpo", "student", "teacher"])
+def test_a_nan_weight_is_named_and_nothing_is_exported(method, model, tmp_path):
+    damaged = tiny_model(tmp_path / "damaged", num_hidden_layers=1)
+    tensors = load_file(damaged / "model.safetensors")
+    tensors["model.layers.0.mlp.up_proj.weight"][0, 0] = np.nan
+    save_file(tensors, damaged / "model.safetensors")
+    config = grpo_config(tmp_path, model if method == "teacher" else damaged) | {"lora": {"rank": 2}}
+    if method != "grpo":
+        config |= {"grpo": {}, "train": {"objective": "distill", "batch_size": 2, "steps": 2}}
+        config["distill"] = {"teacher": str(damaged if method == "teacher" else model)}
+        config["data"]["train"] = write_jsonl(tmp_path / "rows.jsonl", uneven_rows())
+    with pytest.raises(UserError, match=r"NaN or infinity among the weights, in \S*up_proj") as failure:
+        Trainer.from_config(config).train()
+    assert ("The teacher is at fault" in str(failure.value)) == (method == "teacher")
+    assert not (tmp_path / "run/adapter").exists()
+
+
+@pytest.mark.parametrize("during", ["answers", "rewards", "the first evaluation"])
+def test_a_signal_drops_the_round_and_the_resumed_run_writes_it(during, model, tmp_path, monkeypatch):
+    pending, decode, is_resumed = [during], Batcher._decode, False
+
+    def stop_if(is_time):
+        if stops := is_time and bool(pending):
+            pending.clear()
+            signal.raise_signal(signal.SIGTERM)
+        return stops
+
+    def signalled_decode(batcher):
+        assert pending or is_resumed, "it went on answering"
+        step = batcher._decoding.step if batcher._decoding.sampling else None
+        stop_if((during, step) in [("answers", 2), ("the first evaluation", None)])
+        decode(batcher)
+
+    def slow(completion_ids, trainer_state):
+        if stop_if(during == "rewards" and trainer_state.global_step == 2):
+            time.sleep(3600)
+        return high_ids(completion_ids)
+
+    monkeypatch.setattr(Batcher, "_decode", signalled_decode)
+    config = grpo_config(tmp_path, model, rewards=[slow], reward_timeout=None)
+    config["data"]["eval"], saved = config["data"]["train"], 0 if during == "the first evaluation" else 2
+    result = Trainer.from_config(config).train()
+    assert (result.stop_reason, result.steps, result.export_dir) == ("signal", saved, None)
+    assert len(rollouts_of(result.output_dir)) == saved * 12
+    assert (tmp_path / "run/checkpoints/2").exists() == bool(saved)
+    is_resumed = True
+    assert Trainer.from_config(config).train().stop_reason == "finished"
+    assert [line["step"] for line in rollouts_of(result.output_dir)] == sorted([1, 2, 3, 4] * 12)
+
+
+def test_the_best_is_chosen_again_when_the_reward_has_changed(model, tmp_path):
+    bonus = 10
+
+    def mine(completion_ids):
+        return [bonus + one for one in high_ids(completion_ids)]
+
+    config = grpo_config(tmp_path, model, rewards=[mine]) | {"checkpoint": {"keep_best": True}}
+    config["data"]["eval"] = config["data"]["train"]
+    first = Trainer.from_config(config, ["train.steps=1"]).train()
+    bonus = 0
+    result = Trainer.from_config(config, ["train.steps=12"]).train()
+    rewards = curve(result, "eval_reward")
+    assert rewards[:2] == pytest.approx(curve(first, "eval_reward") - 10)
+    assert result.best_step == 12 and result.scores["reward"] == rewards[2] == rewards.max()
+
+
+def test_answers_end_with_the_models_context(tmp_path, capsys):
+    config = grpo_config(
+        tmp_path, tiny_model(tmp_path / "model", num_hidden_layers=1, max_position_embeddings=14)
+    )
+    lines = rollouts_of(Trainer.from_config(config, ["train.steps=2"]).train().output_dir)
+    assert max(len(line["prompt_ids"] + line["completion_ids"]) for line in lines) == 14
+    assert "2 prompt(s) leave less than 10 tokens of the model's context (14" in capsys.readouterr().err
+    rows = write_jsonl(tmp_path / "long.jsonl", [{"prompt": "a"}, {"prompt": "a" * 20}])
+    with pytest.raises(UserError, match=r"long.jsonl, line 2: its prompt has 21 tokens"):
+        Trainer.from_config(config, {"data.train": rows, "output_dir": tmp_path / "other"}).train()
 
 
 def test_a_teacher_with_another_tokenizer_is_refused(model, tmp_path):
@@ -260,6 +343,7 @@ def test_long_prompts_are_shared_in_rows_that_stay_small(prompt, answer, seq_len
             ["train.objective=grpo", "grpo.rewards=[length]", "grpo.reward_weights=[1,2]"],
             "one number for each",
         ),
+        (["train.objective=grpo", "grpo.rewards=[length]", "grpo.reward_weights=[-1e308]"], "too large"),
         (["train.objective=grpo", "grpo.rewards=[length]", "grpo.generations=1"], "from 2"),
     ],
 )
