@@ -70,4 +70,17 @@ def run(args: argparse.Namespace) -> Iterator[dict[str, Any]] | None:
                 f"{model.spec.vocab_size:,} rows of the model's embedding, so training will refuse it. Use "
                 "the model's own tokenizer, or data.chat_template=plain."
             )
+    for line in _about_rewards(config.grpo.rewards, shown) if config.grpo.rewards else ():
+        warn(line)
     return inspection.describe_examples(shown, args.limit) if args.json else None
+
+
+def _about_rewards(rewards: list[str], dataset: Any) -> list[str]:
+    from kithara_lite.objectives.rewards import unscored_rows
+    from kithara_lite.scoring.scorers import load_scorers
+
+    scorers = load_scorers(rewards, "grpo.rewards")
+    try:
+        return unscored_rows(scorers, dataset.read_prompts())
+    except UserError as refusal:
+        return [f"Training will refuse this. {refusal}"]

@@ -8,7 +8,7 @@ import numpy as np
 from rich.text import Text
 
 from kithara_lite.console import console, printable, say
-from kithara_lite.data.datasets import Dataset
+from kithara_lite.data.datasets import Dataset, PromptDataset
 from kithara_lite.data.store import trained_spans
 from kithara_lite.data.tokenizer import decode, decode_span
 
@@ -23,6 +23,11 @@ def _sequences(dataset: Dataset, limit: int | None) -> list[int]:
 def describe_examples(dataset: Dataset, limit: int | None) -> Iterator[dict[str, Any]]:
     """Each example once, in file order. A preference pair gives two, told apart by `side`."""
     tokenizer = dataset.tokenizer
+    if isinstance(dataset, PromptDataset):  # the model writes what is trained
+        for prompt in dataset.read_prompts()[:limit]:
+            text = decode(tokenizer, prompt.ids)
+            yield {"token_ids": prompt.ids, "text": text, "trained": [], "expected": prompt.expected}
+        return
     for sequence in _sequences(dataset, limit):
         token_ids, trained = dataset.store[sequence]
         yield {
@@ -34,6 +39,9 @@ def describe_examples(dataset: Dataset, limit: int | None) -> Iterator[dict[str,
 
 
 def show_examples(dataset: Dataset, limit: int) -> None:
+    if isinstance(dataset, PromptDataset):
+        _show_prompts(dataset, limit)
+        return
     coloured = console.color_system is not None and not console.no_color
     opening, closing = ("", "") if coloured else ("[[", "]]")
     for sequence in _sequences(dataset, limit):
@@ -53,13 +61,23 @@ def show_examples(dataset: Dataset, limit: int) -> None:
         console.print(text, end="\n\n")
 
 
+def _show_prompts(dataset: PromptDataset, limit: int) -> None:
+    for number, one in enumerate(describe_examples(dataset, limit), 1):
+        say(f"Prompt {number}: {len(one['token_ids'])} tokens, which the model answers", "bold")
+        say(_shortened(one["text"]))
+        say(
+            f"Expected answer: {'none' if one['expected'] is None else _shortened(one['expected'])}\n",
+            "green",
+        )
+
+
 def _shortened(text: str) -> str:
     half, hidden = _LONGEST_RUN_SHOWN // 2, len(text) - _LONGEST_RUN_SHOWN
     return f"{text[:half]} ...{hidden:,} characters not shown... {text[-half:]}" if hidden > 100 else text
 
 
 def length_histogram(dataset: Dataset) -> list[str]:
-    lengths = dataset.column("length").ravel()
+    lengths = dataset.column("length").ravel() - isinstance(dataset, PromptDataset)  # it stores a stop token
     shortest, longest = int(lengths.min()), int(lengths.max())
     width = (longest - shortest) // _BARS + 1
     counts = np.bincount((lengths - shortest) // width).tolist()

@@ -96,3 +96,13 @@ def test_bundled_and_streamed_data(data, arguments, expected):
 def test_mistakes_exit_with_status_two(data, arguments, message):
     status, _, err = data(*arguments)
     assert status == 2 and message in err
+
+
+def test_for_grpo_it_shows_the_prompt_and_the_expected_answer_and_checks_the_rewards(data):
+    rows = [{"prompt": "Two and two?", "answer": "4"}, {"prompt": "Colour?", "answer": "red"}]
+    status, out, err = data("train.objective=grpo", "grpo.rewards=[number_match,tool_call_match]", rows=rows)
+    assert status == 0 and "<s>Two and two?\nExpected answer: 4" in out and "</s>" not in out
+    assert "number_match doesn't apply to: 1 of 2" in err and "tool_call_match applies to no row" in err
+    status, out, err = data("train.objective=grpo", "grpo.rewards=[number_match]", "--json", rows=rows[1:])
+    assert (status, json.loads(out)["expected"], json.loads(out)["trained"]) == (0, "red", [])
+    assert "Training will refuse this" in err and "number_match applies to no row" in err
