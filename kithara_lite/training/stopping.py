@@ -118,6 +118,15 @@ _abandoning: ContextVar[tuple[StopRequests, Callable[[], str] | None] | None] = 
 )
 
 
+def _restore_handlers() -> None:
+    """A reward may fork to run an answer's code, and `terminate` must then end that process."""
+    if run := _abandoning.get():
+        run[0].__exit__()
+
+
+os.register_at_fork(after_in_child=_restore_handlers)
+
+
 def abandon_if_signalled() -> None:
     """Every host calls this at the same points of work that they do in step."""
     if (run := _abandoning.get()) and any(gather_from_hosts(run[0].signal_number)):

@@ -1,3 +1,4 @@
+import multiprocessing
 import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -33,6 +34,15 @@ def test_a_second_ctrl_c_leaves_at_once():
         signal.raise_signal(signal.SIGINT)
         with pytest.raises(KeyboardInterrupt):
             signal.raise_signal(signal.SIGINT)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_process_that_a_reward_forks_dies_of_sigterm():
+    child = multiprocessing.get_context("fork").Process(target=signal.raise_signal, args=[signal.SIGTERM])
+    with StopRequests() as stop, stop.abandoning(None):
+        child.start()
+        child.join()
+    assert child.exitcode == -signal.SIGTERM
 
 
 def test_requests_work_off_the_main_thread():
