@@ -65,6 +65,8 @@ class RewardedRollouts(Rollouts):
             self._scorers = load_scorers(settings.rewards, "grpo.rewards")
         for line in unscored_rows(self._scorers, self._dataset.read_prompts()):
             warn(f"In the held-out data: {line}" if self._plan.once else line)
+        for scorer in self._scorers:
+            scorer.warm_up()
         self._values: dict[str, set[float | None]] = {one.name: set() for one in self._scorers}
         self._rounds = 0  # of this process
 

@@ -36,6 +36,11 @@ class Scorer:
     def needs_expected(self) -> bool:
         return self.is_built_in and self.name in AGAINST_EXPECTED
 
+    def warm_up(self) -> None:
+        """Import a built-in function's libraries, which would otherwise take seconds of its timeout."""
+        if self.needs_expected:
+            self.function(Answer("", r"\sqrt{4}", expected="2"))
+
     def applies_to(self, expected: str | None) -> bool:
         """Whether it can score a row with this expected answer. A user's function is taken to."""
         return not self.needs_expected or self.function(Answer("", "", expected=expected)) is not None
