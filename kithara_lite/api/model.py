@@ -28,7 +28,7 @@ from kithara_lite.inference.engine import Engine
 from kithara_lite.inference.generation_config import read_processors
 from kithara_lite.inference.prompts import TextCodec, answer_limits
 from kithara_lite.inference.requests import Decoding, Request
-from kithara_lite.inference.sampling import Processors, choose_sampling
+from kithara_lite.inference.sampling import Processors, choose_sampling, choose_seed
 from kithara_lite.locations import cache_folder
 from kithara_lite.models.adapter import changes_nothing, initial_factors, token_rows, untrained_tokens
 from kithara_lite.models.decoder import Decoder
@@ -162,7 +162,7 @@ class Model(Trainable):
         temperature: float | None = None,
         top_k: int | None = None,
         top_p: float | None = None,
-        seed: int = 0,
+        seed: int | None = None,
         stop: str | Sequence[str] | None = None,
         system: str | None = None,
         tools: Sequence[Any] | None = None,
@@ -173,9 +173,11 @@ class Model(Trainable):
         columns is a prompt too: it fills the prompt template that the model was trained with.
 
         `max_length` counts the prompt and `max_new_tokens` doesn't. Decoding is greedy unless `temperature`,
-        `top_k` or `top_p` is given. Returns strings, or without `return_decoded` lists of ids; with
-        `return_log_probs`, each in a pair with its new tokens' log-probabilities. `use_generation_config`
-        applies the repetition penalty and the suppressed tokens of the model's generation_config.json.
+        `top_k` or `top_p` is given, and then each call samples anew unless it has a `seed`.
+        `use_generation_config` applies the penalty and the suppressed tokens of generation_config.json.
+
+        Returns strings, or without `return_decoded` lists of ids; with `return_log_probs`, each in a pair
+        with its new tokens' log-probabilities.
         """
         if tokenizer is not None and tokenizer_handle:
             raise UserError("Pass tokenizer or tokenizer_handle, not both.")
@@ -191,7 +193,8 @@ class Model(Trainable):
         )
         sampling = choose_sampling(temperature, top_k, top_p)
         processors = self.logits_processors if use_generation_config else Processors()
-        decoding, results = Decoding(stops, sampling, seed, 0, text.stops_after(), processors), []
+        decoding = Decoding(stops, sampling, choose_seed(seed, sampling), 0, text.stops_after(), processors)
+        results = []
         for answer in self._engine().stream(map(Request, range(len(prompts)), prompts, limits), decoding):
             prompt, new = prompts[answer.index], answer.token_ids
             if answer.finish_reason == "length" and len(prompt + new) == context:

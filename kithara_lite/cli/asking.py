@@ -22,7 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser, new_tokens: int) -> None:
     parser.add_argument("--temperature", type=float, help="sample at this temperature (default: greedy)")
     parser.add_argument("--top-k", type=int, metavar="K", help="sample from the K likeliest tokens")
     parser.add_argument("--top-p", type=float, metavar="P", help="sample from the likeliest that sum to P")
-    parser.add_argument("--seed", type=int, default=0, help="for sampling")
+    parser.add_argument("--seed", type=int, help="to repeat samples (default: a new one; with --output, 0)")
     parser.add_argument(
         "--stop-token-id", type=int, action="append", metavar="ID", help="stop at this token too; repeatable"
     )
@@ -41,7 +41,7 @@ def prepare(
     from kithara_lite.api.from_config import insisted_keys, open_run
     from kithara_lite.inference.prompts import new_token_limit
     from kithara_lite.inference.requests import Decoding
-    from kithara_lite.inference.sampling import Processors, choose_sampling
+    from kithara_lite.inference.sampling import Processors, choose_sampling, choose_seed
 
     new_token_limit(args.max_new_tokens)
     sampling = choose_sampling(args.temperature, args.top_k, args.top_p)
@@ -52,7 +52,8 @@ def prepare(
         model._check_ids(min(own_ids), max(own_ids))
     stop_ids = sorted({*model._stop_ids(), *own_ids})
     processors = Processors() if args.no_generation_config else model.logits_processors
-    return model, codec, Decoding(stop_ids, sampling, args.seed, 0, codec.stops_after(), processors)
+    seed = choose_seed(args.seed, sampling)
+    return model, codec, Decoding(stop_ids, sampling, seed, 0, codec.stops_after(), processors)
 
 
 def _read_tools(named: str) -> Any:

@@ -32,6 +32,7 @@ def run(args: argparse.Namespace) -> Iterator[dict[str, Any]]:
     model, codec, decoding = asking.prepare(args, chat=True)
     from kithara_lite.api.from_config import restore_run_or_base
     from kithara_lite.inference.prompts import within_context
+    from kithara_lite.inference.sampling import choose_seed
     from kithara_lite.parallel.hosts import from_first_host
 
     added, template = codec.tokenizer().get_added_vocab(), codec.chat_template
@@ -53,7 +54,8 @@ def run(args: argparse.Namespace) -> Iterator[dict[str, Any]]:
             except UserError as error:
                 warn(f"{error} That message is left out; /reset forgets the earlier ones too.")
                 continue
-            answer, text = _answer(model._engine(), codec, replace(decoding, step=len(messages)), ids, limit)
+            turn = replace(decoding, seed=choose_seed(args.seed, decoding.sampling), step=len(messages))
+            answer, text = _answer(model._engine(), codec, turn, ids, limit)
             messages = [*turns, {"role": "assistant", "content": text}]
             yield {"text": text, "token_ids": answer.token_ids, "finish_reason": answer.finish_reason}
 

@@ -49,6 +49,8 @@ def run(args: argparse.Namespace) -> Iterator[dict[str, Any]]:
     if not 1 <= args.samples <= MOST_SAMPLES:
         raise UserError(f"--samples is {args.samples}. Give from 1 to {MOST_SAMPLES:,}.")
     row = _row(args.column or [])
+    if args.output is not None and args.seed is None:
+        args.seed = 0  # so that the same command goes on with the same file
     model, codec, decoding = asking.prepare(args, args.chat, args.stop)
     from kithara_lite.api.from_config import restore_run_or_base
     from kithara_lite.inference.questions import Questions

@@ -1,6 +1,7 @@
 """Choosing the next token, with no sort of the vocabulary and few random numbers."""
 
 import math
+import secrets
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -10,6 +11,7 @@ import numpy as np
 from jax import Array, lax
 
 from kithara_lite.errors import UserError
+from kithara_lite.parallel.hosts import from_first_host
 
 _GROUP = 128  # tokens; a TPU's lanes
 
@@ -60,6 +62,13 @@ def choose_sampling(temperature: float | None, top_k: int | None, top_p: float |
         top_k and min(top_k, 2**31 - 1),
         None if top_p in (None, 1) else max(top_p or 0.0, coldest),
     )
+
+
+def choose_seed(seed: int | None, sampling: Sampling | None) -> int:
+    """A new one if none is given. The first host draws it, since all must choose the same tokens."""
+    if seed is None and sampling:
+        return from_first_host(lambda: secrets.randbits(32))
+    return seed or 0
 
 
 def next_tokens(

@@ -20,7 +20,7 @@ def generation(trial: Trial) -> Comparison:
         model = tiny_model({})
         with trial.timing("run"):
             options: dict = {"strip_prompt": True, "return_decoded": False, "return_log_probs": True}
-            answers = model.generate(prompts, max_new_tokens=24, temperature=1.0, **options)
+            answers = model.generate(prompts, max_new_tokens=24, temperature=1.0, seed=0, **options)
     texts = [prompt + ids for prompt, (ids, _) in zip(prompts, answers, strict=True)]
     every = log_softmax(model.logits([text + [0] * (_WIDTH - len(text)) for text in texts]))
     expected = [

@@ -5,7 +5,10 @@ import fcntl
 import io
 import json
 import os
+import re
 import shutil
+import subprocess
+import sys
 
 import pytest
 
@@ -19,6 +22,7 @@ from kithara_lite.inference.answer_file import AnswerFile
 from kithara_lite.inference.requests import Answer
 from tests.support.data import summary, write_jsonl
 from tests.support.memory_bucket import bucket_in_memory
+from tests.support.small_runs import finish, host_settings
 from tests.support.tiny_models import tiny_model
 from tests.support.training import on_devices
 
@@ -79,7 +83,8 @@ def test_a_file_is_answered_in_order_and_goes_on_from_any_cut(command, model, tm
         assert line["prompt_ids"] == model.tokenizer.encode(f"The {line['row']['animal']} says")
         assert line["text"] == model.tokenizer.decode(line["token_ids"], skip_special_tokens=True)
         assert len(line["log_probs"]) == len(line["token_ids"])
-    assert [line | {"made_with": lines[0]["made_with"]} for line in command(*FILE)] == lines
+    assert [line | {"made_with": lines[0]["made_with"]} for line in command(*FILE, "--seed", 0)] == lines
+    assert command(*FILE) != command(*FILE)
 
     fifth = len(b"".join(whole.splitlines(keepends=True)[:4]))
     for size, kept in ((0, 0), (5, 0), (fifth, 4), (fifth + 200, 4), (len(whole) - 1, 11), (len(whole), 12)):
@@ -128,7 +133,7 @@ def test_an_interrupted_run_in_a_bucket_goes_on(command, monkeypatch):
         patch.setattr(AnswerFile, "add", interrupted)
         command(*FILE, "--output", "gs://bucket/out.jsonl", status=130)
     assert command(*FILE, "--output", "gs://bucket/out.jsonl")[0]["new_answers"] == 6
-    expected = [(line["index"], line["sample"], line["token_ids"]) for line in command(*FILE)]
+    expected = [(line["index"], line["sample"], line["token_ids"]) for line in command(*FILE, "--seed", 0)]
     assert tokens_of(bucket.cat("gs://bucket/out.jsonl")) == expected
 
 
@@ -178,7 +183,13 @@ def test_one_bad_row_is_no_reason_to_drop_the_model_s_template(command, base, tm
 
 
 def test_a_stop_string_ends_the_answer_and_is_cut_from_its_text(model):
-    options = {"temperature": 1.0, "max_new_tokens": 50, "strip_prompt": True, "stop_token_ids": []}
+    options = {
+        "temperature": 1.0,
+        "seed": 0,
+        "max_new_tokens": 50,
+        "strip_prompt": True,
+        "stop_token_ids": [],
+    }
     [ids] = model.generate("Hi", return_decoded=False, **options)
     letters = [model.tokenizer.decode(token) for token in ids]
     at = next(
@@ -265,7 +276,7 @@ def test_the_generation_config_is_applied_unless_it_is_turned_off(command, base,
     [plain] = command(*asked)
     settings = {"suppress_tokens": plain["token_ids"], "repetition_penalty": 50, "num_beams": 1}
     name = with_generation_config(base, tmp_path, **settings, do_sample=True, top_k=20)
-    [changed] = command(*asked, name, "--seed", 0)
+    [changed] = command(*asked, name)
     assert "do_sample: true, top_k: 20" in command.said
     assert len({*changed["token_ids"]} - {*plain["token_ids"], *plain["prompt_ids"]}) == 9
     assert changed["log_probs"][0] < plain["log_probs"][0]  # it is the model's own, for a less likely token
@@ -336,3 +347,33 @@ def test_only_a_prompt_s_own_assistant_turn_is_continued(command, model, tmp_pat
     assert model.generate(begun, max_new_tokens=1, return_decoded=False)[0][:-1] == continued
     assert "generation continues that one" in summary(SFTDataset(rows[1:2], model.tokenizer))
     assert "generation continues that one" not in summary(SFTDataset(rows[2:], model.tokenizer))
+
+
+TWO_HOSTS = """
+import sys, jax
+address, host = sys.argv[1:]
+jax.distributed.initialize(address, 2, int(host))
+from kithara_lite.inference.sampling import choose_sampling, choose_seed
+print("seeds", [choose_seed(None, choose_sampling(1.0, None, None)) for _ in range(2)])
+
+import pytest
+from types import SimpleNamespace
+from kithara_lite import UserError
+from kithara_lite.cli.generate import LINES_BETWEEN_CHECKS, _add_lines
+def add(line):
+    raise UserError("the disk is full")
+lines = ({"finish_reason": "stop", "index": index} for index in range(1000))
+with pytest.raises(UserError, match="the disk is full"):
+    _add_lines([SimpleNamespace(add=add)] if host == "0" else [], lines, 1000)
+assert next(lines)["index"] == LINES_BETWEEN_CHECKS
+"""
+
+
+def test_hosts_share_a_new_seed_and_stop_together_when_the_first_cannot_write():
+    address = host_settings()[0][0].partition("=")[2]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    printed = finish(
+        *(subprocess.Popen([sys.executable, "-c", TWO_HOSTS, address, host], **pipes) for host in "01")
+    )
+    first, second = (json.loads(re.search(r"seeds (.*)", one)[1]) for one in printed)
+    assert first == second and first[0] != first[1]

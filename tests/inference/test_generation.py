@@ -60,6 +60,7 @@ def test_sampling_is_seeded_and_top_k_of_one_is_greedy(model):
     first = new_ids(model, PROMPTS, temperature=1.5, seed=1)
     assert first == new_ids(model, PROMPTS, temperature=1.5, seed=1)
     assert first != new_ids(model, PROMPTS, temperature=1.5, seed=2)
+    assert new_ids(model, PROMPTS, temperature=1.5) != new_ids(model, PROMPTS, temperature=1.5)
     assert new_ids(model, PROMPTS, top_k=1) == new_ids(model, PROMPTS)
 
 
