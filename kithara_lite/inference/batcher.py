@@ -55,8 +55,8 @@ class Batcher:
         self._replicas, self._switches = row_shards(decoder.mesh), decoder.spec.rope_switches
         self._most_samples = min(PACKED_PROMPTS, shape.rows // self._replicas)
         is_stop = np.isin(np.arange(decoder.spec.vocab_size), list(decoding.stop_ids))
-        numbers = (np.uint32(number % 2**32) for number in (decoding.seed, decoding.step))
-        self._rules: Any = programs.Rules(is_stop, decoding.sampling, *numbers, decoding.processors)  # type: ignore[arg-type]
+        seed, step = (np.uint32(number % 2**32) for number in (decoding.seed, decoding.step))
+        self._rules: Any = programs.Rules(is_stop, decoding.sampling, seed, step, decoding.processors)  # type: ignore[arg-type]
         self._steps = 1 if watch else STEPS_BETWEEN_CHECKS if decoding.stops_after else programs.MOST_STEPS
         self._state = programs.empty_state(*self._program, shape.rows)
         self._rows: list[_Text | None] = [None] * shape.rows

@@ -8,11 +8,11 @@ from kithara_lite.inference.sampling import Processors
 from kithara_lite.models.settings import Settings
 
 # Each with the value, beside null, at which it does nothing.
-_SAMPLING = {
+_SAMPLING: dict[str, object] = {
     "do_sample": False, "temperature": 1, "top_k": 0, "top_p": 1, "min_p": 0, "top_h": None, "typical_p": 1,
     "epsilon_cutoff": 0, "eta_cutoff": 0,
 }  # fmt: skip
-_UNSUPPORTED = {
+_UNSUPPORTED: dict[str, object] = {
     "num_beams": 1, "penalty_alpha": 0, "dola_layers": None, "guidance_scale": 1, "sequence_bias": [],
     "no_repeat_ngram_size": 0, "encoder_no_repeat_ngram_size": 0, "encoder_repetition_penalty": 1,
     "bad_words_ids": [], "force_words_ids": [], "constraints": [], "min_length": 0, "min_new_tokens": 0,
