@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from kithara_lite import storage
 from kithara_lite.api.model import Model
 from kithara_lite.checkpointing.run_folder import check_same_run
 from kithara_lite.config.objectives import SECTIONS
@@ -14,6 +15,7 @@ from kithara_lite.data.dataloader import Dataloader
 from kithara_lite.data.datasets import Dataset
 from kithara_lite.data.from_config import check_training_files
 from kithara_lite.objectives import objective_from_config
+from kithara_lite.parallel.hosts import from_first_host
 from kithara_lite.parallel.startup import start_runtime
 from kithara_lite.planning.fitting import refuse_if_too_large
 from kithara_lite.run.outputs import RunOutputs
@@ -51,7 +53,8 @@ def trainer_arguments(config: Config, objective: Objective | None) -> tuple[dict
     """`objective` is a user's own, in place of the config's."""
     check_training_files(config)
     check_scorers(config)  # before anything is downloaded
-    model = Model(config, latest_notes(config).get("model"))
+    notes = latest_notes(config)
+    model = Model(_in_its_precision(config) if notes else config, notes.get("model"))
     if config.train.check_memory:
         refuse_if_too_large(model._config, model._network)
     shape = (objective or objective_from_config(config)).data
@@ -113,6 +116,20 @@ def restore_run_or_base(model: Model) -> None:
     if restore_run(model) is None:
         adapter = f" with the adapter {config.model.adapter}" if config.model.adapter else ""
         say(f"Using the base model {config.model.name}{adapter}: {config.output_dir} has no checkpoint.")
+
+
+def _in_its_precision(config: Config) -> Config:
+    """For a run that is resumed, `auto` is the precision in its resolved config, whatever the hardware."""
+    if config.model.precision != "auto":
+        return config
+
+    def read() -> str:
+        text = storage.read_if_there(RunOutputs(config).path / "config.yaml") or b""
+        found = re.search(rb"^  precision: (float32|mixed_b?float16)$", text, re.MULTILINE)
+        return found[1].decode() if found else "auto"
+
+    model = config.model.model_copy(update={"precision": from_first_host(read)})
+    return config.model_copy(update={"model": model})
 
 
 def _model_part(identity: Mapping[str, Any]) -> dict[str, Any]:
