@@ -275,12 +275,6 @@ class Run:
         )
         if (reason := loop.run()) == "diverged":
             raise self._diverged()
-        if (
-            reason not in PAUSED
-            and not tally.tokens
-            and getattr(self.spec.optimizer, "learning_rate", 1) != 0
-        ):
-            raise self._untrained()
         waited = feed.seconds_waited / (tally.seconds - began) if tally.seconds > began else 0.0
         return TrainResult(tally.step, reason, list(self.history.records), data_wait_fraction=waited)
 
@@ -300,14 +294,6 @@ class Run:
 
     def _trial_loss(self, batches: Batch, index: int) -> float:
         return float(np.asarray(self._dispatch(batches, -index)["loss"])[index])
-
-    def _untrained(self) -> UserError:
-        """A batch is empty only if no answer has an advantage. A run at a rate of 0 just tries rewards."""
-        return UserError(
-            f"No token was trained in {self.history.tally.step:,} step(s), as each prompt's answers all "
-            "got the same reward. Nothing was exported. Read the answers in rollouts.jsonl, mend the rewards "
-            "or the prompts, and run again with more train.steps or another output_dir."
-        )
 
     def _diverged(self) -> UserError:
         if all(record.get("skipped") for record in self.history.records if "loss" in record):

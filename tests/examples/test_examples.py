@@ -114,9 +114,6 @@ def test_the_grpo_notebook(tmp_path):
     rows = [{"question": f"What is {n} and 2?", "answer": f"{n} + 2\n#### {n + 2}"} for n in range(4)]
     path, names = write_jsonl(tmp_path / "rows.jsonl", rows), {}
     for cell in nbformat.read(EXAMPLES / "gsm8k_grpo.ipynb", as_version=4).cells:
-        if "Trainer" in cell.source and cell.cell_type == "code":
-            assert names["form"](["<reasoning>So.</reasoning><answer>3</answer>", "<answer>3"]) == [1, 0.25]
-            names["TAGS"] = list(map(chr, range(128)))  # a random model writes these, so it has a signal
         if cell.cell_type == "code":
             exec(TransformerManager().transform_cell(cell.source), names)
         if "parameters" in cell.metadata.get("tags", ()):
@@ -124,4 +121,5 @@ def test_the_grpo_notebook(tmp_path):
     lines = rollouts_of(tmp_path / "gsm8k_grpo")
     assert len(lines) == 16 and lines[0]["rewards"].keys() == {"number_match", "form"}
     assert lines[0]["prompt"].startswith("Reason inside <reasoning>")
+    assert names["form"](["<reasoning>So.</reasoning><answer>3</answer>", "<answer>3"]) == [1, 0.25]
     assert (tmp_path / "gsm8k_grpo/adapter/adapter_model.safetensors").exists()

@@ -72,7 +72,7 @@ def test_grpo_raises_the_reward_and_shows_its_answers(model, tmp_path):
     assert f"<th>Best</th><td>{max(line['reward'] for line in first):.3g} (high_ids" in page
 
 
-def test_a_failed_reward_saves_the_run_and_one_with_no_signal_does_not_succeed(model, tmp_path, capsys):
+def test_a_failed_reward_saves_the_run_and_no_signal_is_warned_of(model, tmp_path, capsys):
     faults = {"ZeroDivisionError": lambda: 1 / 0, "gave nan": lambda: math.nan}
     faults["nothing in 0.5 s"] = lambda: time.sleep(5)
 
@@ -96,8 +96,7 @@ def test_a_failed_reward_saves_the_run_and_one_with_no_signal_does_not_succeed(m
     assert checkpointer.latest_notes()["tally"]["step"] == 2
 
     fault = lambda: 1.0  # noqa: E731
-    with pytest.raises(UserError, match=r"No token was trained in 3 step"):
-        trainer.train()
+    assert list(curve(trainer.train(), "no_signal")) == [1, 1, 1]
     said = capsys.readouterr().err
     assert said.count("No signal") == said.count("The reward judge never varies: it gave 1") == 1
     jax.tree.map(np.testing.assert_array_equal, before, jax.device_get(student.trained))
