@@ -40,6 +40,8 @@ _UNIT = (
     r"| (?!pi)[a-zA-Z]{2,}| [ghlms]|[kmc][gmls]"
 )
 _NUMBER = re.compile(rf"([-−+]?) ?({_DIGITS})(?:/({_DIGITS}))?(?:(?:\\? )?(?:{_UNIT}))?(?: [a-zA-Z]{{3,}})*")
+# An operator after an operand, but for the product in scientific notation.
+_ARITHMETIC = re.compile(r"[\d)}] *(?:[-+−÷]|\\div|(?:[*×·]|\\times|\\cdot)(?! *10 *\^))")
 
 
 def number_match(text: str, expected: str) -> float | None:
@@ -52,6 +54,8 @@ def number_match(text: str, expected: str) -> float | None:
         return float(ours == theirs)
     if "".join(given.split()) in ("".join(one.split()) for one in (wanted, expected)):
         return 1.0
+    if theirs is not None and _ARITHMETIC.search(given.rpartition("=")[2]):
+        return 0.0  # or a model that is asked for a sum would be rewarded for repeating it
     return float(_are_equal(wanted, given))
 
 
