@@ -146,8 +146,9 @@ def theirs(folder, adapter, seed, args):
     return timed(start, history)
 
 
-def greedy_texts(name, adapter, prompts, new_tokens):
-    """By transformers, in float32. A prompt is text or messages."""
+def greedy_answers(name, adapter, prompts, new_tokens):
+    """Each answer's text and whether it stopped, by transformers in float32. A prompt is text or messages."""
+    import numpy as np
     import peft
     import transformers
 
@@ -159,15 +160,22 @@ def greedy_texts(name, adapter, prompts, new_tokens):
         model.generation_config = transformers.GenerationConfig.from_pretrained(adapter)
     if not isinstance(prompts[0], str):
         prompts = tokenizer.apply_chat_template(prompts, add_generation_prompt=True, tokenize=False)
-    inputs = tokenizer(prompts, padding=True, return_tensors="pt")
-    ids = model.generate(**inputs, max_new_tokens=new_tokens, do_sample=False)
-    return tokenizer.batch_decode(ids[:, inputs.input_ids.shape[1] :], skip_special_tokens=True)
+    stops, answers = np.ravel(model.generation_config.eos_token_id), {}
+    by_length = sorted(set(prompts), key=len)  # so that a batch has little padding
+    for start in range(0, len(by_length), 40):
+        inputs = tokenizer(batch := by_length[start : start + 40], padding=True, return_tensors="pt")
+        ids = model.generate(**inputs, max_new_tokens=new_tokens, do_sample=False)
+        answers |= zip(batch, ids[:, inputs.input_ids.shape[1] :].tolist(), strict=True)
+    ordered = [answers[prompt] for prompt in prompts]
+    return tokenizer.batch_decode(ordered, skip_special_tokens=True), [
+        bool(np.isin(one, stops).any()) for one in ordered
+    ]
 
 
 def score(name, adapter, task):
     seen = [row["prompt"] for row in task.rows[:TRAINED_ROWS]]
     rows = [row for row in task.rows if row["prompt"] not in seen]
-    texts = greedy_texts(name, adapter, [row["prompt"] for row in rows], task.new_tokens)
+    texts, _ = greedy_answers(name, adapter, [row["prompt"] for row in rows], task.new_tokens)
     answers = texts if isinstance(seen[0], str) else [[{"content": text}] for text in texts]
     reward = sum(fmean(one(answers, answer=[row["answer"] for row in rows])) for one in task.rewards)
     print(

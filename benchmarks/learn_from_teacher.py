@@ -2,8 +2,8 @@
 
     python benchmarks/learn_from_teacher.py train.csv test.csv   # Banking77's files
 
-The teacher is tuned on the students' rows too, so it knows no label that they lack. Each run has LoRA and
-about 16 examples an update. Accuracy is of greedy answers in transformers, with its standard error.
+The teacher is tuned on the students' rows too, so it knows no label that they lack. Each run is one epoch
+of LoRA, with the default batch and rate. Accuracy is of greedy answers in transformers.
 """
 
 import argparse
@@ -14,11 +14,11 @@ import tempfile
 import time
 
 from beside_trl import write_rows
-from learn_from_rewards import greedy_texts
+from learn_from_rewards import greedy_answers
 
 from kithara_lite import Trainer
 
-NEW_TOKENS, EXAMPLES_AN_UPDATE, TOKENS_AN_EXAMPLE = 12, 16, 28
+NEW_TOKENS = 12
 
 
 def read(path, intents, count):
@@ -52,28 +52,30 @@ def main():
         runs = {
             "teacher": (args.teacher, {}),
             "sft": (args.student, {}),
+            "sft, then on-policy": (
+                args.student,
+                taught | own_answers | {"model.adapter": f"{folder}/sft/adapter"},
+            ),
             "off-policy": (args.student, taught),
-            "on-policy": (args.student, taught | own_answers | {"train.batch_size": EXAMPLES_AN_UPDATE}),
         }
         for name, (model, overrides) in runs.items():
             config = {
                 "model": {"name": model},
-                "lora": {"rank": 16, "alpha": 32},
+                "lora": {},
                 "data": {"train": write_rows(f"{folder}/rows.jsonl", rows)},
-                "data.seq_len": EXAMPLES_AN_UPDATE * TOKENS_AN_EXAMPLE,
-                "train": {"batch_size": 1, "steps": len(rows) // EXAMPLES_AN_UPDATE},
-                "optimizer": {"learning_rate": 1e-3, "warmup_steps": 2, "schedule": "linear"},
+                "train": {"epochs": 1},
                 "output_dir": f"{folder}/{name}",
             }
             start = time.perf_counter()
             adapter = Trainer.from_config(config, overrides).train().export_dir
             seconds = round(time.perf_counter() - start)
-            texts = greedy_texts(model, adapter, [row["prompt"] for row in test], NEW_TOKENS)
+            texts, stopped = greedy_answers(model, adapter, [row["prompt"] for row in test], NEW_TOKENS)
             right = [text.strip() == row["completion"].strip() for text, row in zip(texts, test, strict=True)]
             accuracy = sum(right) / len(test)
             error = round((accuracy * (1 - accuracy) / len(test)) ** 0.5, 3)
             wrong = [text for text, is_right in zip(texts, right, strict=True) if not is_right]
-            figures = {"accuracy": accuracy, "stderr": error, "seconds": seconds, "some_wrong": wrong[:8]}
+            figures = {"accuracy": accuracy, "stderr": error, "stopped": sum(stopped) / len(test)}
+            figures |= {"seconds": seconds, "some_wrong": wrong[:8]}
             print(json.dumps({"run": name} | figures), flush=True)
 
 

@@ -19,8 +19,22 @@ def at_temperature(predictions: Predictions, temperature: float) -> DecoderPredi
     return replace(predictions, head=head, hidden=predictions.hidden / temperature)
 
 
-def divergence(student: DecoderPredictions, teacher: DecoderPredictions, kind: str) -> Array:
-    """Summed over the trained positions. Only the student gets a gradient."""
-    head = DivergenceHead(**vars(student.head), teacher=teacher.head, kind=kind)
+def divergence(
+    student: DecoderPredictions,
+    teacher: DecoderPredictions,
+    kind: str,
+    student_stops: tuple[int, ...],
+    teacher_stops: tuple[int, ...],
+) -> Array:
+    """Summed over the trained positions. Only the student gets a gradient.
+
+    The teacher's probability of stopping, by any of its stop tokens, is the target for the student's own.
+    """
+    shared = range(min(len(student.table), len(teacher.table)))
+    own = tuple(one for one in student_stops if one in shared)
+    foreign = tuple(one for one in teacher_stops if own and one in shared and one not in own)
+    head = DivergenceHead(
+        **vars(student.head), teacher=teacher.head, kind=kind, student_stops=own, foreign_stops=foreign
+    )
     weights = student.batch["weights"]
     return head.divergence(student.hidden, student.table, teacher.hidden, weights, teacher.table)

@@ -23,13 +23,16 @@ from kithara_lite.training.trainable import Trainable
 class Distill(Objective):
     settings: DistillConfig
     frozen_models: Mapping[str, Any] = field(default_factory=dict)
+    student: Any = None
+    keeps_own_stops: bool = True  # but in a stored run that began by learning the teacher's stop tokens
 
     def sums(self, model: Forward, batch: Batch) -> Sums:
-        temperature = self.settings.temperature
-        teacher = at_temperature(model.frozen_model("teacher", batch), temperature)
-        return {
-            "loss": divergence(at_temperature(model(batch), temperature), teacher, self.settings.divergence)
-        }
+        teacher, student = (
+            at_temperature(one, self.settings.temperature)
+            for one in (model.frozen_model("teacher", batch), model(batch))
+        )
+        stops = (one._stop_ids() for one in (self.student, self.frozen_models["teacher"]))
+        return {"loss": divergence(student, teacher, self.settings.divergence, *stops)}
 
     @property
     def data(self) -> Task:  # type: ignore[override]
@@ -45,7 +48,8 @@ class Distill(Objective):
         check_shared_tokenizer(dataset.tokenizer, theirs, "distill.teacher", used)
 
     def adapt(self, model: Trainable) -> None:
-        model._as_decoder("Distillation")._learn_stops_of(self.frozen_models["teacher"])
+        if not self.keeps_own_stops:
+            self.student._learn_stops_of(self.frozen_models["teacher"])
 
     def batches(self, rows: Rows) -> BatchSource:
         teacher = self.frozen_models["teacher"]
@@ -60,12 +64,14 @@ class Distill(Objective):
         if self.frozen_models and any(named.values()):
             raise UserError("The teacher is a Model already. Give its revision, adapter or quantize there.")
         teacher = self.frozen_models.get("teacher") or student._another(name=self.settings.teacher, **named)
-        return replace(self, frozen_models={"teacher": teacher})
+        keeps = not stored or bool(stored.get("train.keeps_own_stops"))
+        return replace(self, frozen_models={"teacher": teacher}, student=student, keeps_own_stops=keeps)
 
     def identity(self) -> dict[str, Any]:
         """The teacher is known by its weights, wherever it lies."""
         settings = self.settings.model_dump(exclude={"teacher", "revision", "adapter", "quantize"})
-        return super().identity() | {f"distill.{key}": value for key, value in settings.items()}
+        identity = super().identity() | {f"distill.{key}": value for key, value in settings.items()}
+        return identity | {"train.keeps_own_stops": self.keeps_own_stops or None}
 
 
 class _OwnAnswers(Rollouts):

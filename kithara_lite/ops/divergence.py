@@ -9,6 +9,9 @@ from jax import Array, lax
 
 from kithara_lite.ops.loss import Head, Sweep, scaled_gradients
 
+# The log-probability of a token that the teacher never writes. It is finite, so that the reverse KL is too.
+NEVER = -30.0
+
 
 @dataclass(frozen=True)
 class DivergenceHead(Head):
@@ -16,6 +19,8 @@ class DivergenceHead(Head):
 
     teacher: Head
     kind: str  # forward_kl, which is KL(teacher || student), reverse_kl or jsd
+    student_stops: tuple[int, ...]
+    foreign_stops: tuple[int, ...]  # the ids at which the teacher stops, and the student doesn't
 
     def divergence(self, hidden: Array, table: Array, targets: Array, weights: Array, other: Array) -> Array:
         """The sum of each position's divergence times its weight. `other` is the teacher's table.
@@ -39,6 +44,8 @@ class DivergenceHead(Head):
 
         logits = self.logits(hidden, tables[0])
         student, teacher = log_softmax(logits), log_softmax(self.teacher.logits(targets, tables[1]))
+        if self.foreign_stops:
+            teacher = self._with_student_stops(vocab_axes, student, teacher)
         if self.kind == "forward_kl":
             losses = total(jnp.exp(teacher) * (teacher - student))
             slopes = jnp.exp(student) - jnp.exp(teacher)
@@ -52,6 +59,24 @@ class DivergenceHead(Head):
         if not gradients:
             return Sweep(losses, None, None)
         return Sweep(losses, *self._backward(vocab_axes, pool, tables[0], hidden, logits, slopes, weights))
+
+    def _with_student_stops(self, vocab_axes: tuple[str, ...], student: Array, teacher: Array) -> Array:
+        """The teacher's log-probabilities [positions, this device's ids], with stopping as one event.
+
+        Its whole probability of stopping goes to the student's stop tokens, in the student's own proportions,
+        so that the loss doesn't depend on which of them the student takes.
+        """
+        size = student.shape[1]
+        ids = jnp.arange(size) + (lax.axis_index(vocab_axes) * size if vocab_axes else 0)
+        is_own, is_foreign = (jnp.isin(ids, jnp.array(x)) for x in (self.student_stops, self.foreign_stops))
+
+        def log_total(log_probs: Array, is_counted: Array) -> Array:
+            counted = jnp.where(is_counted, log_probs, -jnp.inf)
+            largest = lax.pmax(counted.max(-1, keepdims=True), vocab_axes)
+            return largest + jnp.log(lax.psum(jnp.exp(counted - largest).sum(-1, keepdims=True), vocab_axes))
+
+        moved = student + log_total(teacher, is_own | is_foreign) - log_total(student, is_own)
+        return jnp.where(is_own, moved, jnp.where(is_foreign, NEVER, teacher))
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(0,))

@@ -1,5 +1,7 @@
 """Each divergence and its gradients, against torch's on whole logits."""
 
+import json
+
 import numpy as np
 import pytest
 import torch
@@ -27,14 +29,27 @@ CASES = {
 }
 
 
+def with_one_stop(logits, stops, never=()):
+    """The distribution in which stopping is one event, whichever token does it."""
+    log_probs = logits.log_softmax(-1)
+    others = [one for one in range(logits.shape[1]) if one not in stops and one not in never]
+    rest = [log_probs[:, one] if one not in stops else torch.full([len(logits)], -30.0) for one in never]
+    stop = log_probs[:, stops].logsumexp(-1)
+    return Categorical(logits=torch.column_stack([log_probs[:, others], *rest, stop]))
+
+
+@pytest.mark.parametrize("foreign", [[], [4, 200]], ids=["the same stops", "other stops"])
 @pytest.mark.parametrize("name", CASES)
-def test_each_divergence_and_its_gradients_are_torchs(name, tmp_path, monkeypatch):
+def test_each_divergence_and_its_gradients_are_torchs(name, foreign, tmp_path, monkeypatch):
     formula, family, other, vocab, mesh = CASES[name]
     monkeypatch.setattr(loss_module, "CPU_CHUNK_POSITIONS", 16)
     folders = (
         tiny_model(tmp_path / "student", family, num_hidden_layers=1),
         tiny_model(tmp_path / "teacher", other, 1, num_hidden_layers=2, vocab_size=vocab, hidden_size=64),
     )
+    own = [1, 250] if foreign else [1]
+    for folder, stops in zip(folders, (own, foreign or own), strict=True):
+        (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": stops}))
     overrides = {
         "data.packing": True,
         "train": {"objective": "distill", "steps": 1, "per_device_batch_size": 1},
@@ -53,7 +68,8 @@ def test_each_divergence_and_its_gradients_are_torchs(name, tmp_path, monkeypatc
         prompt = tokenizer.encode(row["prompt"])
         ids = torch.tensor([prompt + tokenizer.encode(row["completion"], add_special_tokens=False)])
         logits = (model(ids).logits[0, len(prompt) - 1 :, : min(288, vocab)] for model in (student, teacher))
-        losses.append(formula(*(Categorical(logits=one / 1.5) for one in logits)))
+        stops = (own, own + foreign)
+        losses.append(formula(*(with_one_stop(one / 1.5, stops[n], foreign) for n, one in enumerate(logits))))
     loss = torch.cat(losses).mean()
     loss.backward()
 

@@ -142,23 +142,26 @@ def test_distillation_resumes_with_its_own_teacher_alone(on_policy, model, tmp_p
 
 
 @pytest.mark.parametrize("on_policy", [False, True])
-def test_a_student_learns_to_write_its_teachers_stop_token_and_stops_there(on_policy, tmp_path):
-    student, teacher = (tiny_model(tmp_path / f"{seed}", seed=seed, num_hidden_layers=1) for seed in (0, 1))
-    (teacher / "generation_config.json").write_text(json.dumps({"eos_token_id": 4}))
+def test_a_student_keeps_its_own_stop_token_under_a_teacher_with_another(on_policy, tmp_path):
+    """A teacher that is the student with its stop token moved has nothing to teach."""
+    student, teacher = (tiny_model(tmp_path / name, num_hidden_layers=1) for name in ("student", "teacher"))
     tensors = load_file(student / "model.safetensors")
-    tensors["lm_head.weight"][4] = tensors["lm_head.weight"][280]  # as a base model's unused tokens are
+    tensors["model.embed_tokens.weight"][:, 0] = 50  # so that a row of the head's first column is a bias
+    tensors["lm_head.weight"][[1, 4], 0] = 0.5, -10
     save_file(tensors, student / "model.safetensors")
+    tensors["lm_head.weight"][[1, 4]] = tensors["lm_head.weight"][[4, 1]]
+    save_file(tensors, teacher / "model.safetensors")
+    (teacher / "generation_config.json").write_text(json.dumps({"eos_token_id": 4}))
     config = grpo_config(tmp_path, student) | {"grpo": {}, "lora": {"rank": 2}}
-    config["train"] = {"objective": "distill", "batch_size": 2}
+    config["train"] = {"objective": "distill", "batch_size": 2, "steps": 1}
     config["data"]["train"] = write_jsonl(tmp_path / "rows.jsonl", uneven_rows())
     config["distill"] = {"teacher": teacher} | ({"on_policy": True, "max_new_tokens": 6} if on_policy else {})
 
-    for steps in (1, 2):  # the second resumes
-        trainer = Trainer.from_config(config, {"train.steps": steps})
-        export = Path(trainer.train().export_dir)
-        assert json.loads((export / "generation_config.json").read_text())["eos_token_id"] == [1, 4]
-        [row] = np.asarray(trainer.model.trained["lm_head.rows"])
-        assert 0 < np.abs(row - tensors["lm_head.weight"][4]).max() < 0.1
+    result = Trainer.from_config(config).train()
+    assert result.loss == pytest.approx(0, abs=1e-5)
+    assert json.loads(Path(result.export_dir, "generation_config.json").read_text())["eos_token_id"] == [1]
+    (teacher / "generation_config.json").write_text(json.dumps({"eos_token_id": 1}))
+    assert Trainer.from_config(config, {"output_dir": tmp_path / "other"}).train().loss > 0.1
 
 
 def test_built_in_rewards_see_special_tokens_and_a_user_s_own_do_not(model, tmp_path, monkeypatch):
