@@ -7,8 +7,11 @@ PINNED = --constraint constraints.txt --build-constraint constraints.txt
 # uv compiles no bytecode, so let Python keep what it compiles on first use.
 unexport PYTHONDONTWRITEBYTECODE
 PYTEST = -m pytest --numprocesses 2 --dist loadfile --quiet
+ON_PRIVATE_NAMES = tests/ops/test_splash.py tests/ops/test_attention.py tests/parallel/test_startup.py \
+	tests/training/test_compilation.py tests/training/test_keras_optimizer.py tests/checkpointing/test_format.py \
+	tests/clusters/test_two_hosts.py tests/clusters/test_stored_run.py tests/scoring/test_built_in.py
 
-.PHONY: run test test-reference test-extras test-floors test-slow test-ray lint benchmark benchmark-trl constraints
+.PHONY: run test test-reference test-extras test-floors test-newest test-slow test-ray lint benchmark benchmark-trl constraints
 
 run: .venv/ready
 	.venv/bin/python -m kithara_lite.train --config quickstart.yaml
@@ -33,6 +36,14 @@ test-floors: .venv-floors/ready
 		tests/data/test_files.py tests/data/test_mislabelled_tokenizer.py tests/formats/test_source.py
 	.venv-floors/bin/python $(PYTEST) tests/release -k 'lora_dropout or nf4 or new_token or custom or gemma3'
 
+# What `pip install .` gives today, with no pins: the wheel trains, and all that uses a library's private names
+# still works. Python 3.11 gets the older line of JAX, and later Pythons the newer.
+test-newest: .venv-uv/ready
+	$(PYTHON) -m venv --clear .venv-newest
+	$(UV) pip install --python .venv-newest/bin/python --refresh-package kithara-lite . pytest pytest-xdist safetensors
+	cd .venv-newest && JAX_PLATFORMS=cpu bin/kithara-lite train --config tiny.yaml train.steps=2 cache_dir=cache
+	.venv-newest/bin/python $(PYTEST) -m 'not slow' $(ON_PRIVATE_NAMES)
+
 test-ray: .venv-extras/ready
 	.venv-extras/bin/python -m pytest --quiet tests/extras/test_ray*.py
 
@@ -49,13 +60,13 @@ benchmark: .venv/ready
 benchmark-trl: .venv-reference/ready
 	.venv-reference/bin/python benchmarks/beside_trl.py $(ARGS)
 
-# Not every machine can resolve the TPU extras, so libtpu's pins are kept as they are: change them with JAX's.
+# Not every machine can resolve the accelerators' extras, so their pins are kept as they are: change them with JAX's.
 constraints: .venv-uv/ready
-	libtpu=$$(grep '^libtpu' constraints.txt) && \
+	kept=$$(grep -E '^(libtpu|jax-cuda|nvidia.*-cu12)' constraints.txt) && \
 	$(UV) pip compile --universal --python-version 3.11 --no-header --no-annotate --no-emit-package torch \
-		$(addprefix --extra ,cuda datasets gcs keras-hub lm-eval ray test wandb) --group install --group emulators \
+		$(addprefix --extra ,datasets gcs keras-hub lm-eval ray test wandb) --group install --group emulators \
 		pyproject.toml tests/reference/requirements.txt --output-file constraints.txt $(ARGS) && \
-	echo "$$libtpu" >> constraints.txt
+	echo "$$kept" >> constraints.txt
 
 .venv-uv/ready: constraints.txt
 	$(PYTHON) -m venv .venv-uv
@@ -79,6 +90,7 @@ $(ENVIRONMENTS): pyproject.toml constraints.txt tests/reference/requirements.txt
 
 .venv-floors/ready: pyproject.toml constraints.txt .venv-uv/ready
 	$(PYTHON) -m venv --clear $(@D)
-	$(UV) pip install --python $(@D)/bin/python --resolution lowest-direct --requirement pyproject.toml
+	$(UV) pip install --python $(@D)/bin/python --build-constraint constraints.txt --resolution lowest-direct \
+		--requirement pyproject.toml
 	$(UV) pip install --python $(@D)/bin/python $(PINNED) pytest pytest-xdist safetensors
 	touch $@

@@ -85,9 +85,7 @@ def describe(arrays: Arrays) -> dict[str, dict[str, Any]]:
     offloaded = {name for name, array in arrays.items() if array.sharding.memory_kind == "pinned_host"}
     sums = _checksums({name: array for name, array in arrays.items() if name not in offloaded})
     for name in sorted(offloaded):  # one at a time, since together they may not fit on the devices
-        sums[name] = _checksums(
-            jax.device_put(arrays[name], arrays[name].sharding.with_memory_kind("device"))
-        )
+        sums[name] = _checksums(arrays[name])
     sums = jax.device_get(sums)
     return {name: {"type": type_of(array), "checksum": int(sums[name])} for name, array in arrays.items()}
 
@@ -101,7 +99,7 @@ def _checksums(arrays: Any) -> Any:
     """Sums of bit patterns. Integers wrap around, so a sum is the same however the array is sharded."""
 
     def checksum(array: jax.Array) -> jax.Array:
-        bits = array.view(f"uint{8 * min(array.dtype.itemsize, 4)}")
+        bits = jax.device_put(array, jax.memory.Space.Device).view(f"uint{8 * min(array.dtype.itemsize, 4)}")
         return jnp.sum(bits, dtype=jnp.uint32)
 
     return jax.tree.map(checksum, arrays)

@@ -21,7 +21,9 @@ def test_no_loop_holds_a_collective(model, tmp_path):
     text = make_trainer(tmp_path, model, uneven_rows(6), overrides, 2)._run._step.lower().compile().as_text()
     loops, _, entry = text.partition("\nENTRY ")
     # The CPU's compiler keeps those whose groups have one device each.
-    collective = re.compile(r" (all-[\w-]+|reduce-scatter|collective-permute)\((?!.*groups=\{\{0\},)")
+    collective = re.compile(
+        r" (all-[\w-]+|reduce-scatter|collective-permute)\((?!.*groups=(?:\{\{0\},|mesh\S+ \{\}))"
+    )
     assert " while(" in entry
     assert collective.search(entry)
     assert not collective.findall(loops)
