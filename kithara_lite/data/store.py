@@ -1,12 +1,10 @@
 """Tokenised sequences, in memory or in the memory-mapped cache."""
 
-import contextlib
 import dataclasses
 import hashlib
 import itertools
 import json
 import shutil
-import time
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
@@ -18,7 +16,6 @@ from kithara_lite.data.records import Notes
 
 _TRAINED = np.uint32(1 << 31)  # a token's id and whether it is trained share one word
 _INDEX = np.dtype([("length", "<i4"), ("trained", "<i4"), ("source", "<i4"), ("kind", "u1"), ("key", "<u8")])
-_STALE_SECONDS = 3600
 
 Encode = Callable[[Notes], Iterable[list[Sequence]]]
 
@@ -51,7 +48,7 @@ class TokenStore:
     @classmethod
     def cached(cls, folder: Path, encode: Encode) -> "TokenStore":
         """The store in `folder`, which is written first if it is missing or damaged."""
-        _clear_drafts(folder.parent)
+        storage.clear_drafts(folder.parent)
         if store := cls._read(folder):
             return store
         with storage.explained(folder.parent, "Set cache_dir to a folder that you can write."):
@@ -78,14 +75,6 @@ class TokenStore:
             raise OSError(f"{folder} is cut short")
         words = np.memmap(folder / "tokens.bin", "<u4", "r") if size else np.zeros(0, "<u4")
         return cls(np.asarray(words), index, about["token_ids"], Notes(**about["notes"]), about["digest"])
-
-
-def _clear_drafts(home: Path) -> None:
-    storage.clear_drafts(home)
-    for draft in home.glob("*.partial"):  # the first release's, which hold no lock and so go by their age
-        with contextlib.suppress(OSError):
-            if time.time() - max(path.stat().st_mtime for path in (draft, *draft.glob("*"))) > _STALE_SECONDS:
-                shutil.rmtree(draft) if draft.is_dir() else draft.unlink()
 
 
 def trained_spans(trained: np.ndarray) -> list[list[int]]:

@@ -61,9 +61,7 @@ class StoredRun:
         result.best_step = note.get("best_step")
         if evaluated and not note:
             result.best_step = evaluated[-1]["step"]
-        elif (
-            evaluated and "best_step" not in note and settings.get("checkpoint.keep_best")
-        ):  # of release 0.1.0
+        elif evaluated and "best_step" not in note and settings.get("checkpoint.keep_best"):
             result.best_step = min(evaluated, key=lambda one: one["eval_loss"])["step"]
         return cls(folder.rstrip("/") or folder, settings, result)
 

@@ -190,7 +190,7 @@ class Run:
             )
         assert self._state is not None
         if not self._divergence.approves(self._state.weights, tally.step, self._trial_loss):
-            self._state = None  # release 0.1.0 saved such weights
+            self._state = None
             raise UserError(
                 f"The checkpoint of step {tally.step} is of a run that had diverged: "
                 f"{self._divergence.failure}. Delete its folder, and run again."

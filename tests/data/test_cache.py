@@ -1,6 +1,5 @@
 """The token cache is keyed by what decides the tokens, and survives races and damage."""
 
-import os
 import subprocess
 import sys
 
@@ -119,10 +118,6 @@ def test_drafts_that_killed_jobs_left_are_cleared(load, tmp_path):
     [entry] = entries(tmp_path)
     die = f"from kithara_lite import storage\nwith storage.whole({str(entry)!r}): __import__('os')._exit(0)"
     subprocess.run([sys.executable, "-c", die], check=True)
-    old, live = (entry.with_name(f"{name}.partial") for name in ("old", "live"))
-    old.mkdir()
-    live.mkdir()
-    os.utime(old, (0, 0))
-    assert len(entries(tmp_path)) == 4
+    assert len(entries(tmp_path)) == 2
     load()
-    assert set(entries(tmp_path)) == {entry, live}
+    assert set(entries(tmp_path)) == {entry}
