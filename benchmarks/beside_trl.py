@@ -198,6 +198,7 @@ def banking77(args):
     # A packed row of 448 tokens holds about 16 of these examples, so one epoch is about 100 updates too.
     overrides = {
         "data.seq_len": 448,
+        "train": {"batch_size": 1, "epochs": 1},
         "optimizer": {"learning_rate": 1e-3, "warmup_steps": 8, "schedule": "linear"},
     }
     settings = {

@@ -62,7 +62,8 @@ def main():
             "data.chat=false",
             f"data.seq_len={512 if on_cpu else 2048}",
             f"train.steps={steps}",
-            "train.batch_size=null",  # `auto` would make large updates of so many rows
+            "train.batch_size=null",
+            "train.per_device_batch_size=1",  # else the data would decide the update's size
             f"output_dir={folder}/run",
         ]
         start = Start()

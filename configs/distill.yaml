@@ -1,17 +1,13 @@
 # Distil SmolLM2-360M-Instruct into SmolLM2-135M-Instruct on its own answers to the bundled requests.
 model:
   name: HuggingFaceTB/SmolLM2-135M-Instruct
-lora:
-  rank: 16
-  alpha: 32
+lora: {}
 data:
   train: bundled:quickstart_train.jsonl
   eval: bundled:quickstart_eval.jsonl
   chat: true
-  seq_len: 256
 train:
   objective: distill
-  batch_size: auto
 distill:
   teacher: HuggingFaceTB/SmolLM2-360M-Instruct
   divergence: reverse_kl

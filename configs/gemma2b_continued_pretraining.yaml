@@ -4,9 +4,5 @@ model:
 data:
   train: bundled:notes.txt
   seq_len: 4096
-train:
-  epochs: 1
-  batch_size: auto
 optimizer:
-  learning_rate: 1e-5
   weight_decay: 0.1

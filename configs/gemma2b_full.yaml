@@ -4,10 +4,5 @@ model:
 data:
   train: bundled:quickstart_train.jsonl
   eval: 0.1
-  seq_len: 2048
-train:
-  epochs: 2
-  batch_size: auto
 optimizer:
-  learning_rate: 2e-5
   weight_decay: 0.01

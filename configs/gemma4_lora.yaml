@@ -2,15 +2,7 @@
 model:
   name: google/gemma-4-E2B-it
 lora:
-  rank: 16
-  alpha: 32
   targets: [q_proj, k_proj, v_proj, o_proj, gate_proj, up_proj, down_proj]
 data:
   train: bundled:quickstart_train.jsonl
   eval: 0.1
-  seq_len: 2048
-train:
-  epochs: 3
-  batch_size: auto
-optimizer:
-  learning_rate: 2e-4

@@ -9,10 +9,3 @@ data:
   train: bundled:quickstart_train.jsonl
   eval: 0.1
   chat: true
-  seq_len: 2048
-train:
-  epochs: 3
-  batch_size: auto
-  router_loss: auto
-optimizer:
-  learning_rate: 1e-4

@@ -27,6 +27,7 @@ from kithara_lite.objectives import objective_from_config
 from kithara_lite.parallel.hosts import from_first_host
 from kithara_lite.parallel.startup import start_runtime
 from kithara_lite.reporting.predictions import write_predictions
+from kithara_lite.run.outputs import RunOutputs
 from kithara_lite.scoring.scorers import load_scorers
 from kithara_lite.training.feed import SourceFailure
 from kithara_lite.training.rows import Rows
@@ -71,16 +72,21 @@ def evaluate_run(
     _check_new(predictions)
     load_scorers(settings.metrics, "evaluation.metrics")  # before anything is downloaded
     model = open_run(config)
-    # A held-out file is scored without reading the training data.
-    data = (
-        config.data if isinstance(config.data.eval, float) else config.data.model_copy(update={"train": None})
-    )
+    if isinstance(config.data.eval, float):  # another row length could hold out rows that were trained on
+        data = RunOutputs(config).as_begun().data
+    else:  # a held-out file is scored without reading the training data
+        data = config.data.model_copy(update={"train": None})
     objective = objective_from_config(config).for_run(model, latest_notes(config).get("identity", {}))
     insisted = insisted_keys(config, overrides)
     trained = format_changes(config.data, model._trained_format(), insisted)  # the training sources count too
     config = config.model_copy(update={"data": data})
     _, _, held_out = datasets_as_trained(
-        config, _with_trained_template(model), objective.data, trained, insisted
+        config,
+        _with_trained_template(model),
+        objective.data,
+        trained,
+        insisted,
+        model._network.spec.max_positions,
     )
     assert held_out is not None
     for line in held_out.summary():

@@ -4,7 +4,6 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from kithara_lite import storage
 from kithara_lite.api.model import Model
 from kithara_lite.checkpointing.run_folder import check_same_run
 from kithara_lite.config.objectives import SECTIONS
@@ -15,7 +14,6 @@ from kithara_lite.data.dataloader import Dataloader
 from kithara_lite.data.datasets import Dataset
 from kithara_lite.data.from_config import check_training_files
 from kithara_lite.objectives import objective_from_config
-from kithara_lite.parallel.hosts import from_first_host
 from kithara_lite.parallel.startup import start_runtime
 from kithara_lite.planning.fitting import refuse_if_too_large
 from kithara_lite.run.outputs import RunOutputs
@@ -54,11 +52,13 @@ def trainer_arguments(config: Config, objective: Objective | None) -> tuple[dict
     check_training_files(config)
     check_scorers(config)  # before anything is downloaded
     notes = latest_notes(config)
-    model = Model(_in_its_precision(config) if notes else config, notes.get("model"))
+    model = Model(RunOutputs(config).as_begun() if notes else config, notes.get("model"))
     if config.train.check_memory:
         refuse_if_too_large(model._config, model._network)
     shape = (objective or objective_from_config(config)).data
-    config, train, held_out = datasets_as_trained(model._config, model.tokenizer, shape, model._prompt_format)
+    config, train, held_out = datasets_as_trained(
+        model._config, model.tokenizer, shape, model._prompt_format, context=model._network.spec.max_positions
+    )
     assert train is not None
     if config.lora and (lora := model._network.lora):
         config = config.model_copy(update={"lora": config.lora.model_copy(update={"dropout": lora.dropout})})
@@ -81,10 +81,10 @@ def spec_arguments(config: Config, model: Model, train: Dataset, held_out: Datas
     return {
         "model": model,
         "optimizer": config.optimizer,
-        "train_dataloader": Dataloader(train, rows, batch_size=settings.batch_size, seed=settings.seed),
+        "train_dataloader": Dataloader(train, rows, batch_size=settings.rows, seed=settings.seed),
         "eval_dataloader": None if held_out is None else Dataloader(held_out, rows, shuffle=False),
         "steps": settings.steps,
-        "epochs": settings.epochs,
+        "epochs": settings.passes,
         "eval_steps_interval": settings.eval_every,
         **settings.model_dump(exclude=NOT_TRAINER_SETTINGS),
         **({settings.objective: config.method.model_dump()} if settings.objective in SECTIONS else {}),
@@ -116,20 +116,6 @@ def restore_run_or_base(model: Model) -> None:
     if restore_run(model) is None:
         adapter = f" with the adapter {config.model.adapter}" if config.model.adapter else ""
         say(f"Using the base model {config.model.name}{adapter}: {config.output_dir} has no checkpoint.")
-
-
-def _in_its_precision(config: Config) -> Config:
-    """For a run that is resumed, `auto` is the precision in its resolved config, whatever the hardware."""
-    if config.model.precision != "auto":
-        return config
-
-    def read() -> str:
-        text = storage.read_if_there(RunOutputs(config).path / "config.yaml") or b""
-        found = re.search(rb"^  precision: (float32|mixed_b?float16)$", text, re.MULTILINE)
-        return found[1].decode() if found else "auto"
-
-    model = config.model.model_copy(update={"precision": from_first_host(read)})
-    return config.model_copy(update={"model": model})
 
 
 def _model_part(identity: Mapping[str, Any]) -> dict[str, Any]:

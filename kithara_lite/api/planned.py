@@ -35,9 +35,10 @@ def planned_step(config: Config, workload: Workload, devices: Sequence[Any]) -> 
     if job.longest_example:  # the data could be read
         config, train, held_out = read_data(config)
     else:
-        train, held_out = _WholeRows(objective_from_config(config).data, config.data.seq_len), None
+        train, held_out = _WholeRows(objective_from_config(config).data, config.data.first_seq_len), None
         rows = job.round.prompts if job.round else job.rows
-        config = config.model_copy(update={"train": config.train.model_copy(update={"batch_size": rows})})
+        known = {"batch_size": rows} | ({"epochs": 1} if config.train.passes == "auto" else {})
+        config = config.model_copy(update={"train": config.train.model_copy(update=known)})
     trainer = Trainer(**spec_arguments(config, model, train, held_out))
     return trainer._run.request.resolved({}).build_step()
 
@@ -61,8 +62,8 @@ class _Unloaded(Model):
         if is_chat and lora and lora.train_tokens == "auto":
             say("Only the weights tell if chat tokens have to be learned. Name any in lora.train_tokens.")
 
-    def _learn_stops_of(self, teacher: Model) -> None:
-        """Only the weights tell if their rows have to be trained, so a plan counts none."""
+    def _stop_ids(self) -> tuple[int, ...]:
+        return ()
 
 
 class _WholeRows(Dataset):

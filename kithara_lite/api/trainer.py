@@ -4,7 +4,7 @@ import os
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import jax
 
@@ -50,7 +50,7 @@ class Trainer:
         train_dataloader: Dataloader,
         eval_dataloader: Dataloader | None = None,
         steps: int | None = None,
-        epochs: int | None = None,
+        epochs: int | Literal["auto"] | None = None,
         log_steps_interval: int | None = None,
         eval_steps_interval: int | None = None,
         eval_epochs_interval: int | None = None,

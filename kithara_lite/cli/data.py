@@ -29,24 +29,28 @@ def run(args: argparse.Namespace) -> Iterator[dict[str, Any]] | None:
 
     from kithara_lite.data import inspection
     from kithara_lite.data.as_trained import datasets_as_trained
-    from kithara_lite.data.batch_size import choose_batch, shortened
+    from kithara_lite.data.batch_size import choose_epochs, choose_layout
     from kithara_lite.data.dataloader import Dataloader
     from kithara_lite.formats.adapter_choice import open_model
     from kithara_lite.objectives import objective_from_config
 
     (config, model), objective = open_model(config), objective_from_config(config)
-    _, train, held_out = datasets_as_trained(config, model.tokenizer(), objective.data, model.prompt_format)
+    _, train, held_out = datasets_as_trained(
+        config, model.tokenizer(), objective.data, model.prompt_format, context=model.spec.max_positions
+    )
     shown = train or held_out
     assert shown is not None
     if not args.json:
         inspection.show_examples(shown, _EXAMPLES_SHOWN if args.limit is None else args.limit)
 
-    rows = config.train.batch_size or config.train.rows_at_once
+    settings = config.train
+    epochs = choose_epochs(shown) if settings.passes == "auto" else settings.passes
     if objective.answering:
-        rows = objective.answering.prompts_of(config.train.batch_size)
-    elif rows == "auto":
-        rows, seq_len = choose_batch(shown, held_out, config.train.epochs or 1)
-        train, held_out = (one and shortened(one, seq_len) for one in (train, held_out))
+        rows = objective.answering.prompts_of(settings.batch_size)
+    else:
+        layout = choose_layout(shown, held_out, settings.rows or settings.rows_at_once, epochs or 1)
+        rows, train = layout.rows, train and layout.applied_to(train)
+        held_out = held_out and layout.applied_to(held_out, is_held_out=True)
     for title, dataset in (("Training data", train), ("Evaluation data", held_out)):
         if dataset is None:
             continue
@@ -57,9 +61,10 @@ def run(args: argparse.Namespace) -> Iterator[dict[str, Any]] | None:
                 f"{plan.row_length:,} positions, {plan.fill:.1%} filled"
             )
         if dataset is train and plan.steps_per_epoch:
-            is_fixed = config.train.batch_size or objective.answering
+            is_fixed = settings.rows or objective.answering
             assumed = "" if is_fixed else " (one device is assumed; train.batch_size fixes it)"
             lines.append(f"Steps an epoch: {plan.steps_per_epoch:,}, at a batch size of {rows}{assumed}")
+            lines += [f"Epochs: {epochs}"] if epochs else []
         say(title, style="bold")
         for line in [*lines, "Lengths in tokens:", *inspection.length_histogram(dataset)]:
             say(f"  {line}")

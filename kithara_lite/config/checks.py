@@ -63,7 +63,9 @@ def conflicts(config: Config) -> Iterator[tuple[str, str]]:
         yield "cache_dir", "cache_dir is memory-mapped, so it can't be in a bucket. Give a local folder."
     for key in ("batch_size", "per_device_batch_size"):
         rows = getattr(config.train, key)
-        if isinstance(rows, int) and (problem := too_many_rows(f"train.{key}", rows, config.data.seq_len)):
+        if isinstance(rows, int) and (
+            problem := too_many_rows(f"train.{key}", rows, config.data.first_seq_len)
+        ):
             yield f"train.{key}" if rows > 1 else "data.seq_len", problem
 
 

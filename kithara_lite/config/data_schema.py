@@ -1,11 +1,13 @@
 """The `data` section of the config."""
 
 from collections.abc import Callable
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
 from kithara_lite.config.section import Section
+
+USUAL_SEQ_LEN = 2048
 
 
 class SourceConfig(Section):
@@ -40,8 +42,9 @@ class DataConfig(Section):
     """A Jinja file or a shipped name. Default: the tokenizer's."""
     chat_template_args: dict[str, bool | int | str] = Field(default_factory=dict)
     """Variables for the chat template, such as `{enable_thinking: false}`."""
-    seq_len: Annotated[int, Field(ge=2)] = 2048
-    """Tokens in a row."""
+    seq_len: Literal["auto"] | Annotated[int, Field(ge=2)] = "auto"
+    """The most tokens in a row; longer examples are cut. `auto` holds the longest example, up to 16,384
+    tokens and the model's context, and splits plain text at 2,048."""
     packing: bool = True
     """Put several examples in a row. They never see each other."""
     max_examples: PositiveInt | None = None
@@ -54,6 +57,11 @@ class DataConfig(Section):
     """Leave out and count the records that can't be used, instead of stopping at the first."""
     encoding: str | None = None
     """The files' encoding, such as `shift_jis`. Default: detected, and named in the summary."""
+
+    @property
+    def first_seq_len(self) -> int:
+        """As it was given. `auto` starts from the usual length, until there is data."""
+        return USUAL_SEQ_LEN if self.seq_len == "auto" else self.seq_len
 
     def sources(self, key: str) -> list[SourceConfig]:
         """The entries of "train" or "eval", each as a mapping. A fraction has none."""

@@ -88,16 +88,17 @@ class LoraConfig(Section):
 
 
 class TrainConfig(ObjectiveKeys):
-    epochs: PositiveInt | None = None
-    """Passes over the data. Default: 1, unless `steps` is set."""
+    epochs: Literal["auto"] | PositiveInt | None = None
+    """Passes over the data. `auto`, the default unless `steps` is set, is up to 3 where the answers repeat,
+    as labels and tool calls do, and 1 for free text."""
     steps: PositiveInt | None = None
     """Updates to make, instead of `epochs`."""
     per_device_batch_size: Literal["auto"] | PositiveInt = "auto"
     """Rows on a device at once. `auto` is 1, but on a TPU as many of the batch's rows as are fastest."""
     batch_size: Literal["auto"] | PositiveInt | None = None
     """Rows an update, over all devices. Accumulation follows from it. `auto` chooses it from the data, and
-    shortens the rows of small data, so that there are enough updates. Default: a row for each device,
-    or `per_device_batch_size` rows."""
+    shortens the rows of small data, so that there are enough updates. That is the default, unless
+    `per_device_batch_size` is a number: then each device takes that many rows."""
     router_loss: Literal["auto"] | Annotated[float, Field(ge=0)] = "auto"
     """The weight of the loss that balances a router's experts; 0 turns it off. `auto` is the model's own
     `router_aux_loss_coef`. It is logged apart, and is in neither `loss` nor `eval_loss`."""
@@ -127,6 +128,16 @@ class TrainConfig(ObjectiveKeys):
         return self
 
     @property
+    def passes(self) -> Literal["auto"] | int | None:
+        """Over the data. None if `steps` gives the run's length."""
+        return None if self.steps else self.epochs or "auto"
+
+    @property
+    def rows(self) -> Literal["auto"] | int | None:
+        """Of an update. None is `per_device_batch_size` for each device."""
+        return self.batch_size or ("auto" if self.per_device_batch_size == "auto" else None)
+
+    @property
     def rows_at_once(self) -> int:
         """On a device, before any layout is chosen."""
         return 1 if self.per_device_batch_size == "auto" else self.per_device_batch_size
@@ -136,8 +147,8 @@ class OptimizerConfig(Section):
     name: Literal["adamw", "adafactor", "lion", "sgd"] = "adamw"
     """`adafactor` keeps almost no state. `lion` keeps one moment, and `sgd` has momentum `b1`."""
     learning_rate: Literal["auto"] | NonNegativeFloat = "auto"
-    """The peak rate. `auto` is 2e-4 with LoRA and 2e-5 without, and a twentieth of that on pairs and
-    rewards."""
+    """The peak rate. `auto` follows from the method and the model's width: with LoRA, from 2e-3 for the
+    smallest models to 3e-4 for the largest. It is lower on pairs and rewards, and a tenth without LoRA."""
     schedule: Literal["cosine", "linear", "constant"] = "cosine"
     """How the rate falls to zero after the warm-up."""
     warmup_steps: Literal["auto"] | NonNegativeInt = "auto"

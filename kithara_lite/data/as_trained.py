@@ -7,7 +7,7 @@ from kithara_lite.config.data_schema import DataConfig
 from kithara_lite.config.schema import Config
 from kithara_lite.console import say
 from kithara_lite.data.datasets import Dataset
-from kithara_lite.data.from_config import datasets_from_config
+from kithara_lite.data.from_config import LONGEST_AUTO_ROW, datasets_from_config
 from kithara_lite.data.records import BadRow
 from kithara_lite.data.shapes import Task
 from kithara_lite.errors import TemporaryError, UserError
@@ -23,13 +23,14 @@ def datasets_as_trained(
     shape: Task,
     trained: Mapping[str, Any],
     insisted: Collection[str] = FORMAT_KEYS,
+    context: int = LONGEST_AUTO_ROW,
 ) -> tuple[Config, Dataset | None, Dataset | None]:
-    """The config as it was applied, and its training and held-out data."""
+    """The config as it was applied, and its training and held-out data. `context` is the model's."""
 
     def read(changes: dict[str, Any]) -> tuple[Config, Dataset | None, Dataset | None]:
         data = config.data.model_copy(update={"chat": bool(config.data.chat)} | changes)
         applied = config.model_copy(update={"data": data})
-        result = applied, *datasets_from_config(applied, tokenizer, shape)
+        result = applied, *datasets_from_config(applied, tokenizer, shape, context)
         if changes:
             say(f"Using what the model was trained with for {', '.join(f'data.{key}' for key in changes)}.")
         return result

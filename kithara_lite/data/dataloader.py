@@ -64,7 +64,8 @@ class BatchPlan:
         self._dataset, self.rows_per_step, self._seed = dataset, rows_per_step, seed
         self._lengths = dataset.column("length")  # [examples, sequences of an example]
         self.row_length = dataset.max_seq_len * dataset.sequences_per_example
-        self._packing = Packing(self._lengths.sum(axis=1), self.row_length, dataset.packed)
+        room = dataset.fill_limit or self.row_length  # a longer example has a row to itself
+        self._packing = Packing(np.minimum(self._lengths.sum(axis=1), room), room, dataset.packed)
         self._epoch: int | None = None
         self.row_count = self._packing.row_count
         positions = self.row_count * self.row_length

@@ -34,9 +34,12 @@ class Dataset:
 
     `custom_formatting_fn` takes a row and returns a row, or a string of plain text.
     `column_mapping` then maps our name to your column, as in `{"prompt": "question"}`.
+    `split_text_at` splits plain text into parts that are shorter than `max_seq_len`.
     """
 
     _task: ClassVar[Task]
+    has_auto_length = False  # nobody asked for `max_seq_len`, so a run may shorten the rows
+    fill_limit: int | None = None  # a packed row takes no further example past this many tokens
 
     def __init__(
         self,
@@ -57,6 +60,7 @@ class Dataset:
         encoding: str | None = None,
         streaming: bool = False,
         splits: Sequence[str] = ("train",),
+        split_text_at: int | None = None,
         cache_dir: str | os.PathLike[str] | None = None,
     ) -> None:
         if not isinstance(max_seq_len, int) or max_seq_len < 2:
@@ -77,7 +81,9 @@ class Dataset:
         if custom_formatting_fn:
             sources = [opener.formatted(one, custom_formatting_fn) for one in sources]
         shapers, variables = [one.shaper for one in sources], chat_template_args or {}
-        encoder = Encoder(self.tokenizer, shapers, template, variables, max_seq_len, skip_broken)
+        encoder = Encoder(
+            self.tokenizer, shapers, template, variables, max_seq_len, skip_broken, split_text_at
+        )
         weights = choose_weights(weights, [one.weight for one in sources])
 
         self._encoder, self._weights, self._sources = encoder, weights, sources

@@ -68,6 +68,7 @@ class Encoder:
     template_variables: Mapping[str, Any]
     seq_len: int
     skip_broken: bool
+    split_text_at: int | None = None  # default: seq_len
 
     def __post_init__(self) -> None:
         self._pieces = PieceTokenizer(self.tokenizer)
@@ -86,6 +87,7 @@ class Encoder:
     def digest(self) -> str:
         """A hash of everything but the rows that decides the tokens."""
         settings = [_VERSION, list(map(dataclasses.astuple, self.shapers)), self.seq_len, self.skip_broken]
+        settings.append(self.split_text_at)
         tokens = [self._pieces.digest(), self.tokenizer.bos_token, self._eos]
         text = json.dumps(
             [settings, tokens, self.template, self.template_variables], sort_keys=True, default=str
@@ -207,11 +209,12 @@ class Encoder:
 
     def _split(self, document: Sequence, record: Record, notes: Notes) -> list[Sequence]:
         """Each part opens with BOS, or else with the token before it, so that every token is predicted."""
-        ids, opening = document.token_ids, self._pieces.opening[: self.seq_len - 1]
-        if len(ids) <= self.seq_len:
+        longest = min(self.split_text_at or self.seq_len, self.seq_len)
+        ids, opening = document.token_ids, self._pieces.opening[: longest - 1]
+        if len(ids) <= longest:
             return [document]
         notes.add("Texts split into several examples, with nothing lost", record.place)
-        room = self.seq_len - max(1, len(opening))
+        room = longest - max(1, len(opening))
         parts = []
         for start in range(max(1, document.runs[0]), len(ids), room):
             lead, body = opening or [ids[start - 1]], ids[start : start + room]

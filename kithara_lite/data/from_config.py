@@ -3,6 +3,7 @@
 from functools import partial
 from typing import Any
 
+from kithara_lite.config.data_schema import USUAL_SEQ_LEN
 from kithara_lite.config.schema import Config
 from kithara_lite.data.datasets import (
     Dataset,
@@ -14,6 +15,8 @@ from kithara_lite.data.datasets import (
 from kithara_lite.data.shapes import Task
 from kithara_lite.data.sources import locate
 from kithara_lite.errors import UserError
+
+LONGEST_AUTO_ROW = 16_384  # longer rows take so much memory that the user should ask for them
 
 DATASETS: dict[Task, type[Dataset]] = {
     one._task: one for one in (SFTDataset, TextCompletionDataset, PreferenceDataset, PromptDataset)
@@ -29,14 +32,34 @@ def check_training_files(config: Config) -> None:
 
 
 def datasets_from_config(
-    config: Config, tokenizer: Any, shape: Task
+    config: Config, tokenizer: Any, shape: Task, context: int
 ) -> tuple[Dataset | None, Dataset | None]:
-    """The training and evaluation data, as rows of the `shape` that the objective takes."""
+    """The training and evaluation data, as rows of the `shape` that the objective takes.
+
+    With `data.seq_len: auto`, rows grow past the usual length if an example needs it, up to the model's
+    `context`. A stream's longest example isn't known, so its rows don't.
+    """
+    if config.data.seq_len != "auto":
+        return _read(config, tokenizer, shape, config.data.seq_len)
+    limit = min(context, USUAL_SEQ_LEN if config.data.streaming else LONGEST_AUTO_ROW)
+    datasets = _read(config, tokenizer, shape, limit, USUAL_SEQ_LEN)
+    longest = max((int(one.column("length").max()) for one in datasets if one), default=1)
+    longest += getattr(config.method, "max_new_tokens", 0) if shape == "prompts" else 0
+    for one in filter(None, datasets):
+        one.max_seq_len = min(max(1 << (longest - 1).bit_length(), USUAL_SEQ_LEN), limit)
+        one.has_auto_length = True
+    return datasets
+
+
+def _read(
+    config: Config, tokenizer: Any, shape: Task, seq_len: int, split_text_at: int | None = None
+) -> tuple[Dataset | None, Dataset | None]:
     data, seed = config.data, config.train.seed
     build = partial(
         DATASETS[shape],
         tokenizer=tokenizer,
-        max_seq_len=data.seq_len,
+        max_seq_len=seq_len,
+        split_text_at=split_text_at,
         prompt=data.prompt,
         completion=data.completion,
         chat=bool(data.chat),

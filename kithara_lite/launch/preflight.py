@@ -111,7 +111,7 @@ def _check_fit(job: Job, config: Config, anywhere: PlannedJob | None, has_tokeni
     with suppress(UserError, TemporaryError):  # the data has a check of its own
         anywhere = workload_from_data(config, anywhere).job if has_tokenizer else anywhere
     placed = anywhere.on(config.first_mesh, tpu.devices * job.slices, slices=job.slices)
-    is_unknown = config.train.batch_size == "auto" and not placed.has_auto_batch
+    is_unknown = config.train.rows == "auto" and not placed.has_auto_batch
     placed = choose_layout(with_accumulation(placed) if is_unknown else placed, tpu)
     capacity = tpu.chip.hbm_bytes
     if config.train.check_memory and (peak := estimate(placed).peak) > capacity:

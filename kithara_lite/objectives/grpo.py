@@ -30,7 +30,7 @@ class GRPO(Objective):
     frozen_models: Mapping[str, Any] = field(default_factory=dict)  # without `start`, the bare base is that
 
     data = "prompts"
-    default_rates = (1e-5, 1e-6)
+    default_rates = (3e-4, 1e-5)
 
     def sums(self, model: Forward, batch: Batch) -> Sums:
         settings, weights, advantages = self.settings, batch["weights"], batch["advantages"]

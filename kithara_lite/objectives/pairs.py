@@ -12,7 +12,7 @@ class PairObjective(Objective):
     """Its sums are divided by the number of pairs."""
 
     data = "preference"
-    default_rates = (1e-5, 1e-6)
+    default_rates = (1e-4, 1e-5)
 
     def counts(self, batch: Batch) -> Sums:
         return {"loss": (batch["segments"].max(-1) // 2).sum()}

@@ -108,7 +108,7 @@ class Job:
             offload_optimizer=config.optimizer.offload,
             rows=None if train.batch_size == "auto" else train.batch_size,
             rows_per_device=train.rows_at_once,
-            seq_len=config.data.seq_len,
+            seq_len=config.data.first_seq_len,
             pairs=objective.data == "preference",
             reference_passes=objective.reference_passes,
             others=tuple(one for one in held if isinstance(one, Frozen)),

@@ -72,7 +72,7 @@ def plan(
         result |= compiled
     result |= quote.values()
     result |= _show_verdict(job, capacity, result)
-    if config.train.batch_size == "auto" and not job.has_auto_batch:
+    if config.train.rows == "auto" and not job.has_auto_batch:
         more = estimate(with_accumulation(job)).peak - estimate(job).peak
         say(f"The data decides the batch. One that needs several micro-batches adds {format_bytes(more)}.")
     for key in ("hbm_bytes_per_chip", "peak_bytes_per_chip", "excess_bytes"):

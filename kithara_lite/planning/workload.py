@@ -10,7 +10,7 @@ from kithara_lite import storage
 from kithara_lite.config.schema import Config
 from kithara_lite.console import format_bytes, say
 from kithara_lite.data.as_trained import datasets_as_trained
-from kithara_lite.data.batch_size import choose_batch, shortened
+from kithara_lite.data.batch_size import USUAL_ROWS, choose_epochs, choose_layout
 from kithara_lite.data.dataloader import BatchPlan, Dataloader
 from kithara_lite.data.datasets import Dataset
 from kithara_lite.data.rounds import RoundLoader
@@ -66,22 +66,26 @@ def read_data(config: Config) -> tuple[Config, Dataset, Dataset | None]:
     _, source = open_model(config)
     source.config  # noqa: B018 - without access to the model, this fails sooner than its tokenizer does
     shape = objective_from_config(config).data
-    config, train, held_out = datasets_as_trained(config, source.tokenizer(), shape, source.prompt_format)
+    config, train, held_out = datasets_as_trained(
+        config, source.tokenizer(), shape, source.prompt_format, context=source.spec.max_positions
+    )
     assert train is not None
     return config, train, held_out
 
 
 def _workload(config: Config, job: Job, train: Dataset, held_out: Dataset | None, scale: float) -> Workload:
     """`scale` is how many times larger the whole data is than `train`."""
-    epochs = config.train.epochs or 1
+    settings = config.train
+    epochs = choose_epochs(train, scale) if settings.passes == "auto" else settings.passes or 1
     if job.round:
         plan: BatchPlan = RoundLoader(Dataloader(train), job.round.answering).plan(job.round.prompts)
-        return Workload(job.with_data(plan), config.train.steps, epochs, round(plan.row_count * scale))
-    if config.train.batch_size == "auto":
-        rows, seq_len = choose_batch(train, held_out, round(epochs * scale))
-        at_once = 1 if job.chooses_micro_batch else job.rows_per_device * job.seq_len // seq_len
-        job = replace(job, rows=rows, seq_len=seq_len, rows_per_device=at_once, has_auto_batch=True)
-        train = shortened(train, seq_len)
+        return Workload(job.with_data(plan), settings.steps, epochs, round(plan.row_count * scale))
+    # Where the devices decide the rows, a slice of the usual size stands in for them.
+    layout = choose_layout(train, held_out, settings.rows or USUAL_ROWS * job.rows_per_device, epochs, scale)
+    if settings.rows == "auto":
+        at_once = 1 if job.chooses_micro_batch else job.rows_per_device * train.max_seq_len // layout.seq_len
+        job = replace(job, rows=layout.rows, rows_per_device=at_once, has_auto_batch=True)
+    job, train = replace(job, seq_len=layout.seq_len), layout.applied_to(train)
     plan = Dataloader(train).plan(1)
     rows_an_epoch = None if config.data.streaming else round(plan.row_count * scale)
     return Workload(job.with_data(plan), config.train.steps, epochs, rows_an_epoch)

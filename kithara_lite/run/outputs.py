@@ -6,11 +6,12 @@ from collections.abc import Mapping
 from typing import Any
 
 import jax
+import yaml
 
 from kithara_lite import storage
 from kithara_lite.checkpointing.checkpointer import Checkpointer
 from kithara_lite.checkpointing.run_folder import RunFolder
-from kithara_lite.config.loading import dump_config
+from kithara_lite.config.loading import dump_config, load_config
 from kithara_lite.config.schema import Config, MeshConfig
 from kithara_lite.errors import UserError
 from kithara_lite.formats.destination import Destination
@@ -58,6 +59,30 @@ class RunOutputs:
         checkpointer._best_by = self.config.evaluation.criterion
         return checkpointer
 
+    def as_begun(self) -> Config:
+        """The config, in which an unset precision, row length or run length is that of the run in the folder.
+
+        A checkpoint has the batch size and the rate itself. These are in the run's own config.
+        """
+        config, text = self.config, storage.read_if_there(self.path / "config.yaml")
+        if not text or not text.startswith(_HEADER.encode()):
+            return config
+        try:
+            begun = yaml.safe_load(text)
+            model, data, train = (begun[section] for section in ("model", "data", "train"))
+            length = (
+                {"train.steps": train["steps"]} if train["steps"] else {"train.epochs": train["epochs"] or 1}
+            )
+            kept = length if config.train.passes == "auto" else {}
+            kept |= {"model.precision": model["precision"]} if config.model.precision == "auto" else {}
+            kept |= {"data.seq_len": data["seq_len"]} if config.data.seq_len == "auto" else {}
+        except (yaml.YAMLError, KeyError, TypeError):
+            raise UserError(
+                f"{self.path / 'config.yaml'} is damaged, and it holds the values that the run began with. "
+                "Restore it, or delete it to have them chosen again."
+            ) from None
+        return load_config(config, kept)
+
     def history(self, up_to_step: int) -> list[Record]:
         return read_metrics(self.path / "metrics.jsonl", up_to_step) if up_to_step else []
 
@@ -67,13 +92,13 @@ class RunOutputs:
         model = config.model.model_copy(update={"precision": network.precision})
         settled = {"model": model, "optimizer": spec.optimizer}
         settled["mesh"] = _as_config(network.mesh.shape) if config.mesh == "auto" else config.mesh
-        if config.train.batch_size == "auto":  # data read at a shortened seq_len could be cut, so it stays
-            chosen = (
-                f"# train.batch_size: auto chose {spec.rows} rows, and seq_len {train.dataset.max_seq_len}.\n"
-            )
-        else:
-            chosen, rows = "", {"batch_size": spec.rows, "per_device_batch_size": train.per_device_batch_size}
-            settled["train"] = config.train.model_copy(update=rows)
+        # The row length stays as it was given, since other data that is read with this config could be cut.
+        chosen = f"# An update has {spec.rows} row(s), with a seq_len of {train.dataset.max_seq_len}.\n"
+        sizes = {"epochs": spec.settings.epochs}
+        # With both given as numbers, rows are neither shortened nor left part empty.
+        if config.data.seq_len in ("auto", None if train.dataset.fill_limit else train.dataset.max_seq_len):
+            sizes |= {"batch_size": spec.rows, "per_device_batch_size": train.per_device_batch_size}
+        settled["train"] = config.train.model_copy(update=sizes)
         resolved = config.model_copy(update=settled)
         text = chosen + dump_config(resolved)
         from_first_host(lambda: self._write_config(text))
@@ -137,7 +162,7 @@ class RunOutputs:
             (one["eval_loss"], one["step"]) for one in result.history if is_number(one.get("eval_loss"))
         ]
         lowest = min(losses)[1] if losses and self.config.checkpoint.keep_best else None
-        result.best_step = note.get("best_step", lowest)  # 0.1.0 didn't note it
+        result.best_step = note.get("best_step", lowest)  # not every stored run notes it
         result.best_by = self.config.evaluation.criterion
         result.predictions, result.predictions_before = self.answers("after"), self.answers("before")
         return result

@@ -10,8 +10,9 @@ from kithara_lite.checkpointing.run_folder import check_same_run
 from kithara_lite.config.evaluation_schema import EvaluationConfig
 from kithara_lite.config.schema import OptimizerConfig, TrainConfig
 from kithara_lite.console import say, warn
-from kithara_lite.data.batch_size import choose_batch, row_lengths, shortened
+from kithara_lite.data.batch_size import BatchLayout, choose_epochs, choose_layout, row_lengths
 from kithara_lite.data.dataloader import Dataloader
+from kithara_lite.data.datasets import Dataset
 from kithara_lite.errors import UserError
 from kithara_lite.parallel.sharding import row_shards
 from kithara_lite.planning.dispatch import steps_per_dispatch
@@ -19,7 +20,7 @@ from kithara_lite.planning.fitting import fastest_layout
 from kithara_lite.training.balancing import router_weight
 from kithara_lite.training.keras_optimizer import as_optax
 from kithara_lite.training.objective import Objective
-from kithara_lite.training.optimizers import build_optimizer, resolve_optimizer
+from kithara_lite.training.optimizers import build_optimizer, default_rate, resolve_optimizer
 from kithara_lite.training.rows import Rows
 from kithara_lite.training.step import TrainStep
 from kithara_lite.training.trainable import Trainable
@@ -49,20 +50,21 @@ class RunSpec:
     def resolved(self, notes: Mapping[str, Any]) -> Self:
         """The same, with nothing left to a default. The latest checkpoint's `notes` settle what they can."""
         stored = notes.get("identity", {})
-        spec = replace(self, train=self.objective.loader(self.train))._with_batch_size(stored)
-        settings, optimizer = self.settings, self.optimizer
+        settings, optimizer, epochs = self.settings, self.optimizer, self.settings.epochs or 1
+        if epochs == "auto":
+            epochs = choose_epochs(self.train.dataset)
+            settings = settings.model_copy(update={"epochs": epochs})
+        spec = replace(self, train=self.objective.loader(self.train))._with_batch_size(stored, epochs)
         epoch = spec.train.plan(spec.rows).steps_per_epoch or 0
         if not epoch and (settings.steps is None or self.eval_epochs):
             raise UserError("Streamed data has no known epoch. Give the run's length and intervals in steps.")
-        steps = settings.steps or (settings.epochs or 1) * epoch
+        steps = settings.steps or epochs * epoch
         if self.eval_epochs:
             settings = settings.model_copy(update={"eval_every": self.eval_epochs * epoch})
         if isinstance(optimizer, OptimizerConfig):
-            if optimizer.warmup_steps == "auto" and "optimizer.warmup_steps" in stored:
-                optimizer = optimizer.model_copy(update={"warmup_steps": stored["optimizer.warmup_steps"]})
-            with_lora, without = self.objective.default_rates
-            rate = with_lora if self.model._network.without_adapter() else without
-            optimizer = resolve_optimizer(optimizer, steps, rate)
+            network = self.model._as_decoder("A config's optimizer")._network
+            rate = default_rate(self.objective.default_rates, network.spec.hidden_size, network.lora)
+            optimizer = resolve_optimizer(optimizer, steps, rate, stored)
         objective = self.objective.for_run(self.model, stored)
         return replace(spec, objective=objective, optimizer=optimizer, settings=settings, steps=steps)
 
@@ -119,6 +121,8 @@ class RunSpec:
         identity = {
             **self.model._identity(),
             "data": self.train.dataset.fingerprint,
+            "data.seq_len": self.train.dataset.max_seq_len,
+            "data.fill_limit": self.train.dataset.fill_limit,
             "data order": [self.train.shuffle, self.train.seed],
             "train.batch_size": self.rows,
             "train.seed": self.settings.seed,
@@ -134,6 +138,7 @@ class RunSpec:
             # Early stopping and keeping the best may be turned on or off, but stay on their data and metric.
             both_choose = "data.eval" in stored and "data.eval" in identity
             free = [] if both_choose else ["data.eval", "evaluation.best_by"]
+            free += ["data.seq_len"]  # the data's fingerprint covers it, and not every checkpoint has it
             free += ["optimizer.learning_rate"] if notes.get("diverged") else []  # the usual cure
             changed = [key for key in _DATA if key not in free and stored.get(key) != identity.get(key)]
             if changed and self.settings.resume_on_changed_data:
@@ -145,28 +150,36 @@ class RunSpec:
                 raise UserError(f"{error}\n{_IF_SAME_FILES}") if set(changed) - set(free) else error from None
         return identity
 
-    def _with_batch_size(self, stored: Mapping[str, Any]) -> Self:
+    def _with_batch_size(self, stored: Mapping[str, Any], epochs: int) -> Self:
         train, held_out = copy.copy(self.train), copy.copy(self.held_out)
-        mesh, kept = self.model._network.mesh, stored.get("train.batch_size")
-        shards = (
-            mesh.size if self.model._chooses_mesh else row_shards(mesh)
-        )  # the choice never moves the batch
-        if train.batch_size == "auto":
-            dataset, epochs = train.dataset, self.settings.epochs or 1
-            rows, seq_len = choose_batch(dataset, held_out.dataset if held_out else None, epochs)
-            if kept and self.settings.resume_on_changed_data:
-                rows, seq_len = kept, dataset.max_seq_len
-            for length in row_lengths(dataset) if stored else ():
-                if (one := shortened(dataset, length)).fingerprint == stored["data"]:
-                    rows, seq_len = stored["train.batch_size"], one.max_seq_len
-            # As many tokens on a device at once as were asked for, if the update has them.
-            at_once = train.per_device_batch_size * dataset.max_seq_len // seq_len
-            train.batch_size, train.per_device_batch_size = rows, min(at_once, math.ceil(rows / shards))
-            for loader in filter(None, (train, held_out)):
-                loader.dataset = shortened(loader.dataset, seq_len)
-        elif train.batch_size is None:
-            one_micro_batch = train.per_device_batch_size * shards
-            train.batch_size = kept or one_micro_batch
-            if train.batch_size != one_micro_batch:
+        mesh, kept, rows = self.model._network.mesh, stored.get("train.batch_size"), train.batch_size
+        # The choice of a mesh never moves the batch.
+        shards = mesh.size if self.model._chooses_mesh else row_shards(mesh)
+        if rows is None:
+            train.batch_size = rows = kept or train.per_device_batch_size * shards
+            if rows != train.per_device_batch_size * shards:
                 say(f"Keeping the checkpoint's batch size of {kept} rows.")
+        dataset = train.dataset
+        if self.objective.answering or not (rows == "auto" or dataset.has_auto_length):
+            return replace(self, train=train, held_out=held_out)
+        if kept:
+            layout = _stored_layout(dataset, kept if rows == "auto" else rows, stored)
+        else:
+            layout = choose_layout(dataset, held_out.dataset if held_out else None, rows, epochs)
+        train.batch_size, train.dataset = layout.rows, layout.applied_to(dataset)
+        if rows == "auto" or train.chooses_micro_batch:
+            # As many tokens on a device at once as were asked for, if the update has them.
+            at_once = train.per_device_batch_size * dataset.max_seq_len // train.dataset.max_seq_len
+            train.per_device_batch_size = min(at_once, math.ceil(layout.rows / shards))
+        if held_out:
+            held_out.dataset = layout.applied_to(held_out.dataset, is_held_out=True)
+            held_out.per_device_batch_size = max(held_out.per_device_batch_size, train.per_device_batch_size)
         return replace(self, train=train, held_out=held_out)
+
+
+def _stored_layout(dataset: Dataset, rows: int, stored: Mapping[str, Any]) -> BatchLayout:
+    """Where a checkpoint has no row length, it is the one that gives its data's fingerprint."""
+    layouts = (BatchLayout(rows, length) for length in row_lengths(dataset))
+    matches = (one.seq_len for one in layouts if one.applied_to(dataset).fingerprint == stored["data"])
+    seq_len = stored.get("data.seq_len") or next(matches, dataset.max_seq_len)
+    return BatchLayout(rows, seq_len, stored.get("data.fill_limit"))

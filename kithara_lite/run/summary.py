@@ -5,6 +5,7 @@ from dataclasses import replace
 import jax
 import numpy as np
 
+from kithara_lite.config.schema import OptimizerConfig
 from kithara_lite.console import format_bytes, warn
 from kithara_lite.data.dataloader import BatchPlan, Dataloader
 from kithara_lite.models.network import Weights
@@ -29,6 +30,9 @@ def run_info(spec: RunSpec, step: TrainStep, first_step: int, last_step: int) ->
     peak_flops = chip.flops * mesh.size if chip else None
     summary = _summary(step, last_step)
     summary["Mesh"] += " (auto)" if spec.model._chooses_mesh else ""
+    if isinstance(spec.optimizer, OptimizerConfig):
+        epochs = f", over {spec.settings.epochs} epoch(s)" if spec.settings.epochs else ""
+        summary["Learning rate"] = f"{spec.optimizer.learning_rate:g}, {spec.optimizer.schedule}{epochs}"
     flops: float | None = None  # the data doesn't tell how long the model's own answers will be
     if answering := spec.objective.answering:
         summary["Batch"] = f"up to {summary['Batch']}"
@@ -101,9 +105,12 @@ def warn_of_waste(step: TrainStep, spec: RunSpec, plan: BatchPlan) -> None:
     if spec.settings.steps is None and spec.steps < FEW_UPDATES:
         fix = "Set train.batch_size=auto, or raise" if spec.rows > 1 else "Add data, or raise"
         warn(f"This run makes only {spec.steps} update(s), seldom enough to learn. {fix} train.epochs.")
+    dataset = spec.train.dataset
     rows_with_data = plan.row_count / (plan.steps_per_epoch * shape.rows) if plan.steps_per_epoch else 1
     if (fill := plan.fill * rows_with_data) < 0.5:
-        fix = "Set train.batch_size=auto" if spec.train.dataset.packed else "Pack the examples"
+        fix = "Set train.batch_size=auto" if dataset.packed else "Pack the examples"
+        if dataset.fill_limit:
+            fix = "A few long examples make them long. Set data.seq_len to cut those"
         warn(f"The rows of an update are {1 - fill:.0%} empty, and padding costs as much as data. {fix}.")
 
 

@@ -64,7 +64,7 @@ class Objective(ABC):
 
     data: ClassVar[Task] = "sft"  # or "preference", or "prompts" for one that is `answering`
     frozen_models: Mapping[str, Trainable] = {}  # by the names that `model.frozen_model` takes
-    default_rates: ClassVar[tuple[float, float]] = (2e-4, 2e-5)  # with LoRA, and without
+    default_rates: ClassVar[tuple[float, float]] = (2e-3, 5e-4)  # with LoRA, for a 135M and an 8B model
 
     @abstractmethod
     def sums(self, model: Forward, batch: Batch) -> Sums:

@@ -57,7 +57,8 @@ def test_the_report_has_examples_lengths_steps_and_overlap(data, tmp_path):
 def test_a_fraction_is_held_out_before_the_sample_is_drawn(data):
     _, out, _ = data("data.eval=0.2", "data.max_examples=5")
     assert "A seeded sample of 5 from 8" in out and "case and spacing: 0 of 2" in out
-    assert "one device is assumed" in out
+    assert "one device is assumed" not in out and "Epochs: " in out
+    assert "one device is assumed" in data("train.per_device_batch_size=2")[1]
 
 
 def test_control_characters_are_shown_and_not_obeyed(data):

@@ -33,7 +33,7 @@ def config(tmp_path_factory):
         "model": {"name": str(tiny_model(folder / "model", num_hidden_layers=1)), "new_tokens": ["<|new|>"]},
         "lora": {"rank": 8, "train_tokens": ["<|im_end|>"]},
         "data": {"train": rows, "eval": rows, "seq_len": 40, "chat": True},
-        "train": {"steps": 60},
+        "train": {"steps": 60, "per_device_batch_size": 1},
         "optimizer": {"learning_rate": 0.01},
         "report": {"sample_tokens": 8},
         "output_dir": str(folder / "run"),

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from kithara_lite import Dataloader, PreferenceDataset, SFTDataset
-from kithara_lite.data.batch_size import ENOUGH_UPDATES, MOST_ROWS, choose_batch, shortened
+from kithara_lite.data.batch_size import ENOUGH_UPDATES, MOST_ROWS, BatchLayout, choose_epochs, choose_layout
 from kithara_lite.formats.source import ModelSource
 
 
@@ -23,20 +23,45 @@ def test_any_data_gets_enough_updates_and_loses_no_token(seed, tokenizer):
         return dataset.to_packed_dataset() if seed % 4 else dataset
 
     dataset = read(1000)
-    batch_size, seq_len = choose_batch(dataset, None, int(epochs))
-    shorter = shortened(dataset, seq_len)
-    assert shorter.max_seq_len == seq_len >= dataset.column("length").max()
-    assert shorter.fingerprint == read(seq_len).fingerprint
-    updates = epochs * Dataloader(shorter).plan(batch_size).steps_per_epoch
-    assert 1 <= batch_size <= MOST_ROWS
-    assert updates >= ENOUGH_UPDATES or (batch_size == 1 and seq_len // 2 < dataset.column("length").max())
+    layout = choose_layout(dataset, None, "auto", int(epochs))
+    shorter = layout.applied_to(dataset)
+    assert shorter.max_seq_len == layout.seq_len >= dataset.column("length").max()
+    assert shorter.fingerprint == read(layout.seq_len).fingerprint
+    plan = Dataloader(shorter).plan(layout.rows)
+    assert 1 <= layout.rows <= MOST_ROWS
+    assert epochs * plan.steps_per_epoch >= min(ENOUGH_UPDATES, epochs * count) / 2
+    batches = (plan.batch(step, np.arange(layout.rows)) for step in range(plan.steps_per_epoch))
+    assert sum(batch["weights"].sum() for batch in batches) == dataset.column("trained").sum()
 
 
-def test_large_data_keeps_its_rows_and_a_long_held_out_example_is_not_cut(tokenizer):
-    def read(rows):
-        return SFTDataset(rows, tokenizer, max_seq_len=64).to_packed_dataset()
+def read(rows, tokenizer):
+    return SFTDataset(rows, tokenizer, max_seq_len=2048).to_packed_dataset()
 
-    short = [{"prompt": "ab", "completion": "cdef"}]
-    assert choose_batch(read(short * 8), None, 20_000) == (64, 64)
-    assert choose_batch(read(short * 300), None, 1) == (8, 8)
-    assert choose_batch(read(short * 300), read([{"text": "x" * 20}]), 1) == (2, 32)
+
+def test_large_data_gets_large_updates_and_a_long_held_out_example_is_not_cut(tokenizer):
+    train = read([{"prompt": "a" * 20, "completion": "b" * 10}] * 400, tokenizer)
+    assert choose_layout(train, None, "auto", 1) == BatchLayout(2, 128)
+    assert choose_layout(train, None, "auto", 1, scale=4000) == BatchLayout(8, 1024)
+    assert choose_layout(train, read([{"text": "x" * 200}], tokenizer), "auto", 1) == BatchLayout(1, 256)
+
+
+def test_one_long_example_does_not_swell_every_update(tokenizer):
+    rows = [{"prompt": "a" * length, "completion": "b" * 10} for length in [20] * 400 + [1500]]
+    train = read(rows, tokenizer)
+    layout = choose_layout(train, None, "auto", 1)
+    assert (layout.rows, layout.seq_len) == (1, 2048)
+    assert Dataloader(layout.applied_to(train)).plan(1).steps_per_epoch == 51
+
+
+def test_answers_that_repeat_get_more_epochs_than_free_text(tokenizer):
+    random = np.random.default_rng(0)
+    prose = ["".join(map(chr, random.integers(33, 127, 30))) for _ in range(200)]
+    calls = [f'{{"name": "dial", "number": {random.integers(10**4)}}}' for _ in prose]
+
+    def epochs(answers, scale=1):
+        return choose_epochs(
+            read([{"prompt": "Go:", "completion": one} for one in answers], tokenizer), scale
+        )
+
+    assert [epochs(one) for one in (prose, calls, ["yes", "no"] * 100)] == [1, 3, 3]
+    assert [epochs(calls, scale) for scale in (25, 1000)] == [2, 1]

@@ -60,7 +60,7 @@ def folder(tmp_path_factory):
     settings = {
         "model": {"name": str(tiny_model(folder / "model", num_hidden_layers=1))},
         "data": {"train": train, "eval": held_out, "seq_len": 48},
-        "train": {"steps": 60, "eval_every": 10},
+        "train": {"steps": 60, "eval_every": 10, "per_device_batch_size": 1},
         "optimizer": {"learning_rate": 0.01},
         "evaluation": {
             "metrics": ["accuracy", f"{folder}/mine.py:peak"],

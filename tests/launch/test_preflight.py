@@ -153,8 +153,8 @@ def test_a_lora_job_on_a_model_that_is_unknown_here_is_written(monkeypatch, caps
 
 def test_a_batch_that_the_data_will_decide_is_taken_to_accumulate(capsys):
     job = ["model.name=google/gemma-2-2b", *SECRET, "--tpu", "v5e-4", "data.seq_len=16384", "mesh.fsdp=-1"]
-    assert "that the job fits" not in unchecked(capsys, "gke", *job)
-    assert_refused(capsys, "train.check_memory=false", "gke", *job, "train.batch_size=auto")
+    assert "that the job fits" not in unchecked(capsys, "gke", *job, "train.per_device_batch_size=1")
+    assert_refused(capsys, "train.check_memory=false", "gke", *job)
 
 
 def test_ironwood_is_launched_on_gke_alone(capsys):

@@ -59,7 +59,7 @@ def test_stored_bytes_are_those_of_the_trainers_own_arrays(overrides):
     job, config = job_and_config(LLAMA, "model.precision=mixed_bfloat16", *overrides.split(), devices=8)
     mesh = build_mesh(config.first_mesh, jax.devices())
     trained, frozen = Decoder.from_config(config.model, job.spec, job.lora, mesh).abstract_weights()
-    optimizer = build_optimizer(resolve_optimizer(config.optimizer, 10, 2e-5), 10)
+    optimizer = build_optimizer(resolve_optimizer(config.optimizer, 10, 2e-5, {}), 10)
     state = abstract_state(optimizer, trained, mesh)
 
     parts = memory.estimate(job)

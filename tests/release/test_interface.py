@@ -18,6 +18,14 @@ from tests.release import custom_runs
 INTERFACE = json.loads((Path(__file__).with_name("stored") / "interface.json").read_text())
 # Flags that were removed on purpose, each with the one that does its job. CHANGELOG.md has the upgrade step.
 REMOVED_FLAGS = {("evaluate", "--exact-match"): "--metric"}
+# Likewise, the defaults that changed: of arguments, and of config keys as they resolve for defaults.yaml.
+CHANGED_ARGUMENTS = {("Model.generate", "seed"): "None", ("KerasHubModel.generate", "seed"): "None"}
+CHANGED_DEFAULTS = {
+    "data.seq_len": "auto",
+    "train.epochs": 1,
+    "train.batch_size": 1,
+    "optimizer.learning_rate": 2e-3,
+}
 
 
 def parameters(name):
@@ -47,6 +55,7 @@ def test_every_signature_takes_the_same_calls():
             assert argument in by_name, f"{name} lost {argument}"
             if kind != "KEYWORD_ONLY":
                 assert today[index][:2] == [argument, kind], f"{name} moved {argument}"
+            default = CHANGED_ARGUMENTS.get((name, argument), default)
             assert default in (None, by_name[argument][2]), f"{name} has another default for {argument}"
         required = {one[0] for one in today if one[2] is None and not one[1].startswith("VAR_")}
         assert required <= {one[0] for one in released}, f"{name} needs a new argument"
@@ -103,7 +112,7 @@ def test_a_run_has_the_same_defaults_and_results():
     listener = Listener()
     result = Trainer.from_config("configs/defaults.yaml", callbacks=[listener]).train()
     resolved = yaml.safe_load(Path("runs/defaults/config.yaml").read_text())
-    for key, default in INTERFACE["defaults"].items():
+    for key, default in (INTERFACE["defaults"] | CHANGED_DEFAULTS).items():
         section, _, name = key.rpartition(".")
         assert (resolved[section] if section else resolved)[name] == default, key
     fields = [field.name for field in dataclasses.fields(result)]

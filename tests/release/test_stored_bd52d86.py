@@ -45,6 +45,15 @@ def test_a_run_resumes_with_the_values_that_it_began_with(config):
         assert steps == sorted([1, 3, 5, 7] * 8)
 
 
+def test_a_run_that_cut_an_example_can_be_resumed_twice():
+    class StopAtOnce(Callback):
+        def on_step(self, record):
+            return True
+
+    Trainer.from_config("configs/unset.yaml", ["train.epochs=2"], callbacks=[StopAtOnce()]).train()
+    assert Trainer.from_config("configs/unset.yaml").train().steps == 2 * RESULTS["runs"]["unset"]["steps"]
+
+
 @pytest.mark.parametrize("line", RESULTS["answers"])
 def test_a_part_written_answer_file_is_finished(line):
     path = Path(line.split()[-1])
