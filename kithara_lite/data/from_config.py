@@ -32,7 +32,7 @@ def check_training_files(config: Config) -> None:
 
 
 def datasets_from_config(
-    config: Config, tokenizer: Any, shape: Task, context: int
+    config: Config, tokenizer: Any, shape: Task, context: int = LONGEST_AUTO_ROW
 ) -> tuple[Dataset | None, Dataset | None]:
     """The training and evaluation data, as rows of the `shape` that the objective takes.
 

@@ -38,7 +38,7 @@ def files(tmp_path, monkeypatch):
 
 
 def test_each_source_of_a_config_has_its_own_settings():
-    train, held_out = datasets_from_config(load_config("mixed.yaml"), make_tokenizer(), "sft", context=2048)
+    train, held_out = datasets_from_config(load_config("mixed.yaml"), make_tokenizer(), "sft")
     assert texts(train) == [FAULT, CHAT]
     assert train.examples.tolist() == [0, 0, 1]
     assert texts(held_out) == ["<s>User:\nТечь\n\nAssistant:\npipes</s>"]
