@@ -3,7 +3,7 @@
     python benchmarks/learn_from_teacher.py train.csv test.csv   # Banking77's files
 
 The teacher is tuned on the students' rows too, so it knows no label that they lack. Each run is one epoch
-of LoRA, with the default batch. Accuracy is of greedy answers in transformers.
+of LoRA, with the default batch and rate. Accuracy is of greedy answers in transformers.
 """
 
 import argparse
@@ -50,7 +50,7 @@ def main():
         taught["distill.adapter"] = f"{folder}/teacher/adapter"
         own_answers = {"distill.on_policy": True, "distill.max_new_tokens": NEW_TOKENS}
         runs = {
-            "teacher": (args.teacher, {"optimizer.learning_rate": 7.9e-4}),
+            "teacher": (args.teacher, {}),
             "sft": (args.student, {}),
             "sft, then on-policy": (
                 args.student,
@@ -64,7 +64,6 @@ def main():
                 "lora": {},
                 "data": {"train": write_rows(f"{folder}/rows.jsonl", rows)},
                 "train": {"epochs": 1},
-                "optimizer": {"learning_rate": 1e-3},
                 "output_dir": f"{folder}/{name}",
             }
             start = time.perf_counter()
