@@ -58,12 +58,13 @@ class Batcher:
         seed, step = (np.uint32(number % 2**32) for number in (decoding.seed, decoding.step))
         self._rules: Any = programs.Rules(is_stop, decoding.sampling, seed, step, decoding.processors)  # type: ignore[arg-type]
         self._steps = 1 if watch else STEPS_BETWEEN_CHECKS if decoding.stops_after else programs.MOST_STEPS
-        self._state = programs.empty_state(*self._program, shape.rows)
+        self._state: Any = decoder.abstract_state(shape.rows, shape.paging)
         self._rows: list[_Text | None] = [None] * shape.rows
         self._waiting: deque[_Group] = deque()
 
     def answers(self, requests: Iterable[Request]) -> Iterator[Answer]:
         """In the requests' order. No more are read ahead than could be started at once."""
+        self._state = programs.empty_state(*self._program, len(self._rows))
         groups, unsent = self._groups(requests), deque[_Text]()
         while True:
             while len(self._waiting) <= len(self._rows) and (group := next(groups, None)):
@@ -83,6 +84,17 @@ class Batcher:
         """After `answers`: whatever another stream of this shape could need."""
         while self._can_halve():
             self._decode()
+
+    def lower(self, name: str) -> jax.stages.Lowered:
+        """The program "prefill" or "decode", as this batcher calls it. The weights may be abstract."""
+        held = self._weights, self._state
+        if name == "prefill":
+            batch = stacked([TextRow(self._shape.width, self._shape.distinct)] * self._replicas)
+            packed: Any = np.zeros((3, self._replicas, self._most_samples), np.int32)
+            return programs.prefill.lower(*self._prefilling, *held, batch, Packed(*packed))
+        rows: Any = np.zeros((len(programs.Rows._fields), len(self._rows)), np.int32)
+        rest = programs.Rows(*rows), self._rules, np.int32(1), np.int32(0), self._texts()
+        return programs.decode.lower(*self._program, *held, *rest)
 
     def _groups(self, requests: Iterable[Request]) -> Iterator[_Group]:
         for request in requests:

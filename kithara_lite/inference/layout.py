@@ -93,13 +93,15 @@ def laid_out(decoder: Decoder, weights: Weights) -> Weights:
     return staying | moved
 
 
-def choose_shape(decoder: Decoder, weights: Weights, load: Load) -> Shape:
-    """For a decoder from `for_decoding`, before the weights are laid out."""
+def choose_shape(decoder: Decoder, weights: Weights, load: Load, free_bytes: int | None = None) -> Shape:
+    """For a decoder from `for_decoding`, before the weights are laid out. `free_bytes` is a device's free
+    memory, which is measured if it isn't given."""
     mesh, wanted = decoder.mesh, abstract_layout(decoder)
     on_cpu = first_device(mesh).platform == "cpu"
     paging, shards = _paging(load, on_cpu), math.prod(mesh.shape[axis] for axis in TOKENS)
     each = _row_bytes(decoder.spec, mesh.shape, decoder.dtype.name, paging)
-    free = _free_bytes(mesh) - bytes_per_device([wanted[name] for name in _moving(weights, wanted)])
+    free = _free_bytes(mesh) if free_bytes is None else free_bytes
+    free -= bytes_per_device([wanted[name] for name in _moving(weights, wanted)])
     if each > free:
         raise UserError(
             f"The cache for a text of {load.longest_text:,} tokens takes {format_bytes(each)} a device, and "
