@@ -33,7 +33,7 @@ def start(args: argparse.Namespace, file: Path) -> str:
     import numpy as np
 
     from kithara_lite.console import console
-    from kithara_lite.data.dataloader import Dataloader
+    from kithara_lite.data.batches.dataloader import Dataloader
     from kithara_lite.data.datasets import SFTDataset
     from kithara_lite.data.tokenizer import load_tokenizer
 

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from kithara_lite.api.model import KerasHubModel, Model
     from kithara_lite.api.trainer import Trainer
     from kithara_lite.checkpointing.checkpointer import Checkpointer
-    from kithara_lite.data.dataloader import Dataloader
+    from kithara_lite.data.batches.dataloader import Dataloader
     from kithara_lite.data.datasets import PreferenceDataset, PromptDataset, SFTDataset, TextCompletionDataset
     from kithara_lite.errors import UserError
     from kithara_lite.launch.ray_cluster import train_on_ray
@@ -52,7 +52,7 @@ _HOMES = {
     "Callback": "reporting.events",
     "Checkpointer": "checkpointing.checkpointer",
     "CustomModel": "api.custom_model",
-    "Dataloader": "data.dataloader",
+    "Dataloader": "data.batches.dataloader",
     "KerasHubModel": "api.model",
     "Model": "api.model",
     "Objective": "training.objective",

@@ -14,9 +14,9 @@ from kithara_lite.config.evaluation_schema import EvaluationConfig
 from kithara_lite.config.loading import load_section
 from kithara_lite.config.schema import Config
 from kithara_lite.console import say
-from kithara_lite.data.as_trained import datasets_as_trained, format_changes
-from kithara_lite.data.dataloader import Dataloader
+from kithara_lite.data.batches.dataloader import Dataloader
 from kithara_lite.data.datasets import Dataset
+from kithara_lite.data.from_config import datasets_as_trained, format_changes
 from kithara_lite.errors import UserError
 from kithara_lite.evaluation import Evaluator
 from kithara_lite.evaluation import evaluate as evaluate_all

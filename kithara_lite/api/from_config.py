@@ -9,10 +9,9 @@ from kithara_lite.checkpointing.run_folder import check_same_run
 from kithara_lite.config.objectives import SECTIONS
 from kithara_lite.config.schema import Config
 from kithara_lite.console import say
-from kithara_lite.data.as_trained import FORMAT_KEYS, datasets_as_trained
-from kithara_lite.data.dataloader import Dataloader
+from kithara_lite.data.batches.dataloader import Dataloader
 from kithara_lite.data.datasets import Dataset
-from kithara_lite.data.from_config import check_training_files
+from kithara_lite.data.from_config import FORMAT_KEYS, check_training_files, datasets_as_trained
 from kithara_lite.objectives import objective_from_config
 from kithara_lite.parallel.startup import start_runtime
 from kithara_lite.planning.fitting import refuse_if_too_large

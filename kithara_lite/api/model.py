@@ -15,10 +15,10 @@ from kithara_lite.api.strategies import AUTO, mesh_config
 from kithara_lite.config.loading import load_config
 from kithara_lite.config.schema import Config
 from kithara_lite.console import say, warn
-from kithara_lite.data.as_trained import format_changes
-from kithara_lite.data.chat import Template
-from kithara_lite.data.dataloader import BatchPlan
+from kithara_lite.data.batches.dataloader import BatchPlan
+from kithara_lite.data.chat.template import Template
 from kithara_lite.data.datasets import Dataset
+from kithara_lite.data.from_config import format_changes
 from kithara_lite.data.tokenizer import load_tokenizer
 from kithara_lite.errors import UserError
 from kithara_lite.formats.adapter_choice import lora_from_config, mention_frozen_experts, open_model

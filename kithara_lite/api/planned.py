@@ -36,7 +36,7 @@ def planned_step(config: Config, workload: Workload, devices: Sequence[Any]) -> 
         config, train, held_out = read_data(config)
     else:
         train, held_out = _WholeRows(objective_from_config(config).data, config.data.first_seq_len), None
-        rows = job.round.prompts if job.round else job.rows
+        rows = job.rollout.prompts if job.rollout else job.rows
         known = {"batch_size": rows} | ({"epochs": 1} if config.train.passes == "auto" else {})
         config = config.model_copy(update={"train": config.train.model_copy(update=known)})
     trainer = Trainer(**spec_arguments(config, model, train, held_out))
@@ -70,7 +70,7 @@ class _WholeRows(Dataset):
     """The costliest data that the config allows."""
 
     def __init__(self, shape: Task, seq_len: int) -> None:
-        self._task = shape  # type: ignore[misc]
+        self.task = shape  # type: ignore[misc]
         self.max_seq_len, self.packed, self.stream = seq_len, False, None
 
     def column(self, name: str) -> np.ndarray:

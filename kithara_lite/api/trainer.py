@@ -16,7 +16,7 @@ from kithara_lite.config.loading import load_config, load_section
 from kithara_lite.config.methods import MethodSection
 from kithara_lite.config.objectives import OBJECTIVES, SECTIONS, USUAL_FOR_PAIRS, readers
 from kithara_lite.config.schema import Config, TrainConfig
-from kithara_lite.data.dataloader import Dataloader
+from kithara_lite.data.batches.dataloader import Dataloader
 from kithara_lite.data.from_config import DATASETS
 from kithara_lite.data.shapes import Task
 from kithara_lite.errors import UserError
@@ -110,7 +110,7 @@ class Trainer:
             raise UserError("early_stopping needs eval_steps_interval or eval_epochs_interval.")
         if eval_steps_interval and eval_epochs_interval:
             raise UserError("Give eval_steps_interval or eval_epochs_interval, not both.")
-        shapes = [_shape(one.dataset._task) for one in (train_dataloader, eval_dataloader) if one]
+        shapes = [_shape(one.dataset.task) for one in (train_dataloader, eval_dataloader) if one]
         if len(set(shapes)) > 1:
             odd = "preference pairs" if "preference" in shapes else "prompts alone"
             raise UserError(f"One dataloader has {odd} and the other doesn't. Give both the same kind.")

@@ -28,9 +28,9 @@ def run(args: argparse.Namespace) -> Iterator[dict[str, Any]] | None:
         raise UserError("There is no data to show. Set data.train, as in data.train=rows.jsonl.")
 
     from kithara_lite.data import inspection
-    from kithara_lite.data.as_trained import datasets_as_trained
-    from kithara_lite.data.batch_size import choose_epochs, choose_layout
-    from kithara_lite.data.dataloader import Dataloader
+    from kithara_lite.data.batches.batch_size import choose_epochs, choose_layout
+    from kithara_lite.data.batches.dataloader import Dataloader
+    from kithara_lite.data.from_config import datasets_as_trained
     from kithara_lite.formats.adapter_choice import open_model
     from kithara_lite.objectives import objective_from_config
 
@@ -45,8 +45,8 @@ def run(args: argparse.Namespace) -> Iterator[dict[str, Any]] | None:
 
     settings = config.train
     epochs = choose_epochs(shown) if settings.passes == "auto" else settings.passes
-    if objective.answering:
-        rows = objective.answering.prompts_of(settings.batch_size)
+    if objective.rollout:
+        rows = objective.rollout.prompts_of(settings.batch_size)
     else:
         layout = choose_layout(shown, held_out, settings.rows or settings.rows_at_once, epochs or 1)
         rows, train = layout.rows, train and layout.applied_to(train)
@@ -55,13 +55,13 @@ def run(args: argparse.Namespace) -> Iterator[dict[str, Any]] | None:
         if dataset is None:
             continue
         plan, lines = objective.loader(Dataloader(dataset)).plan(rows), dataset.summary()
-        if not objective.answering:  # the answers fill those rows
+        if not objective.rollout:  # the answers fill those rows
             lines.append(
                 f"{'Packed' if dataset.packed else 'Not packed'}: {plan.row_count:,} rows of "
                 f"{plan.row_length:,} positions, {plan.fill:.1%} filled"
             )
         if dataset is train and plan.steps_per_epoch:
-            is_fixed = settings.rows or objective.answering
+            is_fixed = settings.rows or objective.rollout
             assumed = "" if is_fixed else " (one device is assumed; train.batch_size fixes it)"
             lines.append(f"Steps an epoch: {plan.steps_per_epoch:,}, at a batch size of {rows}{assumed}")
             lines += [f"Epochs: {epochs}"] if epochs else []

@@ -11,15 +11,15 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 
-from kithara_lite.data.chat import Template, find_template
+from kithara_lite.data.batches.streaming import Stream
+from kithara_lite.data.chat.template import Template, find_template
 from kithara_lite.data.encoder import CHAT, KINDS, OWN_TEMPLATES, SKIPPED, TEXT, Encoder
 from kithara_lite.data.mixing import choose_weights, mix
 from kithara_lite.data.prompts import Prompt, PromptReader
+from kithara_lite.data.readers.sources import SourceOpener, read_all
 from kithara_lite.data.records import Notes
 from kithara_lite.data.shapes import Shaper, Task
-from kithara_lite.data.sources import SourceOpener, read_all
 from kithara_lite.data.store import TokenStore, trained_spans
-from kithara_lite.data.streaming import Stream
 from kithara_lite.data.tokenizer import choose_tokenizer, decode, decode_span
 from kithara_lite.errors import UserError
 from kithara_lite.locations import cache_folder
@@ -37,7 +37,7 @@ class Dataset:
     `split_text_at` splits plain text into parts that are shorter than `max_seq_len`.
     """
 
-    _task: ClassVar[Task]
+    task: ClassVar[Task]
     has_auto_length = False  # nobody asked for `max_seq_len`, so a run may shorten the rows
     fill_limit: int | None = None  # a packed row takes no further example past this many tokens
 
@@ -65,9 +65,9 @@ class Dataset:
     ) -> None:
         if not isinstance(max_seq_len, int) or max_seq_len < 2:
             raise UserError(f"max_seq_len is {max_seq_len!r}. It must be a whole number, 2 or more.")
-        if self._task == "text" and chat_template:
+        if self.task == "text" and chat_template:
             raise UserError("Plain text has no chat template. Use SFTDataset for one.")
-        if streaming and self._task in ("preference", "prompts"):
+        if streaming and self.task in ("preference", "prompts"):
             what = "Preference pairs" if self.is_preference else "Prompts for the model to answer"
             raise UserError(f"{what} can't be streamed. Set data.streaming=false.")
         self.tokenizer = choose_tokenizer(tokenizer, tokenizer_handle)
@@ -75,7 +75,7 @@ class Dataset:
 
         template = find_template(self.tokenizer, chat_template)
         mapping = tuple(sorted((column_mapping or {}).items()))
-        shaper = Shaper(self._task, prompt, completion, chat, bool(template), mapping)
+        shaper = Shaper(self.task, prompt, completion, chat, bool(template), mapping)
         opener = SourceOpener(shaper, encoding, streaming, splits)
         sources = opener.open(source)
         if custom_formatting_fn:
@@ -119,7 +119,7 @@ class Dataset:
 
     @property
     def is_preference(self) -> bool:
-        return self._task == "preference"
+        return self.task == "preference"
 
     @property
     def sequences_per_example(self) -> int:
@@ -305,26 +305,26 @@ class Dataset:
 class SFTDataset(Dataset):
     """Prompts with answers, conversations, or plain text. The shape is recognised from the columns."""
 
-    _task = "sft"
+    task = "sft"
 
 
 class TextCompletionDataset(Dataset):
     """Plain text, from the column `text`. Every token is trained."""
 
-    _task = "text"
+    task = "text"
 
 
 class PreferenceDataset(Dataset):
     """Rows of `prompt`, `chosen` and `rejected`, as strings or messages."""
 
-    _task = "preference"
+    task = "preference"
 
 
 class PromptDataset(Dataset):
     """Prompts for the model to answer while it trains. No answer column is needed. They are held in memory,
     with their rows' columns, which the rewards are given."""
 
-    _task = "prompts"
+    task = "prompts"
 
     def _tokenise(self) -> TokenStore:
         reader = PromptReader.like(self._encoder)

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from kithara_lite.data.chat import ChatTemplate, Template
+from kithara_lite.data.chat.template import ChatTemplate, Template
 from kithara_lite.data.records import (
     UNUSED,
     BadRow,

@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from kithara_lite.data.cells import as_json, as_list, as_object, as_text, parse_cell, plain
-from kithara_lite.data.messages import is_prefill, link_results_to_calls, read_messages, read_tools
+from kithara_lite.data.chat.messages import is_prefill, link_results_to_calls, read_messages, read_tools
+from kithara_lite.data.readers.cells import as_json, as_list, as_object, as_text, parse_cell, plain
 from kithara_lite.data.records import BrokenRecord, Completion, Conversation, Example, Message, Note, excerpt
 
 _WRITTEN_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']\s*:""")

@@ -7,12 +7,12 @@ from functools import cached_property
 from typing import Any, NamedTuple, Self
 
 from kithara_lite.config.data_schema import DataConfig
-from kithara_lite.data.chat import Template, find_template
+from kithara_lite.data.chat.messages import is_prefill
+from kithara_lite.data.chat.template import Template, find_template
 from kithara_lite.data.encoder import CHAT, COMPLETION, Encoder, Sequence, check_unicode, prompt_key
-from kithara_lite.data.messages import is_prefill
+from kithara_lite.data.readers.sources import SourceOpener
 from kithara_lite.data.records import BrokenRecord, Conversation, Message, Note, Notes, Record
 from kithara_lite.data.shapes import Shaper
-from kithara_lite.data.sources import SourceOpener
 from kithara_lite.data.tokenizer import decode
 from kithara_lite.scoring.answer import Answer, ReplyForm
 from kithara_lite.scoring.reasoning import marks_reasoning, open_reasoning

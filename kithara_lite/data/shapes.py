@@ -8,9 +8,16 @@ from functools import lru_cache
 from typing import Any, Literal, NamedTuple, Self
 
 from kithara_lite.config.objectives import USUAL_FOR_PAIRS
-from kithara_lite.data.cells import as_text, plain
-from kithara_lite.data.columns import field_columns, fill, find_column, listed, template_fields
 from kithara_lite.data.exchanges import Exchange, Question
+from kithara_lite.data.readers.cells import (
+    as_text,
+    field_columns,
+    fill,
+    find_column,
+    listed,
+    plain,
+    template_fields,
+)
 from kithara_lite.data.records import (
     BrokenRecord,
     Example,

@@ -8,7 +8,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
-from kithara_lite.data.chat import Template
+from kithara_lite.data.chat.template import Template
 from kithara_lite.formats.destination import MODEL_CARD
 from kithara_lite.formats.source import GENERATION_CONFIG, SENTENCEPIECE, ModelSource
 from kithara_lite.models.families import portable_config, wrapper_of

@@ -15,7 +15,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from kithara_lite import storage
 from kithara_lite.console import say, warn
-from kithara_lite.data.chat import Template
+from kithara_lite.data.chat.template import Template
 from kithara_lite.errors import TemporaryError, UserError
 from kithara_lite.formats import companions, loading, peft
 from kithara_lite.formats.checkpoint import checkpoint_shapes

@@ -9,7 +9,7 @@ from typing import Any, Literal
 import jax
 import numpy as np
 
-from kithara_lite.data.prefixes import TextRow, stacked
+from kithara_lite.data.batches.collator import TextRow, stacked
 from kithara_lite.inference import programs
 from kithara_lite.inference.layout import PACKED_PROMPTS, Shape
 from kithara_lite.inference.requests import Answer, Decoding, Request

@@ -11,7 +11,7 @@ import psutil
 from jax.sharding import Mesh
 
 from kithara_lite.console import format_bytes
-from kithara_lite.data.prefixes import MOST_DISTINCT_SHARE, WIDEST_ROW
+from kithara_lite.data.batches.collator import MOST_DISTINCT_SHARE, WIDEST_ROW
 from kithara_lite.errors import UserError
 from kithara_lite.inference.requests import Load
 from kithara_lite.models.blocks.attention import SelfAttention

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from kithara_lite.data.prefixes import TextRow, stacked
+from kithara_lite.data.batches.collator import TextRow, stacked
 from kithara_lite.inference.engine import Engine
 from kithara_lite.models.decoder import Decoder
 from kithara_lite.models.finite import not_finite

@@ -10,11 +10,11 @@ import numpy as np
 
 from kithara_lite.config.data_schema import DataConfig
 from kithara_lite.console import warn
-from kithara_lite.data.chat import ChatTemplate, Template, find_template
-from kithara_lite.data.columns import fill_template
+from kithara_lite.data.chat.messages import read_tools
+from kithara_lite.data.chat.template import ChatTemplate, Template, find_template
 from kithara_lite.data.encoder import check_unicode
-from kithara_lite.data.messages import read_tools
 from kithara_lite.data.prompts import Preamble
+from kithara_lite.data.readers.cells import fill_template
 from kithara_lite.data.records import BrokenRecord, Conversation, excerpt
 from kithara_lite.data.tokenizer import opening_ids
 from kithara_lite.errors import UserError

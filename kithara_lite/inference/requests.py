@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, Self
 
-from kithara_lite.data.prefixes import common_prefix
+from kithara_lite.data.batches.collator import common_prefix
 from kithara_lite.inference.sampling import Processors, Sampling
 
 

@@ -14,8 +14,8 @@ from kithara_lite.config.data_schema import DataConfig
 from kithara_lite.config.loading import dump_config
 from kithara_lite.config.schema import Config
 from kithara_lite.console import format_bytes
-from kithara_lite.data.chat import SHIPPED_TEMPLATES
-from kithara_lite.data.files import local_files
+from kithara_lite.data.chat.template import SHIPPED_TEMPLATES
+from kithara_lite.data.readers.files import local_files
 from kithara_lite.errors import UserError
 from kithara_lite.launch.job import Bundle, Job
 from kithara_lite.locations import recipes_folder

@@ -8,8 +8,8 @@ from typing import Any
 from kithara_lite import storage
 from kithara_lite.config.schema import Config
 from kithara_lite.console import format_bytes, say
-from kithara_lite.data.as_trained import datasets_as_trained
-from kithara_lite.data.sources import locate
+from kithara_lite.data.from_config import datasets_as_trained
+from kithara_lite.data.readers.sources import locate
 from kithara_lite.data.tokenizer import check_shared_tokenizer
 from kithara_lite.errors import TemporaryError, UserError
 from kithara_lite.formats.adapter_choice import lora_from_config, open_model

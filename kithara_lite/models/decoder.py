@@ -69,7 +69,7 @@ class Decoder:
     # What the data is known to be like. These save work and change no result.
     longest_example: int | None = None
     few_trained_positions: bool = False
-    distinct_positions: int | None = None  # of a row, in a batch with `sources`. See data/prefixes.py
+    distinct_positions: int | None = None  # of a row, in a batch with `sources`. See data/batches/collator.py
 
     @classmethod
     def from_config(

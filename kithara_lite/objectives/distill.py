@@ -5,8 +5,8 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 from kithara_lite.config.methods import DistillConfig
+from kithara_lite.data.batches.rollouts import RolloutConfig
 from kithara_lite.data.datasets import Dataset
-from kithara_lite.data.rounds import Answering
 from kithara_lite.data.shapes import Task
 from kithara_lite.data.tokenizer import check_shared_tokenizer
 from kithara_lite.errors import UserError
@@ -39,9 +39,9 @@ class Distill(Objective):
         return "prompts" if self.settings.on_policy else "sft"
 
     @property
-    def answering(self) -> Answering | None:
+    def rollout(self) -> RolloutConfig | None:
         settings = self.settings
-        return Answering(settings.max_new_tokens, settings.temperature) if settings.on_policy else None
+        return RolloutConfig(settings.max_new_tokens, settings.temperature) if settings.on_policy else None
 
     def check(self, dataset: Dataset) -> None:
         theirs, used = self.frozen_models["teacher"].tokenizer, dataset.store.token_ids
@@ -54,7 +54,7 @@ class Distill(Objective):
     def batches(self, rows: Rows) -> BatchSource:
         teacher = self.frozen_models["teacher"]
         teacher.frozen  # noqa: B018 - it is loaded before the cache is sized from the free memory
-        return _OwnAnswers(rows, teacher._network.spec.vocab_size) if self.answering else rows
+        return _OwnAnswers(rows, teacher._network.spec.vocab_size) if self.rollout else rows
 
     def for_run(self, model: Trainable, stored: Mapping[str, Any]) -> Self:
         student, named = (

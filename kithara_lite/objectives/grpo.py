@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from kithara_lite.config.methods import GrpoConfig
-from kithara_lite.data.rounds import Answering
+from kithara_lite.data.batches.rollouts import RolloutConfig
 from kithara_lite.models.comparing import at_temperature
 from kithara_lite.models.decoder import DecoderPredictions
 from kithara_lite.models.network import Batch, Predictions
@@ -69,9 +69,9 @@ class GRPO(Objective):
         return 1 if self.settings.beta else 0
 
     @property
-    def answering(self) -> Answering:
+    def rollout(self) -> RolloutConfig:
         keys = {"max_new_tokens", "temperature", "prompts", "generations", "iterations"}
-        return Answering(**self.settings.model_dump(include=keys))
+        return RolloutConfig(**self.settings.model_dump(include=keys))
 
     def batches(self, rows: Rows) -> BatchSource:
         for start in self.frozen_models.values():

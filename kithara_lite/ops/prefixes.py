@@ -11,7 +11,7 @@ from jax import Array
 
 @dataclass(frozen=True)
 class SharedPrefixes:
-    sources: Array  # [rows, seq]: which distinct token each position is. See data/prefixes.py
+    sources: Array  # [rows, seq]: which distinct token each position is. See data/batches/collator.py
     positions: Array  # [rows, seq], of the whole texts
     segments: Array  # likewise
     firsts: Array  # [rows, distinct]: where each first stands

@@ -179,7 +179,7 @@ def padding_lines(job: Job) -> list[str]:
             lines.append(
                 f"{name}: {size} is padded to {padded}, which wastes {padding / padded:.0%} of it.{fix}"
             )
-    if job.rows and not job.round and (empty := -job.rows % job.rows_per_micro_batch):
+    if job.rows and not job.rollout and (empty := -job.rows % job.rows_per_micro_batch):
         lines.append(
             f"train.batch_size: {job.rows} is filled up with {empty} empty row(s), which wastes "
             f"{empty / (job.rows + empty):.0%} of an update. Use a multiple of {job.rows_per_micro_batch}."

@@ -10,7 +10,7 @@ from jax.sharding import Mesh
 
 from kithara_lite.config.schema import Config, MeshConfig
 from kithara_lite.console import format_bytes, say
-from kithara_lite.data.dataloader import BatchPlan
+from kithara_lite.data.batches.dataloader import BatchPlan
 from kithara_lite.errors import UserError
 from kithara_lite.models.decoder import Decoder
 from kithara_lite.parallel.hosts import gather_from_hosts

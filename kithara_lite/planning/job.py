@@ -7,8 +7,8 @@ from functools import cached_property
 from typing import Any, NamedTuple, cast
 
 from kithara_lite.config.schema import Config, MeshConfig, OptimizerConfig
-from kithara_lite.data.dataloader import BatchPlan
-from kithara_lite.data.rounds import RoundPlan, RoundSize
+from kithara_lite.data.batches.dataloader import BatchPlan
+from kithara_lite.data.batches.rollouts import RolloutPlan, RolloutSize
 from kithara_lite.formats.adapter_choice import lora_from_config
 from kithara_lite.models.remat import unrolls
 from kithara_lite.models.spec import LoraSpec, ModelSpec
@@ -74,7 +74,7 @@ class Job:
     others: tuple[Frozen, ...] = ()  # the other decoders that the objective holds
     keeps_start: bool = False  # a copy of the trained weights, as they began
     second_model_bytes: int = 0  # on one device, of any other kind of model
-    round: RoundSize | None = None  # where the model writes the answers that it trains on
+    rollout: RolloutSize | None = None  # where the model writes the answers that it trains on
     reference_passes: int = 0  # forward passes that an update makes beside the trained one
     longest_example: int | None = None
     typical_example: float | None = None
@@ -116,11 +116,11 @@ class Job:
             chooses_mesh=config.mesh == "auto" and not held,
             chooses_micro_batch=train.per_device_batch_size == "auto",
         )
-        if not (answering := objective.answering):
+        if not (rollout := objective.rollout):
             return job
-        prompts, longest = answering.prompts_of(train.batch_size), job.seq_len - answering.max_new_tokens
-        return job.with_round(
-            RoundSize(answering, prompts, max(longest, 1), job.seq_len, config.data.packing)
+        prompts, longest = rollout.prompts_of(train.batch_size), job.seq_len - rollout.max_new_tokens
+        return job.with_rollout(
+            RolloutSize(rollout, prompts, max(longest, 1), job.seq_len, config.data.packing)
         )
 
     def on(self, mesh: MeshConfig, devices: int, platform: str = "tpu", slices: int = 1) -> "Job":
@@ -134,11 +134,11 @@ class Job:
 
     def with_data(self, plan: BatchPlan) -> "Job":
         job = replace(self, longest_example=plan.longest_example, typical_example=plan.typical_example)
-        job = job.with_round(plan.size) if isinstance(plan, RoundPlan) else job
+        job = job.with_rollout(plan.size) if isinstance(plan, RolloutPlan) else job
         return replace(job, head_share=plan.trained_share)
 
-    def with_round(self, size: RoundSize) -> "Job":
-        return replace(self, round=size, rows=size.rows, seq_len=size.row_length)
+    def with_rollout(self, size: RolloutSize) -> "Job":
+        return replace(self, rollout=size, rows=size.rows, seq_len=size.row_length)
 
     @property
     def other_jobs(self) -> list["Job"]:
@@ -174,7 +174,7 @@ class Job:
     @property
     def distinct_share(self) -> float:
         """Of the positions, those that the layers compute. Only attention sees the copies of a prompt."""
-        distinct = self.round and self.spec.shares_prefixes and self.round.distinct_positions
+        distinct = self.rollout and self.spec.shares_prefixes and self.rollout.distinct_positions
         return distinct / self.row_length if distinct else 1.0
 
     @property

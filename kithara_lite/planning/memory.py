@@ -89,7 +89,7 @@ def estimate(job: Job) -> Memory:
 
 def generation(job: Job) -> tuple[int, int, int]:
     """A device's weights and cache while it writes a round's answers, and in how many turns it does."""
-    if not (size := job.round):
+    if not (size := job.rollout):
         return 0, 0, 0
     answers = size.answers
     while True:
@@ -103,7 +103,7 @@ def generation(job: Job) -> tuple[int, int, int]:
 def generating_peak(job: Job) -> int:
     """What a device holds between steps. The compiler, asked about the step, doesn't count it."""
     memory = estimate(job)
-    return memory.weights + memory.optimizer + memory.generation if job.round else 0
+    return memory.weights + memory.optimizer + memory.generation if job.rollout else 0
 
 
 def with_remat_chosen(job: Job, capacity: int) -> Job:

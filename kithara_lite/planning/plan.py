@@ -61,7 +61,7 @@ def plan(
     method = f"LoRA of rank {job.lora.rank}" if job.lora else "full fine-tune"
     say(f"{config.model.name}: {parameters:,} parameters{used}, {method}", style="bold")
     say(f"On {tpu} ({tpu.name}), {job.rows} row(s) of {job.row_length:,} tokens an update.")
-    if size := job.round:
+    if size := job.rollout:
         say(f"They hold {size.answers:,} answers, of up to {size.longest_text:,} tokens with the prompt.")
     say(f"Layout{' (mesh: auto)' * job.chooses_mesh}: {describe_layout(quote.job)}. Memory a device:")
     result: dict[str, Any] = {"chips": tpu.chips, "devices": tpu.devices, "hosts": tpu.hosts}
@@ -96,7 +96,7 @@ def _default_slice(found: list[Quote], mesh: MeshConfig) -> Slice:
 
 def _show_estimate(job: Job, capacity: int) -> dict[str, Any]:
     parts = asdict(estimate(job))
-    parts = {name: size for name, size in parts.items() if name != "generation" or job.round}
+    parts = {name: size for name, size in parts.items() if name != "generation" or job.rollout}
     filled, empty = "#." if console.options.ascii_only else "█░"
     for name, size in parts.items():
         bar = (filled * min(round(_BAR_WIDTH * size / capacity), _BAR_WIDTH)).ljust(_BAR_WIDTH, empty)

@@ -69,13 +69,13 @@ def step_time(job: Job, tpu: Slice) -> StepTime:
 
 def _generating(job: Job, tpu: Slice) -> float:
     """Every answer runs to its limit. Each token waits for the weights, and for a cache that is half full."""
-    if not (size := job.round):
+    if not (size := job.rollout):
         return 0.0
     (weights, cache, turns), tokens = memory.generation(job), size.longest_text - size.longest_prompt
     reading = turns * tokens * (weights + cache / 2) / tpu.chip.hbm_bandwidth
     flops = 2 * sum(info.size for info in job.spec.weights().values()) / job.devices / tpu.chip.flops
     seconds = size.prompts * size.longest_prompt * flops + max(reading, size.answers * tokens * flops)
-    return seconds / size.answering.iterations
+    return seconds / size.config.iterations
 
 
 def least_seconds(job: Job, tpu: Slice) -> dict[str, float]:

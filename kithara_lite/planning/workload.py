@@ -9,12 +9,12 @@ from pathlib import Path
 from kithara_lite import storage
 from kithara_lite.config.schema import Config
 from kithara_lite.console import format_bytes, say
-from kithara_lite.data.as_trained import datasets_as_trained
-from kithara_lite.data.batch_size import USUAL_ROWS, choose_epochs, choose_layout
-from kithara_lite.data.dataloader import BatchPlan, Dataloader
+from kithara_lite.data.batches.batch_size import USUAL_ROWS, choose_epochs, choose_layout
+from kithara_lite.data.batches.dataloader import BatchPlan, Dataloader
+from kithara_lite.data.batches.rollouts import RolloutLoader
 from kithara_lite.data.datasets import Dataset
-from kithara_lite.data.rounds import RoundLoader
-from kithara_lite.data.sources import locate
+from kithara_lite.data.from_config import datasets_as_trained
+from kithara_lite.data.readers.sources import locate
 from kithara_lite.errors import TemporaryError, UserError
 from kithara_lite.formats.adapter_choice import open_model
 from kithara_lite.objectives import objective_from_config
@@ -56,7 +56,7 @@ def workload_from_data(config: Config, job: Job, reads_all: bool = False) -> Wor
 
 def with_accumulation(job: Job) -> Job:
     """The costlier case for a batch that isn't known yet."""
-    return job if job.round else replace(job, rows=2 * job.rows_per_micro_batch)
+    return job if job.rollout else replace(job, rows=2 * job.rows_per_micro_batch)
 
 
 def read_data(config: Config) -> tuple[Config, Dataset, Dataset | None]:
@@ -77,8 +77,8 @@ def _workload(config: Config, job: Job, train: Dataset, held_out: Dataset | None
     """`scale` is how many times larger the whole data is than `train`."""
     settings = config.train
     epochs = choose_epochs(train, scale) if settings.passes == "auto" else settings.passes or 1
-    if job.round:
-        plan: BatchPlan = RoundLoader(Dataloader(train), job.round.answering).plan(job.round.prompts)
+    if job.rollout:
+        plan: BatchPlan = RolloutLoader(Dataloader(train), job.rollout.config).plan(job.rollout.prompts)
         return Workload(job.with_data(plan), settings.steps, epochs, round(plan.row_count * scale))
     # Where the devices decide the rows, a slice of the usual size stands in for them.
     layout = choose_layout(train, held_out, settings.rows or USUAL_ROWS * job.rows_per_device, epochs, scale)

@@ -14,7 +14,7 @@ import numpy as np
 from kithara_lite.checkpointing.checkpointer import Checkpointer
 from kithara_lite.checkpointing.format import run_notes, tally_fields
 from kithara_lite.console import output_optional, say, warn
-from kithara_lite.data.dataloader import Dataloader
+from kithara_lite.data.batches.dataloader import Dataloader
 from kithara_lite.errors import UserError
 from kithara_lite.evaluation import Evaluator, evaluate
 from kithara_lite.evaluation.answers import Samples
@@ -271,7 +271,7 @@ class Run:
             last_step=self._last_step,
             eval_every=self.spec.settings.eval_every,
             early_stopping=settings.early_stopping,
-            evaluates_slowly=bool(self._evaluators and (self._metrics or self.spec.objective.answering)),
+            evaluates_slowly=bool(self._evaluators and (self._metrics or self.spec.objective.rollout)),
         )
         if (reason := loop.run()) == "diverged":
             raise self._diverged()

@@ -10,8 +10,8 @@ from kithara_lite.checkpointing.run_folder import check_same_run
 from kithara_lite.config.evaluation_schema import EvaluationConfig
 from kithara_lite.config.schema import OptimizerConfig, TrainConfig
 from kithara_lite.console import say, warn
-from kithara_lite.data.batch_size import BatchLayout, choose_epochs, choose_layout, row_lengths
-from kithara_lite.data.dataloader import Dataloader
+from kithara_lite.data.batches.batch_size import BatchLayout, choose_epochs, choose_layout, row_lengths
+from kithara_lite.data.batches.dataloader import Dataloader
 from kithara_lite.data.datasets import Dataset
 from kithara_lite.errors import UserError
 from kithara_lite.parallel.sharding import row_shards
@@ -96,7 +96,7 @@ class RunSpec:
 
     def _step_for(self, rows: Rows) -> TrainStep:
         settings = self.settings
-        asked = 1 if self.objective.answering else settings.steps_per_dispatch  # answers wait for the weights
+        asked = 1 if self.objective.rollout else settings.steps_per_dispatch  # answers wait for the weights
         at_once = steps_per_dispatch(asked, rows.network, rows.shape)
         is_ours = isinstance(self.optimizer, OptimizerConfig)
         return TrainStep(
@@ -160,7 +160,7 @@ class RunSpec:
             if rows != train.per_device_batch_size * shards:
                 say(f"Keeping the checkpoint's batch size of {kept} rows.")
         dataset = train.dataset
-        if self.objective.answering or not (rows == "auto" or dataset.has_auto_length):
+        if self.objective.rollout or not (rows == "auto" or dataset.has_auto_length):
             return replace(self, train=train, held_out=held_out)
         if kept:
             layout = _stored_layout(dataset, kept if rows == "auto" else rows, stored)

@@ -7,7 +7,7 @@ import numpy as np
 
 from kithara_lite.config.schema import OptimizerConfig
 from kithara_lite.console import format_bytes, warn
-from kithara_lite.data.dataloader import BatchPlan, Dataloader
+from kithara_lite.data.batches.dataloader import BatchPlan, Dataloader
 from kithara_lite.models.network import Weights
 from kithara_lite.ops.quantization import Quantized
 from kithara_lite.parallel.mesh import first_device
@@ -34,11 +34,11 @@ def run_info(spec: RunSpec, step: TrainStep, first_step: int, last_step: int) ->
         epochs = f", over {spec.settings.epochs} epoch(s)" if spec.settings.epochs else ""
         summary["Learning rate"] = f"{spec.optimizer.learning_rate:g}, {spec.optimizer.schedule}{epochs}"
     flops: float | None = None  # the data doesn't tell how long the model's own answers will be
-    if answering := spec.objective.answering:
+    if rollout := spec.objective.rollout:
         summary["Batch"] = f"up to {summary['Batch']}"
         summary["Answers"] = (
-            f"{answering.generations} to each of {spec.rows} prompts, of up to {answering.max_new_tokens:,} "
-            f"tokens, for every {answering.iterations} update(s)"
+            f"{rollout.generations} to each of {spec.rows} prompts, of up to {rollout.max_new_tokens:,} "
+            f"tokens, for every {rollout.iterations} update(s)"
         )
     else:
         flops = needed_flops_per_token(step.network, spec.train.dataset, passes_beside(step))
@@ -97,7 +97,7 @@ def warn_of_waste(step: TrainStep, spec: RunSpec, plan: BatchPlan) -> None:
             f"({format_bytes(whole[largest])}). To save memory, use a mesh.fsdp that divides its shape."
         )
     empty = shape.micro_batches * shape.rows_per_micro_batch - shape.rows
-    if empty and not spec.objective.answering:
+    if empty and not spec.objective.rollout:
         warn(
             f"A batch of {shape.rows} rows leaves {empty} empty on the devices in each update. The result "
             f"is the same; a batch size that is a multiple of {shape.rows_per_micro_batch} wastes no time."

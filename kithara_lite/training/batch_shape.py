@@ -26,7 +26,7 @@ class BatchShape:
     row_length: int
     steps_per_dispatch: int = 1
     extra_fields: tuple[str, ...] = ()  # float32, from the objective
-    has_sources: bool = False  # see data/prefixes.py
+    has_sources: bool = False  # see data/batches/collator.py
 
     @property
     def rows_per_micro_batch(self) -> int:

@@ -8,9 +8,9 @@ from typing import Any, ClassVar, Self
 import jax.numpy as jnp
 from jax import Array
 
-from kithara_lite.data.dataloader import Dataloader
+from kithara_lite.data.batches.dataloader import Dataloader
+from kithara_lite.data.batches.rollouts import RolloutConfig, RolloutLoader
 from kithara_lite.data.datasets import Dataset
-from kithara_lite.data.rounds import Answering, RoundLoader
 from kithara_lite.data.shapes import Task
 from kithara_lite.errors import UserError
 from kithara_lite.models.network import Batch, Network, Predictions, Weights
@@ -62,7 +62,7 @@ class Objective(ABC):
     what makes the result the same however the rows are spread over micro-batches, devices and hosts.
     """
 
-    data: ClassVar[Task] = "sft"  # or "preference", or "prompts" for one that is `answering`
+    data: ClassVar[Task] = "sft"  # or "preference", or "prompts" for one that has a `rollout`
     frozen_models: Mapping[str, Trainable] = {}  # by the names that `model.frozen_model` takes
     default_rates: ClassVar[tuple[float, float]] = (2e-3, 5e-4)  # with LoRA, for a 135M and an 8B model
 
@@ -89,13 +89,13 @@ class Objective(ABC):
         return len(self.frozen_models)
 
     @property
-    def answering(self) -> Answering | None:
+    def rollout(self) -> RolloutConfig | None:
         """Set by a method that trains on the model's own answers. Its `batches` are then `Rollouts`."""
         return None
 
     def loader(self, given: Dataloader, held_out: bool = False) -> Dataloader:
         """How the data is batched for this method."""
-        return RoundLoader(given, self.answering, held_out) if self.answering else given
+        return RolloutLoader(given, self.rollout, held_out) if self.rollout else given
 
     def evaluator(self, rows: Rows) -> Callable[[], dict[str, float]] | None:
         """What scores held-out rows, where the means of `sums` don't. It gives `loss` and `tokens` too."""

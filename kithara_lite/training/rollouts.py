@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from kithara_lite.console import warn
+from kithara_lite.data.batches.rollouts import RolloutPlan
 from kithara_lite.data.datasets import PromptDataset
 from kithara_lite.data.prompts import Prompt
-from kithara_lite.data.rounds import RoundPlan
 from kithara_lite.errors import UserError
 from kithara_lite.inference.prompts import within_context
 from kithara_lite.inference.requests import Decoding, Load, Request
@@ -40,16 +40,16 @@ class Rollouts(LiveSource):
     """Every host has every answer. A method's subclass says what is made of them, in `_texts`."""
 
     def __init__(self, rows: Rows) -> None:
-        assert isinstance(rows.plan, RoundPlan) and isinstance(rows.loader.dataset, PromptDataset)
+        assert isinstance(rows.plan, RolloutPlan) and isinstance(rows.loader.dataset, PromptDataset)
         self._rows, self._plan, self._dataset = rows, rows.plan, rows.loader.dataset
-        self._answering, size = rows.plan.size.answering, rows.plan.size
+        self._config, size = rows.plan.size.config, rows.plan.size
         self._load = Load(size.answers, size.longest_prompt, size.longest_text, size.prompts)
         self._shape: Any = None  # of the engine's programs, so that no later round compiles any
         self._round: dict[str, Any] = {}
         self._steps_made = 0
         if self._plan.short_of_room:
             warn(
-                f"{self._plan.short_of_room:,} prompt(s) leave less than {self._answering.max_new_tokens:,} "
+                f"{self._plan.short_of_room:,} prompt(s) leave less than {self._config.max_new_tokens:,} "
                 f"tokens of data.seq_len ({size.seq_len:,}), where their answers are cut. Raise data.seq_len."
             )
         assert isinstance(rows.network, Decoder)
@@ -57,12 +57,12 @@ class Rollouts(LiveSource):
         roomy = self._plan.limits(np.array([len(prompt.ids) for prompt in prompts]))
         if short := int((self._limits(prompts) < roomy).sum()):
             warn(
-                f"{short:,} prompt(s) leave less than {self._answering.max_new_tokens:,} tokens of the "
+                f"{short:,} prompt(s) leave less than {self._config.max_new_tokens:,} tokens of the "
                 f"model's context ({self._context:,}, max_position_embeddings), where their answers are cut."
             )
 
     def prepare(self, step: int) -> Record:
-        number, iteration = divmod(step, self._answering.iterations)
+        number, iteration = divmod(step, self._config.iterations)
         if not iteration or self._round.get("number") != number:
             self._round = self._new_round(number, step)
         self._steps_made, self._batch = step + 1, self._plan.packed(self._round["texts"])
@@ -76,7 +76,7 @@ class Rollouts(LiveSource):
 
     def state(self) -> Any:
         """A round that has updates left, since the weights that wrote it are gone."""
-        return self._round if self._steps_made % self._answering.iterations else None
+        return self._round if self._steps_made % self._config.iterations else None
 
     def restore(self, state: Any, step: int) -> None:
         self._round, self._steps_made = state or {}, step
@@ -86,7 +86,7 @@ class Rollouts(LiveSource):
         model = self._rows.model._as_decoder("Answering prompts")
         prompts = [self._dataset.all_prompts[n] for n in self._plan.examples(number)]
         limits = self._limits(prompts)
-        samples = range(self._answering.generations)
+        samples = range(self._config.generations)
         requests = [Request(n, one.ids, limits[n], samples) for n, one in enumerate(prompts)]
         stop_ids = tuple(dict.fromkeys(model._stop_ids() + self._dataset.stop_token_ids))
         sampling = choose_sampling(temperature, None, None)
@@ -125,7 +125,7 @@ class Rollouts(LiveSource):
 
     def _new_round(self, number: int, step: int) -> dict[str, Any]:
         try:
-            groups = list(self.groups(number, step, self._answering.temperature))
+            groups = list(self.groups(number, step, self._config.temperature))
         except UserError as error:  # past step 0, the run looks whether training has ruined the weights
             raise (SourceFailure if step else UserError)(str(error)) from error
         measured = self._judge(groups, step)

@@ -8,7 +8,7 @@ import numpy as np
 from etils import epath
 
 from kithara_lite import storage
-from kithara_lite.data.dataloader import Dataloader
+from kithara_lite.data.batches.dataloader import Dataloader
 from kithara_lite.inference.engine import Engine
 from kithara_lite.parallel.hosts import from_first_host
 from kithara_lite.parallel.sharding import row_shards

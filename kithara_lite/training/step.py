@@ -147,7 +147,7 @@ class TrainStep:
             return of_one(0)
         zeros = optax.tree.zeros_like(of_one.eval_shape(jnp.int32(0)))
         # Answers seldom fill the rows that are there for them, and are packed from the first.
-        filled = batch["segments"].any((1, 2)).sum() if self.objective.answering else micro_batches
+        filled = batch["segments"].any((1, 2)).sum() if self.objective.rollout else micro_batches
         totals = jax.lax.fori_loop(
             0, filled, lambda i, total: optax.tree.add(total, of_one(jnp.int32(i))), zeros
         )

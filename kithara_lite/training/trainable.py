@@ -8,7 +8,7 @@ from typing import Any
 from jax.sharding import Mesh
 
 from kithara_lite.checkpointing.files import describe
-from kithara_lite.data.dataloader import BatchPlan
+from kithara_lite.data.batches.dataloader import BatchPlan
 from kithara_lite.data.datasets import Dataset
 from kithara_lite.errors import UserError
 from kithara_lite.models.network import Network, Weights

@@ -146,7 +146,7 @@ def test_one_sources_template_is_not_put_on_the_held_out_file(folder, command, t
 
 def test_an_error_that_may_pass_never_sets_the_template_aside(folder, monkeypatch):
     failing = mock.Mock(side_effect=[TemporaryError("503"), (None, None)])
-    monkeypatch.setattr("kithara_lite.data.as_trained.datasets_from_config", failing)
+    monkeypatch.setattr("kithara_lite.data.from_config.datasets_from_config", failing)
     assert main(["evaluate", "--config", str(folder / "run.yaml")]) == 75
 
 

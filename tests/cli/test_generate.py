@@ -15,7 +15,7 @@ import pytest
 from kithara_lite import Model, SFTDataset, UserError
 from kithara_lite.cli.main import main
 from kithara_lite.console import printable
-from kithara_lite.data.chat import find_template
+from kithara_lite.data.chat.template import find_template
 from kithara_lite.data.tokenizer import load_tokenizer
 from kithara_lite.inference import answer_file
 from kithara_lite.inference.answer_file import AnswerFile

@@ -2,7 +2,13 @@ import numpy as np
 import pytest
 
 from kithara_lite import Dataloader, PreferenceDataset, SFTDataset
-from kithara_lite.data.batch_size import ENOUGH_UPDATES, MOST_ROWS, BatchLayout, choose_epochs, choose_layout
+from kithara_lite.data.batches.batch_size import (
+    ENOUGH_UPDATES,
+    MOST_ROWS,
+    BatchLayout,
+    choose_epochs,
+    choose_layout,
+)
 from kithara_lite.formats.source import ModelSource
 
 

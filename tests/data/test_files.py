@@ -9,8 +9,8 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from kithara_lite.data import json_reader
 from kithara_lite.data.datasets import SFTDataset
+from kithara_lite.data.readers import json_reader
 from kithara_lite.errors import UserError
 from tests.support.data import chat, make_tokenizer, summary, texts, write_jsonl
 from tests.support.memory_bucket import bucket_in_memory
@@ -137,7 +137,7 @@ def test_unreadable_files_are_refused_with_the_cause(tmp_path, name):
 )
 @pytest.mark.parametrize("rows_before", [0, 30])
 def test_a_legacy_encoding_is_guessed_and_named(tmp_path, monkeypatch, encoding, text, rows_before):
-    monkeypatch.setattr("kithara_lite.data.files._BLOCK", 100)
+    monkeypatch.setattr("kithara_lite.data.readers.files._BLOCK", 100)
     data = load(tmp_path, "a.csv", ("text\n" + "plain words\n" * rows_before + text).encode(encoding))
     assert texts(data)[-1] == f"<s>{text}</s>"
     assert "which is a guess" in summary(data)
@@ -148,7 +148,7 @@ def test_a_legacy_encoding_is_guessed_and_named(tmp_path, monkeypatch, encoding,
     ["<meta charset=koi8-r>", "1 +AGEAYgBj- 2 +ZeVnLIqe-", "~{<:Ky2;S{#,NpJ)l6HK!#~}", "\x1b$B$3$s\x1b(B"],
 )
 def test_utf8_is_never_taken_for_another_encoding(tmp_path, monkeypatch, text):
-    monkeypatch.setattr("kithara_lite.data.files._BLOCK", 10)
+    monkeypatch.setattr("kithara_lite.data.readers.files._BLOCK", 10)
     data = load(tmp_path, "a.txt", whole := text + "\n" * 2000 + "é", max_seq_len=4096)
     assert "".join(texts(data)).replace("<s>", "") == whole + "</s>"
     assert "guess" not in summary(data)
@@ -156,7 +156,7 @@ def test_utf8_is_never_taken_for_another_encoding(tmp_path, monkeypatch, text):
 
 @pytest.mark.parametrize("block", range(20, 26))
 def test_utf8_on_one_long_line_is_no_guess(tmp_path, monkeypatch, block):
-    monkeypatch.setattr("kithara_lite.data.files._BLOCK", block)
+    monkeypatch.setattr("kithara_lite.data.readers.files._BLOCK", block)
     data = load(tmp_path, "a.json", json.dumps(["駅" * 99], ensure_ascii=False), cache_dir=tmp_path)
     assert texts(data) == [f"<s>{'駅' * 99}</s>"] and "guess" not in summary(data)
 

@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from kithara_lite.data.chat import ChatTemplate
+from kithara_lite.data.chat.template import ChatTemplate
 from kithara_lite.data.datasets import PreferenceDataset, SFTDataset
 from kithara_lite.errors import UserError
 from tests.data.test_chat import CHATML, GEMMA, LLAMA, MISTRAL, OPENAI, QWEN3, WEATHER, dataset

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import yaml
 
-from kithara_lite.data.dataloader import Dataloader
+from kithara_lite.data.batches.dataloader import Dataloader
 from kithara_lite.data.datasets import PreferenceDataset, SFTDataset, TextCompletionDataset
 from kithara_lite.errors import UserError
 from tests.support.data import chat, make_tokenizer, summary, texts, trained

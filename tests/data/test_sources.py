@@ -3,10 +3,10 @@
 import pytest
 
 from kithara_lite.config.loading import dump_config, load_config
-from kithara_lite.data.columns import fill_template
 from kithara_lite.data.datasets import SFTDataset
-from kithara_lite.data.files import local_files
 from kithara_lite.data.from_config import datasets_from_config
+from kithara_lite.data.readers.cells import fill_template
+from kithara_lite.data.readers.files import local_files
 from kithara_lite.errors import UserError
 from tests.support.data import chat, make_tokenizer, texts, write_jsonl
 

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from kithara_lite.data.dataloader import Dataloader
+from kithara_lite.data.batches.dataloader import Dataloader
 from kithara_lite.data.datasets import PreferenceDataset, SFTDataset, TextCompletionDataset
 from kithara_lite.data.tokenizer import PieceTokenizer
 from kithara_lite.errors import UserError
@@ -84,7 +84,7 @@ def test_every_token_of_a_long_document_is_predicted_once(bos, seq_len):
 
 @pytest.mark.parametrize("bos", [True, False])
 def test_a_text_file_that_is_read_in_passages_loses_nothing(tmp_path, monkeypatch, bos):
-    monkeypatch.setattr("kithara_lite.data.sources._PASSAGE_CHARACTERS", 50)
+    monkeypatch.setattr("kithara_lite.data.readers.sources._PASSAGE_CHARACTERS", 50)
     text = "".join(f"Line {number} of the book\n" for number in range(30))
     (tmp_path / "book.txt").write_text(text)
     data = SFTDataset(tmp_path / "book.txt", make_tokenizer(bos=bos), max_seq_len=32)

@@ -6,7 +6,7 @@ import pytest
 from scipy.stats import chisquare
 
 from kithara_lite import Model, UserError
-from kithara_lite.data.packing import empty_batch
+from kithara_lite.data.batches.packing import empty_batch
 from kithara_lite.inference.programs import decode
 from kithara_lite.inference.sampling import allowed_logits, choose_sampling, next_tokens
 from tests.support.tiny_models import tiny_model

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from kithara_lite import Model
-from kithara_lite.data.packing import empty_batch
+from kithara_lite.data.batches.packing import empty_batch
 from kithara_lite.models.families import portable_config
 from tests.support.tiny_models import TINY_CONFIGS, tiny_model
 from tests.support.training import on_devices

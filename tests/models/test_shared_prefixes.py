@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from kithara_lite import Model
-from kithara_lite.data.prefixes import TextRow, stacked
+from kithara_lite.data.batches.collator import TextRow, stacked
 from kithara_lite.models.blocks.attention import SelfAttention
 from kithara_lite.models.families import spec_from_config
 from kithara_lite.training.balancing import LOSS, router_sums

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 from transformers.utils.chat_template_utils import render_jinja_template
 
-from kithara_lite.data.chat import ChatTemplate
+from kithara_lite.data.chat.template import ChatTemplate
 from kithara_lite.data.datasets import SFTDataset
 from kithara_lite.data.tokenizer import decode
 from kithara_lite.errors import UserError

@@ -16,7 +16,7 @@ from kithara_lite import Checkpointer, Dataloader, Model, PromptDataset, SFTData
 from kithara_lite.api.planned import planned_step
 from kithara_lite.cli.main import main
 from kithara_lite.config.loading import load_config
-from kithara_lite.data.rounds import Answering, RoundLoader, RoundSize
+from kithara_lite.data.batches.rollouts import RolloutConfig, RolloutLoader, RolloutSize
 from kithara_lite.inference.batcher import Batcher
 from kithara_lite.inference.requests import Answer
 from kithara_lite.objectives.rewards import advantages
@@ -304,7 +304,9 @@ def test_any_answers_fit_their_rows_and_every_prompt_has_its_turn(seed):
     rows = [{"prompt": "x" * random.integers(1, 90)} for _ in range(7)]
     dataset = PromptDataset(rows, make_tokenizer(), max_seq_len=int(random.integers(100, 700)))
     dataset = dataset.to_packed_dataset() if seed % 4 else dataset
-    plan = RoundLoader(Dataloader(dataset), Answering(int(2 ** random.uniform(0, 8)), 1.0, 3, 5)).plan(3)
+    plan = RolloutLoader(Dataloader(dataset), RolloutConfig(int(2 ** random.uniform(0, 8)), 1.0, 3, 5)).plan(
+        3
+    )
     assert sorted(n for number in range(7) for n in plan.examples(number)) == sorted([*range(7)] * 3)
 
     texts = []
@@ -331,7 +333,7 @@ def test_any_answers_fit_their_rows_and_every_prompt_has_its_turn(seed):
     ],
 )
 def test_long_prompts_are_shared_in_rows_that_stay_small(prompt, answer, seq_len, rows):
-    size = RoundSize(Answering(answer, 1.0, 8, 8), 8, prompt, seq_len, packed=True)
+    size = RolloutSize(RolloutConfig(answer, 1.0, 8, 8), 8, prompt, seq_len, packed=True)
     assert (size.rows, size.row_length, size.distinct_positions) == rows
 
 

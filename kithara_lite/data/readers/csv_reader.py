@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Callable, Iterable, Iterator
 from typing import IO, NamedTuple
 
-from kithara_lite.data.json_reader import MAX_RECORD_CHARACTERS, limited_lines
+from kithara_lite.data.readers.json_reader import MAX_RECORD_CHARACTERS, limited_lines
 from kithara_lite.data.records import BrokenRecord, Notes, Record, column_key, excerpt
 from kithara_lite.errors import UserError
 

@@ -16,13 +16,13 @@ from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 from kithara_lite import storage
 from kithara_lite.config.data_schema import SourceConfig
 from kithara_lite.console import console, say
-from kithara_lite.data.columns import template_fields
-from kithara_lite.data.csv_reader import read_csv
-from kithara_lite.data.files import file_digest, file_suffix, find_files, open_text
-from kithara_lite.data.json_reader import read_json
+from kithara_lite.data.readers.cells import template_fields
+from kithara_lite.data.readers.csv_reader import read_csv
+from kithara_lite.data.readers.files import file_digest, file_suffix, find_files, open_text
+from kithara_lite.data.readers.json_reader import read_json
+from kithara_lite.data.readers.tables import iterate_rows, read_parquet
 from kithara_lite.data.records import BrokenRecord, Notes, Record, Text
 from kithara_lite.data.shapes import Shaper
-from kithara_lite.data.tables import iterate_rows, read_parquet
 from kithara_lite.errors import TemporaryError, UserError, suggest
 
 _JSON, _CSV, _TEXT = (".jsonl", ".json", ".ndjson"), (".csv", ".tsv"), (".txt", ".md")

@@ -9,9 +9,9 @@ import numpy as np
 
 from kithara_lite.config.checks import too_many_rows
 from kithara_lite.console import warn
-from kithara_lite.data.dataloader import BatchPlan, Dataloader
-from kithara_lite.data.packing import Packing
-from kithara_lite.data.prefixes import MOST_DISTINCT_SHARE, WIDEST_ROW, TextRow, stacked
+from kithara_lite.data.batches.collator import MOST_DISTINCT_SHARE, WIDEST_ROW, TextRow, stacked
+from kithara_lite.data.batches.dataloader import BatchPlan, Dataloader
+from kithara_lite.data.batches.packing import Packing
 from kithara_lite.errors import UserError
 
 USUAL_PROMPTS, _HELD_OUT_PROMPTS = 8, 256
@@ -20,7 +20,7 @@ _DISTINCT_ROW = 2048  # or a quarter over one text; larger rows take more memory
 
 
 @dataclass(frozen=True)
-class Answering:
+class RolloutConfig:
     """How a method that trains on the model's own answers wants them written."""
 
     max_new_tokens: int
@@ -34,10 +34,10 @@ class Answering:
 
 
 @dataclass(frozen=True)
-class RoundSize:
+class RolloutSize:
     """A round at its largest, when every answer runs to its limit."""
 
-    answering: Answering
+    config: RolloutConfig
     prompts: int
     longest_prompt: int
     seq_len: int
@@ -45,11 +45,11 @@ class RoundSize:
 
     @property
     def answers(self) -> int:
-        return self.prompts * self.answering.generations
+        return self.prompts * self.config.generations
 
     @property
     def longest_text(self) -> int:
-        return min(self.seq_len, self.longest_prompt + self.answering.max_new_tokens)
+        return min(self.seq_len, self.longest_prompt + self.config.max_new_tokens)
 
     @property
     def distinct_positions(self) -> int | None:
@@ -67,69 +67,69 @@ class RoundSize:
     @property
     def rows(self) -> int:
         if self.distinct_positions:
-            return self.prompts * math.ceil(self.answering.generations / self._siblings)
+            return self.prompts * math.ceil(self.config.generations / self._siblings)
         return math.ceil(self.answers / (self.row_length // self.longest_text))
 
     @property
     def _longest_answer(self) -> int:
-        return min(self.answering.max_new_tokens, self.longest_text)
+        return min(self.config.max_new_tokens, self.longest_text)
 
     @property
     def _siblings(self) -> int:
         """How many of a prompt's answers go in one row, when they are spread evenly over the fewest."""
-        text, generations = self.longest_text, self.answering.generations
+        text, generations = self.longest_text, self.config.generations
         more = max(_DISTINCT_ROW - text, text // 4) // self._longest_answer
         most = max(1, min(min(self.seq_len, WIDEST_ROW) // text, 1 + more))
         return math.ceil(generations / math.ceil(generations / most))
 
 
-class RoundLoader(Dataloader):
+class RolloutLoader(Dataloader):
     """Its `batch_size` counts prompts. Held-out ones are answered once, so the last round may be short."""
 
-    def __init__(self, loader: Dataloader, answering: Answering, held_out: bool = False) -> None:
+    def __init__(self, loader: Dataloader, rollout: RolloutConfig, held_out: bool = False) -> None:
         vars(self).update(vars(loader))
         if held_out:
             prompts = min(len(loader.dataset), _HELD_OUT_PROMPTS)
-            answering = replace(answering, prompts=prompts, generations=1, iterations=1)
-        self.answering, self.once, self.batch_size = (
-            answering,
+            rollout = replace(rollout, prompts=prompts, generations=1, iterations=1)
+        self.rollout, self.once, self.batch_size = (
+            rollout,
             held_out,
-            answering.prompts_of(loader.batch_size),
+            rollout.prompts_of(loader.batch_size),
         )
-        if not held_out and answering.prompts and loader.batch_size not in (None, "auto", self.batch_size):
+        if not held_out and rollout.prompts and loader.batch_size not in (None, "auto", self.batch_size):
             warn(f"The batch size isn't used, as an update has {self.batch_size} prompts. Remove it.")
 
-    def plan(self, rows_per_step: int, max_examples: int | None = None) -> "RoundPlan":
-        return RoundPlan(self, rows_per_step, max_examples)
+    def plan(self, rows_per_step: int, max_examples: int | None = None) -> "RolloutPlan":
+        return RolloutPlan(self, rows_per_step, max_examples)
 
 
-class RoundPlan(BatchPlan):
+class RolloutPlan(BatchPlan):
     """Which prompts are in each round. Its sizes and shares are those of the largest round."""
 
-    def __init__(self, loader: RoundLoader, prompts: int, max_examples: int | None) -> None:
-        dataset, answering = loader.dataset, loader.answering
+    def __init__(self, loader: RolloutLoader, prompts: int, max_examples: int | None) -> None:
+        dataset, rollout = loader.dataset, loader.rollout
         self._dataset = dataset = (
             dataset if max_examples is None else dataset.sample(max_examples, loader.seed)
         )
         self._seed, self.once = loader.seed if loader.shuffle else None, loader.once
         lengths = dataset.column("length").ravel() - 1
-        self.size = size = RoundSize(
-            answering, prompts, int(lengths.max()), dataset.max_seq_len, dataset.packed
+        self.size = size = RolloutSize(
+            rollout, prompts, int(lengths.max()), dataset.max_seq_len, dataset.packed
         )
         if problem := too_many_rows("A round of answers", size.rows, size.row_length):
             raise UserError(problem)
         rounds, limits = math.ceil(len(lengths) / prompts), self.limits(lengths)
         self.rows_per_step, self.row_length, self.fill = size.rows, size.row_length, 1.0
-        self.steps_per_epoch, self.sequence_count = rounds * answering.iterations, None
+        self.steps_per_epoch, self.sequence_count = rounds * rollout.iterations, None
         self.row_count = self.steps_per_epoch * size.rows
         self.longest_example, self.typical_example = size.longest_text, float(np.mean(lengths + limits))
         self.trained_share = float(limits.mean() * size.answers / (size.rows * size.row_length))
         self.distinct_positions = size.distinct_positions
-        self.short_of_room = int((limits < answering.max_new_tokens).sum())
+        self.short_of_room = int((limits < rollout.max_new_tokens).sum())
 
     def limits(self, prompt_lengths: np.ndarray) -> np.ndarray:
         """How many tokens may follow prompts of these lengths."""
-        return np.minimum(self.size.answering.max_new_tokens, self.size.seq_len - prompt_lengths)
+        return np.minimum(self.size.config.max_new_tokens, self.size.seq_len - prompt_lengths)
 
     def examples(self, number: int) -> list[int]:
         """Of a round, counted from 0. One that meets the end of an epoch is filled from the next."""

@@ -5,9 +5,9 @@ from typing import Literal
 import numpy as np
 
 from kithara_lite.config.checks import too_many_rows
+from kithara_lite.data.batches.packing import Packing, empty_batch, fill_row
+from kithara_lite.data.batches.streaming import StreamRows
 from kithara_lite.data.datasets import Dataset
-from kithara_lite.data.packing import Packing, empty_batch, fill_row
-from kithara_lite.data.streaming import StreamRows
 from kithara_lite.errors import UserError
 
 

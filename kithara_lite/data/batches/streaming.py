@@ -10,10 +10,10 @@ import numpy as np
 
 from kithara_lite import storage
 from kithara_lite.console import warn
+from kithara_lite.data.batches.packing import Packing, empty_batch, fill_row
 from kithara_lite.data.encoder import Encoder
-from kithara_lite.data.packing import Packing, empty_batch, fill_row
+from kithara_lite.data.readers.sources import Part, Source
 from kithara_lite.data.records import UNUSED, Notes, Record
-from kithara_lite.data.sources import Part, Source
 from kithara_lite.data.store import TokenStore
 from kithara_lite.errors import UserError
 

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
-from kithara_lite.data.files import open_bytes
-from kithara_lite.data.json_reader import parse_json
+from kithara_lite.data.readers.files import open_bytes
+from kithara_lite.data.readers.json_reader import parse_json
 from kithara_lite.data.records import BrokenRecord, Record
 from kithara_lite.errors import UserError
 

@@ -6,7 +6,7 @@ Each key of a message, a part or a call is taken out as it is read. Whatever is 
 from collections.abc import Mapping
 from typing import Any
 
-from kithara_lite.data.cells import as_json, as_list, as_object, as_text, parse_cell, plain
+from kithara_lite.data.readers.cells import as_json, as_list, as_object, as_text, parse_cell, plain
 from kithara_lite.data.records import BrokenRecord, Message, Note, excerpt, is_missing, note_media, unused
 
 MAX_MESSAGES = 2000
@@ -214,3 +214,7 @@ def read_tools(value: Any) -> list[dict[str, Any]] | None:
 def is_prefill(last: Message) -> bool:
     """Whether a prompt's last turn is the start of the answer, which the model is to continue."""
     return last["role"] == "assistant" and "tool_calls" not in last and not last.get("is_closed")
+
+
+def with_function(call: dict[str, Any], **changes: Any) -> dict[str, Any]:
+    return {**call, "function": {**call["function"], **changes}}

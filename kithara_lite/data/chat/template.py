@@ -10,11 +10,10 @@ from pathlib import Path
 from typing import Any
 
 from kithara_lite.console import warn
-from kithara_lite.data.dialects import dialects
-from kithara_lite.data.messages import is_prefill, link_results_to_calls, read_messages, read_tools
+from kithara_lite.data.chat.messages import is_prefill, link_results_to_calls, read_messages, read_tools
+from kithara_lite.data.chat.quirks import REASONING_PROBE, Gaps, dialects
+from kithara_lite.data.chat.spans import MARK, TAG, Span, find_spans, is_trained, with_marks
 from kithara_lite.data.records import BrokenRecord, Conversation, Dropped, Message, Note, kept_token, unused
-from kithara_lite.data.spans import MARK, TAG, Span, find_spans, is_trained, with_marks
-from kithara_lite.data.template_gaps import REASONING_PROBE, Gaps
 from kithara_lite.data.tokenizer import PieceTokenizer, opening_ids
 from kithara_lite.errors import UserError
 

@@ -9,8 +9,7 @@ and ends with the end-of-turn token that follows its own mark.
 import re
 from collections.abc import Callable
 
-from kithara_lite.data.dialects import with_function
-from kithara_lite.data.messages import REASONING_KEYS
+from kithara_lite.data.chat.messages import REASONING_KEYS, with_function
 from kithara_lite.data.records import BrokenRecord, Message
 
 MARK = re.compile(r"qzMark(\d+)(c|t\d+)zq")  # letters and digits pass through every filter unchanged

@@ -1,0 +1,1 @@
+"""Pack examples into rows, and make the batch of each step."""

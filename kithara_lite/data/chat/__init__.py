@@ -1,0 +1,1 @@
+"""Conversations: read their messages, render them with a chat template, and find the turns to train."""
