@@ -18,7 +18,6 @@ from jax.interpreters.partial_eval import dce_jaxpr
 from kithara_lite.config.schema import LoraConfig, MeshConfig, ModelConfig
 from kithara_lite.formats.source import ModelSource
 from kithara_lite.models.decoder import Decoder
-from kithara_lite.models.spec import LoraSpec
 from kithara_lite.ops.grouped_matmul import LANES, Kernel, tile_rows
 from kithara_lite.parallel.mesh import build_mesh
 from kithara_lite.planning.advice import active_parameter_count
@@ -49,7 +48,7 @@ def count(jaxpr, experts):
 
 def main(name="Qwen/Qwen3-30B-A3B"):
     spec = ModelSource(name).spec
-    lora, mesh = LoraSpec.from_config(LoraConfig(), spec), build_mesh(MeshConfig(), jax.devices()[:1])
+    lora, mesh = spec.lora_spec(LoraConfig()), build_mesh(MeshConfig(), jax.devices()[:1])
     settings = ModelConfig(name=name, precision="mixed_bfloat16", remat="full", attention="splash")
     decoder = Decoder.from_config(settings, spec, lora, mesh)
     batch = dict.fromkeys(

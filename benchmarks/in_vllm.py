@@ -80,7 +80,7 @@ def write(folder: Path, family: str) -> None:
     from safetensors.numpy import load_file, save_file
 
     from kithara_lite import Model
-    from kithara_lite.formats.layout import Layout
+    from kithara_lite.formats.checkpoint import Layout
     from kithara_lite.formats.random_model import write_random_model
     from kithara_lite.models.families import FAMILIES, portable_config
 

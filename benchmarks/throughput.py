@@ -49,7 +49,7 @@ def main():
     import jax
 
     from kithara_lite.config.loading import load_config
-    from kithara_lite.parallel.startup import start_runtime
+    from kithara_lite.parallel.hosts import start_runtime
 
     start_runtime(load_config(args.config, args.overrides).distributed)
     on_cpu = jax.default_backend() == "cpu"

@@ -21,8 +21,8 @@ from kithara_lite.locations import cache_folder
 from kithara_lite.models.custom import CustomNetwork, KerasModule, Module, NnxModule
 from kithara_lite.models.keras_backend import keras
 from kithara_lite.models.network import Weights
+from kithara_lite.parallel.hosts import start_runtime
 from kithara_lite.parallel.mesh import build_mesh
-from kithara_lite.parallel.startup import start_runtime
 from kithara_lite.training.compilation import keep_compiled_programs
 from kithara_lite.training.trainable import Trainable
 

@@ -22,11 +22,10 @@ from kithara_lite.evaluation import Evaluator
 from kithara_lite.evaluation import evaluate as evaluate_all
 from kithara_lite.evaluation.held_out_loss import HeldOutLoss
 from kithara_lite.evaluation.task_metrics import TaskMetrics
-from kithara_lite.models.finite import not_finite
+from kithara_lite.models.precision import not_finite
 from kithara_lite.objectives import objective_from_config
-from kithara_lite.parallel.hosts import from_first_host
-from kithara_lite.parallel.startup import start_runtime
-from kithara_lite.reporting.predictions import write_predictions
+from kithara_lite.parallel.hosts import from_first_host, start_runtime
+from kithara_lite.reporting.report import write_predictions
 from kithara_lite.run.outputs import RunOutputs
 from kithara_lite.scoring.scorers import load_scorers
 from kithara_lite.training.feed import SourceFailure

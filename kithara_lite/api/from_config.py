@@ -13,7 +13,7 @@ from kithara_lite.data.batches.dataloader import Dataloader
 from kithara_lite.data.datasets import Dataset
 from kithara_lite.data.from_config import FORMAT_KEYS, check_training_files, datasets_as_trained
 from kithara_lite.objectives import objective_from_config
-from kithara_lite.parallel.startup import start_runtime
+from kithara_lite.parallel.hosts import start_runtime
 from kithara_lite.planning.fitting import refuse_if_too_large
 from kithara_lite.run.outputs import RunOutputs
 from kithara_lite.scoring.scorers import check_scorers

@@ -30,15 +30,16 @@ from kithara_lite.inference.prompts import TextCodec, answer_limits
 from kithara_lite.inference.requests import Decoding, Request
 from kithara_lite.inference.sampling import Processors, choose_sampling, choose_seed
 from kithara_lite.locations import cache_folder
-from kithara_lite.models.adapter import changes_nothing, initial_factors, token_rows, untrained_tokens
+from kithara_lite.models.blocks.adapter import changes_nothing, initial_factors
 from kithara_lite.models.decoder import Decoder
 from kithara_lite.models.families import UnknownFamily
 from kithara_lite.models.network import Weights
+from kithara_lite.models.spec import token_rows, untrained_tokens
 from kithara_lite.models.stored import lora_identity
 from kithara_lite.ops.block_tables import LONG_EXAMPLE
+from kithara_lite.parallel.hosts import start_runtime
 from kithara_lite.parallel.mesh import build_mesh
 from kithara_lite.parallel.sharding import shardings_of
-from kithara_lite.parallel.startup import start_runtime
 from kithara_lite.training.compilation import keep_compiled_programs
 from kithara_lite.training.frozen import NO_ADAPTER, frozen_config
 from kithara_lite.training.trainable import Trainable

@@ -11,7 +11,7 @@ from kithara_lite.cli import asking
 from kithara_lite.console import output_optional, say, warn
 from kithara_lite.errors import TemporaryError, UserError
 from kithara_lite.locations import cache_folder
-from kithara_lite.reporting.counting import counted
+from kithara_lite.reporting.progress import counted
 
 if TYPE_CHECKING:
     from kithara_lite.api.model import Model

@@ -14,8 +14,7 @@ from kithara_lite.data.readers.sources import SourceOpener
 from kithara_lite.data.records import BrokenRecord, Conversation, Message, Note, Notes, Record
 from kithara_lite.data.shapes import Shaper
 from kithara_lite.data.tokenizer import decode
-from kithara_lite.scoring.answer import Answer, ReplyForm
-from kithara_lite.scoring.reasoning import marks_reasoning, open_reasoning
+from kithara_lite.scoring.answer import Answer, ReplyForm, marks_reasoning, open_reasoning
 
 
 class Prompt(NamedTuple):

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from kithara_lite.config.schema import ReportConfig
 from kithara_lite.data.datasets import Dataset
 from kithara_lite.inference.requests import Answer, Decoding, Request
-from kithara_lite.reporting.result import Sample
+from kithara_lite.reporting.events import Sample
 from kithara_lite.training.stopping import abandon_if_signalled
 from kithara_lite.training.trainable import Trainable
 

@@ -17,7 +17,7 @@ from kithara_lite.inference.engine import Engine
 from kithara_lite.inference.likelihood import continuation_scores
 from kithara_lite.inference.requests import Decoding, Request
 from kithara_lite.inference.sampling import choose_sampling
-from kithara_lite.reporting.counting import counted
+from kithara_lite.reporting.progress import counted
 from kithara_lite.reporting.records import STDERR, is_number
 
 try:

@@ -18,14 +18,12 @@ from kithara_lite.errors import UserError
 from kithara_lite.evaluation.answers import greedy_answers
 from kithara_lite.inference.prompts import within_context
 from kithara_lite.parallel.hosts import failing_together
-from kithara_lite.reporting.counting import counted
+from kithara_lite.reporting.progress import counted
 from kithara_lite.reporting.records import STDERR, Record
-from kithara_lite.scoring.answer import Answer
+from kithara_lite.scoring.answer import Answer, after_reasoning
 from kithara_lite.scoring.built_in import OVER_LABELS
 from kithara_lite.scoring.calling import Caller
-from kithara_lite.scoring.reasoning import after_reasoning
-from kithara_lite.scoring.scorers import load_scorers
-from kithara_lite.scoring.summary import summarise
+from kithara_lite.scoring.scorers import load_scorers, summarise
 from kithara_lite.scoring.watchdog import Oversight
 from kithara_lite.training.stopping import on_each_host
 from kithara_lite.training.trainable import Trainable

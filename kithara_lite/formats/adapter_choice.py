@@ -9,13 +9,14 @@ from kithara_lite.errors import UserError
 from kithara_lite.formats.folders import Folder
 from kithara_lite.formats.peft import ADAPTER_CONFIG, read_adapter_spec
 from kithara_lite.formats.source import ModelSource
+from kithara_lite.models.blocks.base import LoraSpec
 from kithara_lite.models.blocks.experts import Experts
-from kithara_lite.models.spec import LoraSpec, ModelSpec
+from kithara_lite.models.spec import ModelSpec
 
 
 def lora_from_config(config: Config, spec: ModelSpec) -> LoraSpec | None:
     """An existing adapter's shape and scale stand. Only its dropout may be set anew."""
-    asked = LoraSpec.from_config(config.lora, spec) if config.lora else None
+    asked = spec.lora_spec(config.lora) if config.lora else None
     if config.model.adapter is None:
         return asked
     stored = read_adapter_spec(config.model.adapter)
@@ -23,7 +24,7 @@ def lora_from_config(config: Config, spec: ModelSpec) -> LoraSpec | None:
     if config.lora is None:
         return stored
     # A resolved config spells out every key, so a default counts as not asked for.
-    unasked = LoraSpec.from_config(type(config.lora)(), spec)
+    unasked = spec.lora_spec(type(config.lora)())
     for key in ("rank", "alpha", "targets", "rslora"):
         if getattr(asked, key) not in (getattr(stored, key), getattr(unasked, key)):
             raise UserError(

@@ -11,8 +11,8 @@ from typing import Any
 from kithara_lite.data.chat.template import Template
 from kithara_lite.formats.destination import MODEL_CARD
 from kithara_lite.formats.source import GENERATION_CONFIG, SENTENCEPIECE, ModelSource
+from kithara_lite.models.blocks.base import LoraSpec
 from kithara_lite.models.families import portable_config, wrapper_of
-from kithara_lite.models.spec import LoraSpec
 from kithara_lite.reporting.records import STDERR, format_score
 
 _LOADERS = {

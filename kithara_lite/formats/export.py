@@ -21,19 +21,18 @@ from kithara_lite.formats import companions, loading, peft
 from kithara_lite.formats.checkpoint import checkpoint_shapes
 from kithara_lite.formats.destination import MODEL_CARD, Destination, Staging
 from kithara_lite.formats.keras_hub import presets
-from kithara_lite.formats.rounding import choose_type, kept_share
 from kithara_lite.formats.source import CONFIG, PROMPT_FORMAT, ModelSource
 from kithara_lite.formats.tensors import INDEX, Shapes, StoredTensor, total_bytes, write_shards
-from kithara_lite.models.blocks.base import WeightInfo
+from kithara_lite.models.blocks.base import LoraSpec, WeightInfo
 from kithara_lite.models.families import portable_config, whole_config, wrapper_of
 from kithara_lite.models.families.common import Wrapper
-from kithara_lite.models.spec import LoraSpec
 from kithara_lite.parallel.hosts import failing_together
 
 DTYPES = ("float32", "bfloat16", "float16")
 SAMPLED_LAYERS = 4  # at least this many of a stack show what rounding does to the update
 
 FolderName = str | os.PathLike[str]
+ENOUGH = 0.95
 
 
 @dataclass(frozen=True)
@@ -269,3 +268,41 @@ def _to_host(array: jax.Array, layer: int | np.ndarray | None = None) -> np.ndar
 def _gather(sharding: Any, everywhere: bool) -> Any:
     placed = NamedSharding(sharding.mesh, PartitionSpec()) if everywhere else None
     return jax.jit(lambda array, layer: array if layer is None else array[layer], out_shardings=placed)
+
+
+@dataclass(frozen=True)
+class Rounding:
+    """The type to write a model in, and what the user should know about it."""
+
+    dtype: str
+    remark: str = ""
+
+
+def kept_share(changes: Iterable[tuple[np.ndarray, np.ndarray, float]], dtype: str) -> float:
+    """The rounded update's projection on the exact one, as a share of that; 1 if nothing has changed.
+
+    Each of `changes` is a tensor before and after training, and the number of tensors that it stands for.
+    """
+    kept = whole = 0.0
+    for before, after, count in changes:
+        with np.errstate(all="ignore"):  # what overflows the type is refused when it is written
+            exact = after - before
+            rounded = after.astype(dtype).astype(np.float32)
+            rounded -= before.astype(dtype)
+            kept += count * float(np.multiply(rounded, exact, out=rounded).sum(dtype=np.float64))
+            whole += count * float(np.square(exact, out=exact).sum(dtype=np.float64))
+    return kept / whole if whole else 1.0
+
+
+def choose_type(narrow: str, share: float, is_asked_for: bool, has_adapter: bool) -> Rounding:
+    """`narrow` keeps `share` of the update. Unless it was asked for, it gives way if that is too little."""
+    if share >= ENOUGH:
+        return Rounding(narrow)
+    loss = f"Rounding to {narrow} keeps only {int(100 * share) if share > 0 else 0}% of what training changed"
+    adapter = f" To serve in {narrow}, serve the adapter beside its base model." * has_adapter
+    if is_asked_for:
+        return Rounding(narrow, f"{loss}. An export in float32 keeps it all.{adapter}")
+    return Rounding(
+        "float32",
+        f"{loss}, so the weights are in float32. Load them so: vLLM needs --dtype float32.{adapter}",
+    )

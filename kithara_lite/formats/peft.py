@@ -16,13 +16,12 @@ from kithara_lite.formats.checkpoint import lacks_safetensors, tensor_shapes
 from kithara_lite.formats.folders import open_folder
 from kithara_lite.formats.source import ModelSource
 from kithara_lite.formats.tensors import StoredTensor, check_tensors, read_header, write_file
-from kithara_lite.models.blocks.base import WeightInfo
+from kithara_lite.models.blocks.base import LoraSpec, WeightInfo
 from kithara_lite.models.blocks.basic import Linear
 from kithara_lite.models.blocks.experts import MATRICES, Experts
 from kithara_lite.models.families import wrapper_of
 from kithara_lite.models.settings import Settings
-from kithara_lite.models.spec import HEAD, LoraSpec, ModelSpec
-from kithara_lite.models.stored import in_target_order
+from kithara_lite.models.spec import HEAD, ModelSpec, in_target_order
 
 ADAPTER_CONFIG = "adapter_config.json"
 _WEIGHTS = "adapter_model.safetensors"

@@ -15,8 +15,8 @@ from kithara_lite.inference.layout import PACKED_PROMPTS, Shape
 from kithara_lite.inference.requests import Answer, Decoding, Request
 from kithara_lite.models.blocks.state import Packed
 from kithara_lite.models.decoder import Decoder
-from kithara_lite.models.finite import not_finite
 from kithara_lite.models.network import Weights
+from kithara_lite.models.precision import not_finite
 from kithara_lite.parallel.sharding import row_shards
 
 STEPS_BETWEEN_CHECKS = 8  # of `stops_after`, which runs on the host

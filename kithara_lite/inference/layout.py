@@ -23,8 +23,7 @@ from kithara_lite.models.spec import ModelSpec
 from kithara_lite.parallel.hosts import gather_from_hosts
 from kithara_lite.parallel.machine import host_bytes
 from kithara_lite.parallel.mesh import first_device
-from kithara_lite.parallel.moving import moved_like
-from kithara_lite.parallel.sharding import GATHERED, TOKENS, bytes_per_device, row_shards
+from kithara_lite.parallel.sharding import GATHERED, TOKENS, bytes_per_device, moved_like, row_shards
 
 COPY_BYTES = 4 * 2**30  # the most that a device spends on a copy of the weights: a quarter of a v5e
 FREE_SHARE = 0.6  # of the free memory, for the cache; the rest is for prefill's activations and the logits

@@ -11,9 +11,8 @@ from jax import Array
 from kithara_lite.data.batches.collator import TextRow, stacked
 from kithara_lite.inference.engine import Engine
 from kithara_lite.models.decoder import Decoder
-from kithara_lite.models.finite import not_finite
 from kithara_lite.models.network import Batch, Weights
-from kithara_lite.models.precision import matmul_precision
+from kithara_lite.models.precision import matmul_precision, not_finite
 from kithara_lite.parallel.sharding import replicated, row_shards
 
 _CHUNK = 128  # positions of a row whose logits exist at once

@@ -14,18 +14,19 @@ from kithara_lite.config.schema import ModelConfig
 from kithara_lite.console import warn
 from kithara_lite.errors import UserError
 from kithara_lite.models.blocks.attention import SelfAttention
-from kithara_lite.models.blocks.base import Context, WeightInfo
+from kithara_lite.models.blocks.base import Context, LoraSpec, WeightInfo
 from kithara_lite.models.blocks.basic import scaled
 from kithara_lite.models.blocks.experts import Experts
 from kithara_lite.models.blocks.state import Paging, State
-from kithara_lite.models.network import Batch, Weights
+from kithara_lite.models.network import Batch, Predictions, Weights
 from kithara_lite.models.pages import HIDDEN, page_table
 from kithara_lite.models.precision import compute_dtype, resolve_precision
 from kithara_lite.models.remat import NARROW, unrolls
-from kithara_lite.models.spec import LoraSpec, ModelSpec
+from kithara_lite.models.spec import ModelSpec
 from kithara_lite.models.stack import Named, Stack
 from kithara_lite.models.tuning import tuning_for
 from kithara_lite.ops.attention import Attention
+from kithara_lite.ops.divergence import DivergenceHead
 from kithara_lite.ops.embedding import look_up
 from kithara_lite.ops.loss import Head
 from kithara_lite.ops.quantization import quantize
@@ -221,3 +222,34 @@ def _choose_kernel(asked: str, platform: str, precision: str, is_plain: bool) ->
     if asked != "auto":
         return asked
     return "splash" if platform == "tpu" else "cudnn" if cudnn_applies else "xla"
+
+
+def at_temperature(predictions: Predictions, temperature: float) -> DecoderPredictions:
+    """Logits are linear in the hidden states, but for a soft cap, which scales along with them."""
+    assert isinstance(predictions, DecoderPredictions)
+    if temperature == 1:
+        return predictions
+    head = predictions.head
+    head = replace(head, cap=head.cap and head.cap / temperature)
+    return replace(predictions, head=head, hidden=predictions.hidden / temperature)
+
+
+def divergence(
+    student: DecoderPredictions,
+    teacher: DecoderPredictions,
+    kind: str,
+    student_stops: tuple[int, ...],
+    teacher_stops: tuple[int, ...],
+) -> Array:
+    """Summed over the trained positions. Only the student gets a gradient.
+
+    The teacher's probability of stopping, by any of its stop tokens, is the target for the student's own.
+    """
+    shared = range(min(len(student.table), len(teacher.table)))
+    own = tuple(one for one in student_stops if one in shared)
+    foreign = tuple(one for one in teacher_stops if own and one in shared and one not in own)
+    head = DivergenceHead(
+        **vars(student.head), teacher=teacher.head, kind=kind, student_stops=own, foreign_stops=foreign
+    )
+    weights = student.batch["weights"]
+    return head.divergence(student.hidden, student.table, teacher.hidden, weights, teacher.table)

@@ -1,22 +1,33 @@
 """A particular model, as its blocks, and a particular adapter."""
 
-import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import compress
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
 
 from kithara_lite.config.schema import LoraConfig
 from kithara_lite.errors import UserError, suggest
-from kithara_lite.models import stored
 from kithara_lite.models.blocks.attention import SelfAttention
-from kithara_lite.models.blocks.base import B, WeightInfo, built
+from kithara_lite.models.blocks.base import B, LoraSpec, WeightInfo, built
 from kithara_lite.models.blocks.basic import Linear, RMSNorm, TokenTable
 from kithara_lite.models.blocks.experts import Experts
+from kithara_lite.models.blocks.gemma4 import PerLayerEmbedding
 from kithara_lite.models.blocks.layer import Layer
-from kithara_lite.models.blocks.per_layer import PerLayerEmbedding
+from kithara_lite.models.network import Weights
 from kithara_lite.models.rope_config import Rope
 
 EMBEDDING, HEAD = "embed_tokens", "lm_head"
+# Checkpoints store the prefix of stacked weights and the order of LoRA targets, so neither may change.
+STACK = "layers."
+_FIRST_TARGETS = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
+# A token that pretraining never saw has an embedding near zero, or the same one as every other such token.
+UNTRAINED_NORM_RATIO = 0.01
+UNTRAINED_TWIN_COSINE = 0.998  # SmolLM2-135M's chat tokens score 1.000, and 0.993 once tuned
 
 
 @dataclass(frozen=True)
@@ -51,7 +62,7 @@ class ModelSpec:
         known: dict[Layer, int] = {}
         kinds = [known.setdefault(kind.blocks, len(known)) for kind in self.layers]
         if len(known) == 1:
-            return [{stored.STACK: range(len(kinds))}]
+            return [{STACK: range(len(kinds))}]
 
         def reach(first: int, period: int) -> int:
             end = first + period
@@ -63,9 +74,7 @@ class ModelSpec:
         while first < len(kinds):
             period = max(range(1, len(kinds) - first + 1), key=lambda period: reach(first, period))
             end = reach(first, period)
-            groups.append(
-                {f"{stored.STACK}{n}.": range(n, end, period) for n in range(first, first + period)}
-            )
+            groups.append({f"{STACK}{n}.": range(n, end, period) for n in range(first, first + period)})
             first = end
         return groups
 
@@ -80,9 +89,7 @@ class ModelSpec:
         blocks = (branch.block for kind in self.layers for branch in kind.blocks.branches)
         return not self.rope_switches and all(block.shares_prefixes for block in blocks)
 
-    def stacks(
-        self, lora: "LoraSpec | None" = None, dtype: str = "float32"
-    ) -> dict[str, tuple[Layer, range]]:
+    def stacks(self, lora: LoraSpec | None = None, dtype: str = "float32") -> dict[str, tuple[Layer, range]]:
         """The members of all groups, each with its built layer."""
         return {
             prefix: (built(self.layers[numbers[0]].blocks, self.hidden_size, lora, dtype), numbers)
@@ -90,12 +97,12 @@ class ModelSpec:
             for prefix, numbers in group.items()
         }
 
-    def tables(self, lora: "LoraSpec | None" = None) -> list[TokenTable]:
+    def tables(self, lora: LoraSpec | None = None) -> list[TokenTable]:
         """The first embeds and the last predicts. A tied head is the embedding."""
         names = [EMBEDDING] if self.tied else [EMBEDDING, HEAD]
         return [built(TokenTable(self.vocab_size), self.hidden_size, lora, path=f"{name}.") for name in names]
 
-    def input_blocks(self, lora: "LoraSpec | None" = None, dtype: str = "float32") -> list[PerLayerEmbedding]:
+    def input_blocks(self, lora: LoraSpec | None = None, dtype: str = "float32") -> list[PerLayerEmbedding]:
         """Those before the stack that make an input for each layer."""
         return [built(self.per_layer, self.hidden_size, lora, dtype)] if self.per_layer else []
 
@@ -107,7 +114,7 @@ class ModelSpec:
         outer = [*self.input_blocks(), *(layer for layer, _ in self.stacks().values())]
         return [one for block in outer for one in block.walk() if isinstance(one, kind)]
 
-    def weights(self, lora: "LoraSpec | None" = None) -> dict[str, WeightInfo]:
+    def weights(self, lora: LoraSpec | None = None) -> dict[str, WeightInfo]:
         """The pretrained model's weights, or with `lora` the adapter's. See stored.py for the names."""
         outer = [*self.tables(lora), *self.input_blocks(lora)]
         found = {name: info for block in outer for name, info in block.site.weights.items()}
@@ -135,10 +142,14 @@ class ModelSpec:
                     "attention heads. Choose a size that does, or leave it at 1."
                 )
 
+    def lora_spec(self, config: LoraConfig) -> LoraSpec:
+        targets = self.lora_targets(config.targets)
+        return LoraSpec(config.rank, config.alpha, targets, config.dropout or 0.0, config.rslora)
+
     def lora_targets(self, asked: str | list[str], place: str = "lora.targets") -> tuple[str, ...]:
         """`all-linear`, `query-value` or a list of names, as names that this model has."""
         of_experts = [target for experts in self.blocks(Experts) for target in experts.targets]
-        known = stored.in_target_order([*(linear.target for linear in self.blocks(Linear)), *of_experts])
+        known = in_target_order([*(linear.target for linear in self.blocks(Linear)), *of_experts])
         if asked == "query-value":
             asked = ["qkv_proj"] if "qkv_proj" in known else ["q_proj", "v_proj"]
         for name in asked if isinstance(asked, list) else []:
@@ -149,35 +160,29 @@ class ModelSpec:
             if name not in known:
                 hint = f" Its experts are {' and '.join(dict.fromkeys(of_experts))}." if of_experts else ""
                 raise UserError(f"{place}: there is no layer {name}. {suggest(name, known)}{hint}")
-        return known if asked == "all-linear" else stored.in_target_order(asked)
+        return known if asked == "all-linear" else in_target_order(asked)
 
 
-@dataclass(frozen=True)
-class LoraSpec:
-    rank: int
-    alpha: float
-    targets: tuple[str, ...]
-    dropout: float = 0.0
-    rslora: bool = False
-    token_ids: tuple[int, ...] = ()  # embedding and head rows that are trained beside the factors
+def in_target_order(names: Iterable[str]) -> tuple[str, ...]:
+    given = set(names)
+    return (*(name for name in _FIRST_TARGETS if name in given), *sorted(given.difference(_FIRST_TARGETS)))
 
-    def __post_init__(self) -> None:
-        if self.dropout and self.expert_targets:
-            others = ",".join(name for name in self.targets if name not in self.expert_targets)
-            raise UserError(
-                f"lora.dropout is {self.dropout}, but PEFT's adapters of experts have no dropout. "
-                f"Set it to 0, or leave the experts out, as with lora.targets=[{others or 'q_proj,v_proj'}]."
-            )
 
-    @property
-    def expert_targets(self) -> tuple[str, ...]:
-        return tuple(name for name in self.targets if name.startswith("experts."))
+def token_rows(spec: ModelSpec, lora: LoraSpec | None, weights: Weights, ids: Sequence[int]) -> Weights:
+    """These tokens' present rows, as the weights of an adapter that trains them."""
+    return {one.rows_name: one.values(weights)[np.array(ids)].astype(np.float32) for one in spec.tables(lora)}
 
-    @classmethod
-    def from_config(cls, config: LoraConfig, spec: ModelSpec) -> "LoraSpec":
-        targets = spec.lora_targets(config.targets)
-        return cls(config.rank, config.alpha, targets, config.dropout or 0.0, config.rslora)
 
-    @property
-    def scale(self) -> float:
-        return self.alpha / (math.sqrt(self.rank) if self.rslora else self.rank)
+def untrained_tokens(spec: ModelSpec, frozen: Weights, candidates: Sequence[int]) -> set[int]:
+    """Those of the candidates whose rows of the embedding or the head carry no meaning yet."""
+    flags = [_look_untrained(frozen[table.table_name], np.array(candidates)) for table in spec.tables()]
+    return {token for one in flags for token in compress(candidates, one.addressable_data(0).tolist())}
+
+
+@jax.jit
+def _look_untrained(table: Array, ids: Array) -> Array:
+    norms = jnp.linalg.norm(table.astype(jnp.float32), axis=-1)
+    products = jnp.einsum("cd,vd->cv", table[ids], table, preferred_element_type=jnp.float32)
+    cosines = products / jnp.maximum(norms[ids, None] * norms, 1e-30)
+    twin = jnp.where(ids[:, None] == jnp.arange(len(table)), 0, cosines).max(-1)
+    return (norms[ids] < UNTRAINED_NORM_RATIO * norms.mean()) | (twin > UNTRAINED_TWIN_COSINE)

@@ -10,14 +10,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from kithara_lite.models.blocks.base import Context
+from kithara_lite.models.blocks.base import Context, LoraSpec
 from kithara_lite.models.blocks.layer import Layer
 from kithara_lite.models.blocks.state import LayerState, State
 from kithara_lite.models.network import Weights
 from kithara_lite.models.pages import page_table
 from kithara_lite.models.remat import rematerialised
 from kithara_lite.models.rope_config import Rope
-from kithara_lite.models.spec import LoraSpec, ModelSpec
+from kithara_lite.models.spec import ModelSpec
 from kithara_lite.ops.quantization import Quantized, dequantize
 from kithara_lite.ops.rope import rope_table
 from kithara_lite.parallel.sharding import Axes, by_rows, gathered

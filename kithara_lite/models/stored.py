@@ -10,15 +10,13 @@ import dataclasses
 import hashlib
 import json
 import re
-from collections.abc import Iterable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterator, Mapping
+from typing import Any
 
-if TYPE_CHECKING:
-    from kithara_lite.models.spec import LoraSpec, ModelSpec
+from kithara_lite.models.blocks.base import LoraSpec
+from kithara_lite.models.spec import STACK, ModelSpec
 
-STACK = "layers."
 _FIRST_FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "gemma", "gemma2", "gemma3_text")
-_FIRST_TARGETS = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
 _LEFT_OUT = {
     "norm_offset": 0.0, "embedding_scale": 1.0, "post_norms": False, "qk_norm": False, "qkv_bias": False,
     "output_bias": False, "mlp_bias": False, "attention_cap": None, "logit_cap": None, "window": None,
@@ -31,12 +29,7 @@ def is_stacked(name: str) -> bool:
     return name.startswith(STACK)
 
 
-def in_target_order(names: Iterable[str]) -> tuple[str, ...]:
-    given = set(names)
-    return (*(name for name in _FIRST_TARGETS if name in given), *sorted(given.difference(_FIRST_TARGETS)))
-
-
-def lora_identity(lora: "LoraSpec | None") -> dict[str, Any]:
+def lora_identity(lora: LoraSpec | None) -> dict[str, Any]:
     """Without the token ids: they follow from the rest, and finding them needs the weights."""
     if lora is None:
         return {}
@@ -44,7 +37,7 @@ def lora_identity(lora: "LoraSpec | None") -> dict[str, Any]:
     return shape | {"lora.dropout": lora.dropout, "lora.rslora": lora.rslora}
 
 
-def flat_fields(spec: "ModelSpec") -> dict[str, Any]:
+def flat_fields(spec: ModelSpec) -> dict[str, Any]:
     """A model of one of the first families, but for its layers' windows and RoPE."""
     first, second = spec.layers[0].blocks.branches
     attention, mlp = first.block, second.block
@@ -60,7 +53,7 @@ def flat_fields(spec: "ModelSpec") -> dict[str, Any]:
     }  # fmt: skip
 
 
-def architecture(spec: "ModelSpec") -> str:
+def architecture(spec: ModelSpec) -> str:
     """The text that a model's fingerprint starts from."""
     if spec.family not in _FIRST_FAMILIES:
         return _values(spec)
@@ -71,7 +64,7 @@ def architecture(spec: "ModelSpec") -> str:
     return json.dumps(_used(**flat_fields(spec), layers=layers), sort_keys=True)
 
 
-def names_suffix(spec: "ModelSpec") -> str:
+def names_suffix(spec: ModelSpec) -> str:
     """What a fingerprint ends with, where `architecture` has values without their names.
 
     It tells apart two models that have the same constants in other places. A field that is renamed must keep

@@ -10,7 +10,7 @@ from kithara_lite.data.datasets import Dataset
 from kithara_lite.data.shapes import Task
 from kithara_lite.data.tokenizer import check_shared_tokenizer
 from kithara_lite.errors import UserError
-from kithara_lite.models.comparing import at_temperature, divergence
+from kithara_lite.models.decoder import at_temperature, divergence
 from kithara_lite.models.network import Batch
 from kithara_lite.training.feed import BatchSource
 from kithara_lite.training.objective import Forward, Objective, Sums

@@ -10,8 +10,7 @@ from jax import Array
 
 from kithara_lite.config.methods import GrpoConfig
 from kithara_lite.data.batches.rollouts import RolloutConfig
-from kithara_lite.models.comparing import at_temperature
-from kithara_lite.models.decoder import DecoderPredictions
+from kithara_lite.models.decoder import DecoderPredictions, at_temperature
 from kithara_lite.models.network import Batch, Predictions
 from kithara_lite.objectives.rewards import RewardedRollouts
 from kithara_lite.scoring.scorers import known_as

@@ -1,11 +1,13 @@
 """How logical axes map to the mesh."""
 
+import functools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import Array, ShapeDtypeStruct, lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 FSDP = ("fsdp", "expert")  # the two differ only for the experts' weights
@@ -132,3 +134,24 @@ def bytes_per_device(tree: Any) -> int:
         math.prod(array.sharding.shard_shape(array.shape)) * array.dtype.itemsize
         for array in jax.tree.leaves(tree)
     )
+
+
+def moved_like(weight: Array, like: ShapeDtypeStruct) -> Array:
+    """A copy in that type and place."""
+    return mover(weight.sharding.shard_shape(weight.shape), like)(weight)
+
+
+@functools.lru_cache(256)
+def mover(shard_shape: tuple[int, ...], like: ShapeDtypeStruct) -> Callable[[Array], Array]:
+    """It goes a layer at a time: first to the splits that gathering alone reaches, then to the others."""
+    mesh, spec, is_stack = like.sharding.mesh, like.sharding.spec, like.ndim > 2
+    sizes = zip(spec, shard_shape, like.sharding.shard_shape(like.shape), strict=False)
+    gathered = [axes if later % now == 0 else None for axes, now, later in sizes]
+
+    def move(x: Array) -> Array:
+        x = x.astype(like.dtype)
+        for splits in (gathered, list(spec)):
+            x = lax.with_sharding_constraint(x, NamedSharding(mesh, PartitionSpec(*splits[is_stack:])))
+        return x
+
+    return jax.jit(lambda x: lax.map(move, x) if is_stack else move(x), out_shardings=like.sharding)

@@ -9,8 +9,8 @@ from kithara_lite.config.schema import LoraConfig, MeshConfig
 from kithara_lite.console import format_bytes
 from kithara_lite.errors import UserError
 from kithara_lite.models.blocks.attention import SelfAttention
-from kithara_lite.models.blocks.mlp import GatedMlp
-from kithara_lite.models.spec import LoraSpec, ModelSpec
+from kithara_lite.models.blocks.basic import GatedMlp
+from kithara_lite.models.spec import ModelSpec
 from kithara_lite.planning.hardware import CHIPS, LANES, SUBLANES, Chip, Slice, slices_of
 from kithara_lite.planning.job import Job
 from kithara_lite.planning.layout import choose_layout
@@ -141,7 +141,7 @@ def _savings(job: Job) -> Iterator[tuple[str, str, dict[str, Any]]]:
         if (length := job.seq_len // divisor) >= _SHORTEST_ADVISED:
             yield f"data.seq_len={length}", "cuts longer examples", {"seq_len": length}
     if not job.lora:
-        lora = LoraSpec.from_config(LoraConfig(), job.spec)
+        lora = job.spec.lora_spec(LoraConfig())
         yield f"lora.rank={lora.rank}", "trains an adapter alone", {"lora": lora}
 
 

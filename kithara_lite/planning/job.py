@@ -10,8 +10,9 @@ from kithara_lite.config.schema import Config, MeshConfig, OptimizerConfig
 from kithara_lite.data.batches.dataloader import BatchPlan
 from kithara_lite.data.batches.rollouts import RolloutPlan, RolloutSize
 from kithara_lite.formats.adapter_choice import lora_from_config
+from kithara_lite.models.blocks.base import LoraSpec
 from kithara_lite.models.remat import unrolls
-from kithara_lite.models.spec import LoraSpec, ModelSpec
+from kithara_lite.models.spec import ModelSpec
 from kithara_lite.objectives import objective_from_config
 from kithara_lite.parallel.mesh import mesh_shape
 from kithara_lite.parallel.sharding import ROWS

@@ -12,6 +12,7 @@ from kithara_lite import storage
 from kithara_lite.config.objectives import OBJECTIVES
 from kithara_lite.errors import UserError
 from kithara_lite.reporting.charts import compared_charts
+from kithara_lite.reporting.events import TrainResult
 from kithara_lite.reporting.page import grid, page, paragraph, shortened
 from kithara_lite.reporting.records import (
     STDERR,
@@ -21,7 +22,6 @@ from kithara_lite.reporting.records import (
     format_score,
     is_number,
 )
-from kithara_lite.reporting.result import TrainResult
 from kithara_lite.reporting.sinks import read_metrics
 
 TITLE = "Runs compared"

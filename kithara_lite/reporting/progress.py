@@ -4,13 +4,15 @@ import collections
 import html
 import sys
 import time
-from typing import Any
+from collections.abc import Iterable, Iterator
+from typing import Any, TypeVar
 
+from rich import progress
 from rich.live import Live
 from rich.text import Text
 
 from kithara_lite.console import console, say
-from kithara_lite.reporting.events import Callback, RunInfo
+from kithara_lite.reporting.events import Callback, RunInfo, Sample, TrainResult, headline, outcome
 from kithara_lite.reporting.records import (
     STDERR,
     Record,
@@ -19,11 +21,12 @@ from kithara_lite.reporting.records import (
     format_loss,
     format_score,
 )
-from kithara_lite.reporting.result import Sample, TrainResult, headline, outcome
 
 _SPEED_WINDOW = 200  # updates
 _SKIPS_ANNOUNCED = 3
 _SAMPLE_CHARACTERS = 300
+Item = TypeVar("Item")
+LOG_SECONDS = 30
 
 
 class Progress(Callback):
@@ -168,3 +171,20 @@ def _say_table(rows: dict[str, str]) -> None:
     width = max(map(len, rows), default=0) + 2
     for label, text in rows.items():
         say(label.ljust(width) + text.replace("\n", "\n" + " " * width))
+
+
+def counted(items: Iterable[Item], label: str, total: int, done: int = 0) -> Iterator[Item]:
+    has_bar, due = console.is_terminal and not console.quiet, time.monotonic() + LOG_SECONDS
+    columns = [progress.TextColumn(label, markup=False), progress.BarColumn()]
+    columns += [progress.MofNCompleteColumn(), progress.TimeRemainingColumn()]
+    bar = progress.Progress(
+        *columns, console=console, disable=not has_bar, refresh_per_second=2, speed_estimate_period=300
+    )
+    with bar:
+        task = bar.add_task("", total=total, completed=done)
+        for number, item in enumerate(items, done + 1):
+            bar.advance(task)
+            if not has_bar and time.monotonic() > due:
+                due = time.monotonic() + LOG_SECONDS
+                say(f"{label} {number:,}/{total:,}")
+            yield item

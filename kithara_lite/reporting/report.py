@@ -1,18 +1,24 @@
-"""report.html: the whole run on one page, which loads nothing else and runs no script."""
+"""report.html, the whole run on one page, and the files of held-out answers that its tables are made from."""
 
+import json
 import platform
-from collections.abc import Callable
+from collections import Counter, defaultdict
+from collections.abc import Callable, Sequence
+from typing import Any
 
 from kithara_lite import __version__, storage
 from kithara_lite.parallel.machine import installed_version
 from kithara_lite.reporting.charts import all_charts
-from kithara_lite.reporting.events import Callback, RunInfo
-from kithara_lite.reporting.page import page
-from kithara_lite.reporting.predictions import answers_table, confused_labels
-from kithara_lite.reporting.records import escape, html_table
-from kithara_lite.reporting.result import Sample, TrainResult, headline, outcome
+from kithara_lite.reporting.events import Callback, RunInfo, Sample, TrainResult, headline, outcome
+from kithara_lite.reporting.page import grid, page, paragraph, shortened
+from kithara_lite.reporting.records import Record, escape, html_table
+from kithara_lite.scoring.built_in import OVER_LABELS, labels
 
 _LIBRARIES = ("jax", "jaxlib", "libtpu", "keras", "optax", "orbax-checkpoint", "transformers", "tokenizers")
+_LINE_BREAKS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}  # to str.splitlines
+_ANSWERS_SHOWN = 200
+_LABELS_SHOWN = 12
+_MISTAKES_A_LABEL = 4
 
 
 class Report(Callback):
@@ -51,3 +57,118 @@ def _sample(sample: Sample) -> str:
 def _versions() -> dict[str, str]:
     versions = {"kithara-lite": __version__, "Python": platform.python_version()}
     return versions | {name: version for name in _LIBRARIES if (version := installed_version(name))}
+
+
+def write_predictions(path: storage.PathLike, predictions: Sequence[Record]) -> None:
+    lines = (json.dumps(one, ensure_ascii=False).translate(_LINE_BREAKS) + "\n" for one in predictions)
+    storage.write_whole(path, "".join(lines))
+
+
+def read_predictions(path: storage.PathLike) -> list[Record]:
+    """Nothing if the file is gone or damaged, since only the report would have used it."""
+    try:
+        records = [json.loads(line) for line in (storage.read_if_there(path) or b"").splitlines()]
+        return [one for one in records if one.keys() >= {"prompt", "expected", "text"}]
+    except (ValueError, AttributeError):
+        return []
+
+
+def confused_labels(result: TrainResult) -> str:
+    """As HTML: the labels that are missed most, and what is said in their place."""
+    known = [one for one in result.predictions if one["expected"] is not None]
+    if not any(name in one for one in known[:1] for name in OVER_LABELS):
+        return ""
+    pairs = [labels(one["text"], one["expected"]) for one in known]
+    spelling = {given: given or "(nothing)" for given, _ in pairs}
+    spelling |= {wanted: one["expected"].strip() for (_, wanted), one in zip(pairs, known, strict=True)}
+    totals, mistakes = Counter(wanted for _, wanted in pairs), defaultdict[str, Counter[str]](Counter)
+    for given, wanted in pairs:
+        if given != wanted:
+            mistakes[wanted][given] += 1
+    worst = sorted(
+        mistakes, key=lambda one: (-max(mistakes[one].values()), -mistakes[one].total(), totals[one], one)
+    )
+    rows = []
+    for wanted in worst[:_LABELS_SHOWN]:
+        instead = [
+            f"{shortened(spelling[given], 60)}{'' if given in totals else ' *'} ×{count}"
+            for given, count in mistakes[wanted].most_common(_MISTAKES_A_LABEL)
+        ]
+        instead += ["..."] * (len(mistakes[wanted]) > _MISTAKES_A_LABEL)
+        rows.append(
+            [
+                shortened(spelling[wanted], 60),
+                f"{mistakes[wanted].total()} of {totals[wanted]}",
+                "\n".join(instead),
+            ]
+        )
+    about = f"{len(mistakes):,} of the {len(totals):,} labels are missed at least once."
+    if strays := sum(given not in totals for given, _ in pairs):
+        about += f" A star marks text that is no held-out row's label: {strays:,} of the answers."
+    return paragraph(about) + grid(["Expected", "Missed", "Answered instead"], rows) if rows else ""
+
+
+def answers_table(result: TrainResult) -> str:
+    """As HTML, the worst first, and among those the ones that training made worse."""
+    names = [name for name in result.metric_names if result.predictions and name in result.predictions[0]]
+    if not names:
+        return ""
+    chosen = result.best_by.removeprefix("-")
+    name, sign = (chosen, -1 if result.best_by.startswith("-") else 1) if chosen in names else (names[0], 1)
+    earlier = {_key(one): one for one in result.predictions_before}
+    pairs = [(earlier.get(_key(one), {}), one) for one in result.predictions]
+
+    def rank(pair: tuple[Record, Record]) -> tuple[bool, float, float]:
+        before, after = (one.get(name) for one in pair)
+        return after is None, sign * (after or 0), -sign * (before or 0)
+
+    pairs.sort(key=rank)
+    scored = [(before.get(name), after[name]) for before, after in pairs if after[name] is not None]
+    is_verdict = all(after in (0, 1) for _, after in scored)
+    wrong = 0 if sign > 0 else 1
+    about = f"From the worst {name} to the best."
+    if is_verdict:
+        missed = sum(after == wrong for _, after in scored)
+        about = f"By {name}, {missed:,} of {len(scored):,} are wrong, and come first."
+        if lost := sum(before == 1 - wrong and after == wrong for before, after in scored):
+            about += f" {lost:,} of them were right before training, and lead."
+    if len(pairs) > _ANSWERS_SHOWN:
+        about += f" These are the first {_ANSWERS_SHOWN}; answers/after.jsonl has all {len(pairs):,}."
+    has_before, rows, marks = any(before for before, _ in pairs), [], []
+    for before, after in pairs[:_ANSWERS_SHOWN]:
+        value = after[name]
+        verdict = (
+            "-"
+            if value is None
+            else ("wrong" if value == wrong else "right")
+            if is_verdict
+            else f"{value:.3g}"
+        )
+        cells = [
+            _prompt_text(after["prompt"]),
+            after["expected"] or "",
+            *[_said(before)] * has_before,
+            _said(after),
+        ]
+        rows.append([*(shortened(cell.strip()) for cell in cells), verdict])
+        marks.append(verdict if verdict in ("wrong", "right") else "")
+    heads = ["Prompt", "Expected", *["Before"] * has_before, "After", name]
+    return paragraph(about) + grid(heads, rows, marks, kind="answers")
+
+
+def _key(prediction: Record) -> str:
+    return json.dumps([prediction["prompt"], prediction["expected"]])
+
+
+def _said(prediction: Record) -> str:
+    if not prediction:
+        return ""
+    return (prediction["text"].strip() or "(nothing)") + " [cut off]" * (
+        prediction.get("finish_reason") == "length"
+    )
+
+
+def _prompt_text(prompt: Any) -> str:
+    return (
+        prompt if isinstance(prompt, str) else "\n".join(f"{one['role']}: {one['content']}" for one in prompt)
+    )

@@ -17,9 +17,8 @@ from kithara_lite.errors import UserError
 from kithara_lite.formats.destination import Destination
 from kithara_lite.parallel.hosts import from_first_host
 from kithara_lite.reporting.events import Callback, Record, TrainResult
-from kithara_lite.reporting.predictions import read_predictions, write_predictions
 from kithara_lite.reporting.records import is_number
-from kithara_lite.reporting.report import Report
+from kithara_lite.reporting.report import Report, read_predictions, write_predictions
 from kithara_lite.reporting.rollouts import RolloutsFile
 from kithara_lite.reporting.sinks import MetricsFile, WeightsAndBiases, read_metrics
 from kithara_lite.run.spec import RunSpec

@@ -21,8 +21,8 @@ from kithara_lite.evaluation.answers import Samples
 from kithara_lite.evaluation.held_out_loss import HeldOutLoss
 from kithara_lite.evaluation.task_metrics import TaskMetrics
 from kithara_lite.interrupts import never_losing_ctrl_c
-from kithara_lite.models.finite import not_finite
 from kithara_lite.models.network import Batch
+from kithara_lite.models.precision import not_finite
 from kithara_lite.planning.fitting import compile_to_fit, explaining_out_of_memory
 from kithara_lite.reporting.events import Callback, Record, TrainResult
 from kithara_lite.reporting.progress import Progress

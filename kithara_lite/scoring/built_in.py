@@ -8,8 +8,8 @@ from functools import cache, partial
 from types import SimpleNamespace
 from typing import Any
 
+from kithara_lite.scoring.answer import after_reasoning
 from kithara_lite.scoring.mathematics import number_match
-from kithara_lite.scoring.reasoning import after_reasoning
 from kithara_lite.scoring.tool_calls import Call, find_calls, without_calls
 
 

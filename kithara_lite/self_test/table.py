@@ -8,7 +8,7 @@ import jax
 
 from kithara_lite.config.schema import DistributedConfig
 from kithara_lite.console import say
-from kithara_lite.parallel.startup import start_runtime
+from kithara_lite.parallel.hosts import start_runtime
 from kithara_lite.self_test.answering import generation, shared_prompts
 from kithara_lite.self_test.experts import exchange, grouped_product
 from kithara_lite.self_test.kernels import (

@@ -8,9 +8,9 @@ import jax.numpy as jnp
 
 from kithara_lite.config.schema import Config
 from kithara_lite.data.datasets import Dataset
+from kithara_lite.models.blocks.base import LoraSpec
 from kithara_lite.models.decoder import Decoder
 from kithara_lite.models.network import Weights
-from kithara_lite.models.spec import LoraSpec
 from kithara_lite.training.trainable import Trainable
 
 # Under an adapter, weights are held in the type that they are used in, or quantized. This one adapts nothing.

@@ -9,8 +9,8 @@ import optax
 from jax import Array
 
 from kithara_lite.config.schema import OptimizerConfig
+from kithara_lite.models.blocks.base import LoraSpec
 from kithara_lite.models.network import Weights
-from kithara_lite.models.spec import LoraSpec
 from kithara_lite.models.stored import is_stacked
 
 SMALL_WIDTH, LARGE_WIDTH = 576, 4096  # the hidden sizes of SmolLM2-135M and Llama 3.1 8B

@@ -7,7 +7,7 @@ from kithara_lite import Callback, Dataloader, SFTDataset, Trainer, UserError
 from kithara_lite.config.loading import load_config, recipes
 from kithara_lite.data.batches import batch_size
 from kithara_lite.formats.source import ModelSource
-from kithara_lite.models.spec import LoraSpec
+from kithara_lite.models.blocks.base import LoraSpec
 from kithara_lite.objectives.sft import SFT
 from kithara_lite.training.optimizers import default_rate
 from tests.support.data import write_jsonl

@@ -59,12 +59,12 @@ def meet_mishaps(output_dir, coordinator, processes, process_id):
     from kithara_lite import Checkpointer, UserError
     from kithara_lite.checkpointing.run_folder import RunFolder
     from kithara_lite.config.schema import DistributedConfig
-    from kithara_lite.parallel import startup
+    from kithara_lite.parallel import hosts
     from kithara_lite.training.stopping import StopRequests
 
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    startup._HEARTBEAT_TIMEOUT_SECONDS = 10
-    startup.start_runtime(
+    hosts._HEARTBEAT_TIMEOUT_SECONDS = 10
+    hosts.start_runtime(
         DistributedConfig(coordinator=coordinator, processes=processes, process_id=process_id)
     )
     is_unlucky = jax.process_index() == 1

@@ -11,7 +11,7 @@ import pytest
 from kithara_lite import Model
 from kithara_lite.errors import UserError
 from kithara_lite.formats.source import ModelSource
-from kithara_lite.models.spec import LoraSpec
+from kithara_lite.models.blocks.base import LoraSpec
 from tests.support.exports import full_export, lora_export
 from tests.support.tiny_models import tiny_model
 

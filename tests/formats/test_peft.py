@@ -10,7 +10,7 @@ from kithara_lite.errors import UserError
 from kithara_lite.formats.loading import load_adapter
 from kithara_lite.formats.peft import read_adapter_spec
 from kithara_lite.formats.source import ModelSource
-from kithara_lite.models.spec import LoraSpec
+from kithara_lite.models.blocks.base import LoraSpec
 from tests.support.exports import lora_export, targets
 from tests.support.tiny_models import tiny_model
 

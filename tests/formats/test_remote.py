@@ -18,7 +18,7 @@ from kithara_lite.errors import TemporaryError, UserError
 from kithara_lite.formats import tensors
 from kithara_lite.formats.destination import Destination
 from kithara_lite.formats.source import ModelSource
-from kithara_lite.models.spec import LoraSpec
+from kithara_lite.models.blocks.base import LoraSpec
 from tests.support.exports import full_export, lora_export
 from tests.support.memory_bucket import bucket_in_memory
 from tests.support.mock_hub import mock_hub

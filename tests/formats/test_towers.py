@@ -11,8 +11,8 @@ from kithara_lite import Model, SFTDataset
 from kithara_lite.errors import UserError
 from kithara_lite.formats import tensors
 from kithara_lite.formats.source import ModelSource
+from kithara_lite.models.blocks.base import LoraSpec
 from kithara_lite.models.families import FAMILIES, spec_from_config
-from kithara_lite.models.spec import LoraSpec
 from tests.support.data import chat, summary
 from tests.support.exports import full_export, lora_export
 from tests.support.tiny_models import TINY_CONFIGS, tiny_model

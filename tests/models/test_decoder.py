@@ -9,9 +9,9 @@ import pytest
 from kithara_lite import Model
 from kithara_lite.config.schema import MeshConfig, ModelConfig
 from kithara_lite.errors import UserError
-from kithara_lite.models.adapter import untrained_tokens
 from kithara_lite.models.decoder import Decoder
 from kithara_lite.models.families import spec_from_config
+from kithara_lite.models.spec import untrained_tokens
 from kithara_lite.parallel.mesh import build_mesh
 from tests.support.tiny_models import TINY_CONFIGS, tiny_model
 from tests.support.training import on_devices

@@ -5,8 +5,8 @@ import pytest
 from kithara_lite import UserError
 from kithara_lite.config.loading import load_config
 from kithara_lite.config.schema import MeshConfig
+from kithara_lite.models.blocks.base import LoraSpec
 from kithara_lite.models.families import portable_config, spec_from_config
-from kithara_lite.models.spec import LoraSpec
 from kithara_lite.planning.job import Job
 from kithara_lite.planning.memory import estimate
 from tests.support.tiny_models import GEMMA4_EXPERTS, TINY_CONFIGS

@@ -5,7 +5,7 @@ import pytest
 from kithara_lite.checkpointing.run_folder import check_same_run
 from kithara_lite.errors import UserError
 from kithara_lite.formats.source import ModelSource
-from kithara_lite.models.stored import in_target_order
+from kithara_lite.models.spec import in_target_order
 from tests.support.tiny_models import tiny_model
 
 # Checkpoints hold these, or the part before the plus sign.

@@ -5,7 +5,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from kithara_lite.config.schema import MeshConfig
 from kithara_lite.parallel.mesh import build_mesh
-from kithara_lite.parallel.moving import moved_like, mover
+from kithara_lite.parallel.sharding import moved_like, mover
 
 
 def place(mesh, *spec):

@@ -7,7 +7,7 @@ from jax._src import cloud_tpu_init, hardware_utils
 
 from kithara_lite.config.schema import DistributedConfig
 from kithara_lite.errors import UserError
-from kithara_lite.parallel import machine, startup
+from kithara_lite.parallel import hosts, machine
 from tests.support.machines import attach_tpus
 
 
@@ -18,7 +18,7 @@ def environment(monkeypatch):
     for name in list(os.environ):
         if name.startswith(("TPU_", "SLURM_", "MEGASCALE_", "JAX_PLATFORMS", "CUDA_")):
             monkeypatch.delenv(name)
-    startup._check_accelerators.cache_clear()
+    hosts._check_accelerators.cache_clear()
     return lambda **variables: [monkeypatch.setenv(name, str(value)) for name, value in variables.items()]
 
 
@@ -27,8 +27,8 @@ def test_a_plain_process_opens_no_socket(environment, monkeypatch):
     for name in ("socket", "getaddrinfo", "gethostbyname"):
         monkeypatch.setattr(socket, name, lambda *_: pytest.fail("The network was used."))
     monkeypatch.setattr(jax.distributed, "initialize", lambda **_: pytest.fail("A cluster was looked for."))
-    assert startup._joining_arguments(DistributedConfig()) is None
-    startup.start_runtime(DistributedConfig())
+    assert hosts._joining_arguments(DistributedConfig()) is None
+    hosts.start_runtime(DistributedConfig())
 
 
 def test_without_a_tpu_jax_tells_libtpu_to_skip_the_metadata_server(environment, monkeypatch):
@@ -91,9 +91,9 @@ def test_the_cpu_on_a_tpu_machine_is_an_error_unless_it_was_asked_for(
     attach_tpus(monkeypatch, tmp_path)
     environment(TPU_WORKER_HOSTNAMES="localhost")
     with pytest.raises(UserError, match="has 4 TPU chips, but JAX runs on the CPU"):
-        startup.start_runtime(DistributedConfig())
+        hosts.start_runtime(DistributedConfig())
     environment(JAX_PLATFORMS="cpu")
-    startup.start_runtime(DistributedConfig())
+    hosts.start_runtime(DistributedConfig())
     assert "JAX_PLATFORMS is set to cpu" in capsys.readouterr().err
 
 
@@ -108,4 +108,4 @@ def test_the_cpu_on_a_tpu_machine_is_an_error_unless_it_was_asked_for(
 )
 def test_settings_that_cannot_work_are_refused(environment, settings, message):
     with pytest.raises(UserError, match=message):
-        startup.start_runtime(DistributedConfig.model_construct(**settings))
+        hosts.start_runtime(DistributedConfig.model_construct(**settings))

@@ -6,7 +6,6 @@ import pytest
 from kithara_lite.config.schema import LoraConfig
 from kithara_lite.models.decoder import Decoder
 from kithara_lite.models.families import spec_from_config
-from kithara_lite.models.spec import LoraSpec
 from kithara_lite.planning.needed import needed_flops_per_token
 from kithara_lite.reporting.events import RunInfo, TrainResult
 from kithara_lite.run.summary import with_speed
@@ -18,7 +17,7 @@ SIZES |= {"head_dim": 8, "num_hidden_layers": 3, "vocab_size": 100, "sliding_win
 @pytest.mark.parametrize(("has_lora", "reference_passes"), [(False, 0), (True, 0), (True, 1)])
 def test_needed_work_is_that_of_a_count_token_by_token(has_lora, reference_passes):
     spec, lengths, trained = spec_from_config({"model_type": "mistral", **SIZES}), [3, 9, 20], [1, 4, 2]
-    lora = LoraSpec.from_config(LoraConfig(), spec) if has_lora else None
+    lora = spec.lora_spec(LoraConfig()) if has_lora else None
     columns = {"length": np.array(lengths)[:, None], "trained": np.array(trained)[:, None]}
     found = needed_flops_per_token(
         Decoder(spec, lora, None, "float32", None), SimpleNamespace(column=columns.get), reference_passes

@@ -7,7 +7,7 @@ import pytest
 
 from kithara_lite.formats import tensors
 from kithara_lite.formats.source import ModelSource
-from kithara_lite.models.spec import LoraSpec
+from kithara_lite.models.blocks.base import LoraSpec
 from tests.reference.test_families import our_logits, peft, reference, their_logits, torch, transformers
 from tests.support.exports import full_export, lora_export
 from tests.support.packed_checkpoints import as_fp8, as_mxfp4

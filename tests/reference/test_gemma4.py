@@ -9,8 +9,8 @@ from safetensors.numpy import load_file, save_file
 
 from kithara_lite import Model
 from kithara_lite.formats.source import ModelSource
+from kithara_lite.models.blocks.base import LoraSpec
 from kithara_lite.models.families import spec_from_config
-from kithara_lite.models.spec import LoraSpec
 from tests.support.exports import lora_export
 from tests.support.packed import examples, packed_batch
 from tests.support.tiny_models import GEMMA4_EXPERTS, TINY_CONFIGS, tiny_model

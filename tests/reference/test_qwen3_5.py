@@ -6,7 +6,7 @@ import pytest
 
 from kithara_lite import Model
 from kithara_lite.formats.source import ModelSource
-from kithara_lite.models.spec import LoraSpec
+from kithara_lite.models.blocks.base import LoraSpec
 from tests.support.exports import lora_export
 from tests.support.packed import examples, packed_batch
 from tests.support.tiny_models import TINY_CONFIGS, tiny_model

@@ -7,8 +7,8 @@ import yaml
 
 from kithara_lite.cli.main import main
 from kithara_lite.reporting.charts import all_charts
-from kithara_lite.reporting.predictions import answers_table, confused_labels
-from kithara_lite.reporting.result import TrainResult, outcome
+from kithara_lite.reporting.events import TrainResult, outcome
+from kithara_lite.reporting.report import answers_table, confused_labels
 from tests.support.made_up_run import update
 
 MARKUP = '</td></text><script>alert(1)</script><img src="a">'

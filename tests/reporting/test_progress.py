@@ -7,8 +7,8 @@ from rich.console import Console
 
 from kithara_lite.console import console
 from kithara_lite.reporting import progress
+from kithara_lite.reporting.events import Sample, TrainResult
 from kithara_lite.reporting.progress import Progress
-from kithara_lite.reporting.result import Sample, TrainResult
 from tests.support.made_up_run import evaluation, feed, run_info, update
 
 

@@ -4,9 +4,8 @@ from html.parser import HTMLParser
 from xml.etree import ElementTree
 
 from kithara_lite.reporting.charts import all_charts, loss_chart
-from kithara_lite.reporting.events import RunInfo
+from kithara_lite.reporting.events import RunInfo, Sample, TrainResult
 from kithara_lite.reporting.report import Report
-from kithara_lite.reporting.result import Sample, TrainResult
 from tests.support.made_up_run import evaluation, run_info, update
 from tests.support.memory_bucket import memory_bucket
 

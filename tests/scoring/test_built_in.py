@@ -8,8 +8,7 @@ from sacrebleu.metrics import CHRF
 
 from kithara_lite.scoring.answer import Answer
 from kithara_lite.scoring.calling import Caller
-from kithara_lite.scoring.scorers import load_scorers
-from kithara_lite.scoring.summary import summarise
+from kithara_lite.scoring.scorers import load_scorers, summarise
 
 
 def one(entry, text, expected=None, tokens=0):

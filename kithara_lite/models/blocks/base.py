@@ -5,21 +5,19 @@ import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar, dataclass_transform
+from typing import Any, ClassVar, Self, TypeVar, dataclass_transform
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
+from kithara_lite.errors import UserError
 from kithara_lite.models.blocks.state import LayerState, Packed, Paging, StateInfo
 from kithara_lite.models.keras_backend import keras
 from kithara_lite.ops.attention import Attention
 from kithara_lite.ops.heads import row_major
 from kithara_lite.ops.prefixes import SharedPrefixes
 from kithara_lite.parallel.sharding import Axes, constrained
-
-if TYPE_CHECKING:
-    from kithara_lite.models.spec import LoraSpec
 
 B = TypeVar("B", bound="Block")
 
@@ -109,10 +107,36 @@ class Context:
 
 
 @dataclass(frozen=True)
+class LoraSpec:
+    rank: int
+    alpha: float
+    targets: tuple[str, ...]
+    dropout: float = 0.0
+    rslora: bool = False
+    token_ids: tuple[int, ...] = ()  # embedding and head rows that are trained beside the factors
+
+    def __post_init__(self) -> None:
+        if self.dropout and self.expert_targets:
+            others = ",".join(name for name in self.targets if name not in self.expert_targets)
+            raise UserError(
+                f"lora.dropout is {self.dropout}, but PEFT's adapters of experts have no dropout. "
+                f"Set it to 0, or leave the experts out, as with lora.targets=[{others or 'q_proj,v_proj'}]."
+            )
+
+    @property
+    def expert_targets(self) -> tuple[str, ...]:
+        return tuple(name for name in self.targets if name.startswith("experts."))
+
+    @property
+    def scale(self) -> float:
+        return self.alpha / (math.sqrt(self.rank) if self.rslora else self.rank)
+
+
+@dataclass(frozen=True)
 class Site:
     """Where a block is built, and what the blocks there have declared, by name."""
 
-    lora: "LoraSpec | None"
+    lora: LoraSpec | None
     dtype: str
     path: str = ""
     variables: dict[str, keras.Variable] = field(default_factory=dict)
@@ -190,7 +214,7 @@ class Block(keras.layers.Layer):
 
 
 @functools.cache
-def built(block: B, width: int, lora: "LoraSpec | None" = None, dtype: str = "float32", path: str = "") -> B:
+def built(block: B, width: int, lora: LoraSpec | None = None, dtype: str = "float32", path: str = "") -> B:
     """A copy of the block, built under `eval_shape`, where its variables allocate nothing."""
     made = []
     jax.eval_shape(lambda: made.append(block._built_at(Site(lora, dtype, path), width)))

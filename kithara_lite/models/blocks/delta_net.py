@@ -10,8 +10,7 @@ from jax import Array
 from jax.ad_checkpoint import checkpoint_name
 
 from kithara_lite.models.blocks.base import Block, Context
-from kithara_lite.models.blocks.basic import Linear, RMSNorm
-from kithara_lite.models.blocks.mlp import ACTIVATIONS
+from kithara_lite.models.blocks.basic import ACTIVATIONS, Linear, RMSNorm
 from kithara_lite.ops.delta_rule import TPU_CHUNK, DeltaInputs, delta_rule, delta_step
 
 

@@ -10,8 +10,7 @@ from jax import Array
 from jax.ad_checkpoint import checkpoint_name
 
 from kithara_lite.models.blocks.base import Block, Context
-from kithara_lite.models.blocks.basic import Linear, scaled
-from kithara_lite.models.blocks.mlp import ACTIVATIONS, GatedMlp
+from kithara_lite.models.blocks.basic import ACTIVATIONS, GatedMlp, Linear, scaled
 from kithara_lite.ops.dispatch import Routing, through_experts
 from kithara_lite.ops.grouped_matmul import Factors, Kernel, grouped_matmul
 from kithara_lite.parallel.mesh import first_device

@@ -8,10 +8,9 @@ from typing import Any
 from kithara_lite.errors import UserError
 from kithara_lite.models.blocks.attention import SelfAttention
 from kithara_lite.models.blocks.base import Block
-from kithara_lite.models.blocks.basic import RMSNorm
+from kithara_lite.models.blocks.basic import GatedMlp, RMSNorm
 from kithara_lite.models.blocks.experts import Experts, Router, SparseMlp
 from kithara_lite.models.blocks.layer import Branch, Layer
-from kithara_lite.models.blocks.mlp import GatedMlp
 from kithara_lite.models.rope_config import (
     FULL,
     SLIDING,

@@ -4,13 +4,15 @@ import math
 from dataclasses import replace
 from typing import Any
 
-from kithara_lite.models.blocks.basic import RMSNorm
+from kithara_lite.models.blocks.basic import GatedMlp, RMSNorm
 from kithara_lite.models.blocks.experts import Experts
+from kithara_lite.models.blocks.gemma4 import (
+    MlpBesideExperts,
+    PerLayerEmbedding,
+    PerLayerGate,
+    SharingAttention,
+)
 from kithara_lite.models.blocks.layer import Branch, Layer
-from kithara_lite.models.blocks.mlp import GatedMlp
-from kithara_lite.models.blocks.mlp_beside_experts import MlpBesideExperts
-from kithara_lite.models.blocks.per_layer import PerLayerEmbedding, PerLayerGate
-from kithara_lite.models.blocks.sharing_attention import SharingAttention
 from kithara_lite.models.families import common
 from kithara_lite.models.rope_config import FULL, SLIDING, Rope, build_rope
 from kithara_lite.models.settings import Settings
