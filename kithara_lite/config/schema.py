@@ -116,8 +116,8 @@ class TrainConfig(ObjectiveKeys):
     """Go on from the checkpoint though the data's tokens changed. The step count and batch size stay."""
     check_memory: bool = True
     """Refuse a job that the estimate says can't fit, before any weights are downloaded."""
-    compiler_options: dict[str, bool | int | str] = {}
-    """XLA options for the training step, over the defaults for the chip."""
+    compiler_options: dict[str, bool | int | str | None] = {}
+    """XLA options for the training step, over the defaults for the chip. `null` removes a default."""
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
     """Seeds the data order, the adapter and dropout."""
 

@@ -10,6 +10,13 @@ from kithara_lite.parallel.mesh import first_device
 from kithara_lite.parallel.sharding import GATHERED
 
 LONG = 8192  # positions; a wide model's hidden states are then about 64 MiB
+# MaxText lists these as needed wherever collectives run on the SparseCore.
+_SPARSE_CORE_OPTIONS = {
+    "xla_tpu_use_tc_device_shape_on_sc": "true",
+    "xla_sc_enable_instruction_fusion": "false",
+    "xla_sc_disjoint_spmem": "false",
+    "xla_sc_disable_megacore_partitioning": "true",
+}
 
 
 @dataclass(frozen=True)
@@ -35,6 +42,7 @@ class Tuning:
         if self.offloads_collectives and math.prod(mesh.shape[axis] for axis in GATHERED) > 1:
             for collective in ("all_gather", "reduce_scatter", "all_reduce"):
                 options[f"xla_tpu_enable_sparse_core_collective_offload_{collective}"] = "true"
+            options |= _SPARSE_CORE_OPTIONS
             # No collective matmul: it hides the same traffic, but in thin products and their partial sums.
             for collective in ("all_gather", "reduce_scatter"):
                 options[f"xla_tpu_{collective}_collective_matmul_mode"] = "none"

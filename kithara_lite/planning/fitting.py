@@ -23,6 +23,7 @@ from kithara_lite.planning.job import Frozen, Job
 from kithara_lite.planning.layout import choose_layout
 from kithara_lite.planning.memory import AUTO_LEVELS, estimate, with_remat_chosen
 from kithara_lite.planning.timing import step_time
+from kithara_lite.training.compilation import compile_step, first_line, is_out_of_memory
 from kithara_lite.training.frozen import StartingModel
 from kithara_lite.training.step import TrainStep
 
@@ -89,7 +90,7 @@ def compile_to_fit(step: TrainStep) -> tuple[TrainStep, jax.stages.Compiled]:
     one start to the next, so a resumed run gets the same program."""
     decoder = step.network
     if not isinstance(decoder, Decoder):
-        return step, _lower_and_compile(step)
+        return step, compile_step(step)
     capacity = _capacity_everywhere(decoder.mesh)
     job = with_remat_chosen(_job_of(step, decoder), capacity)
     while True:
@@ -114,7 +115,7 @@ def explaining_out_of_memory(step: Callable[[], TrainStep]) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        if not _is_out_of_memory(error):
+        if not is_out_of_memory(error):
             raise
         advice = _GENERAL_ADVICE
         with suppress(jax.errors.JaxRuntimeError, ValueError):  # making the step may be what ran out
@@ -123,51 +124,29 @@ def explaining_out_of_memory(step: Callable[[], TrainStep]) -> Iterator[None]:
                 # The other hosts may not have failed, so they are not asked.
                 capacity = _capacity_here(failed.network.mesh)
                 advice = _advice(_job_of(failed, failed.network), capacity, capacity + 1)
-        raise UserError(f"A device ran out of memory: {_first_line(error)}\n{advice}") from error
+        raise UserError(f"A device ran out of memory: {first_line(error)}\n{advice}") from error
 
 
 def _compile(step: TrainStep) -> tuple[jax.stages.Compiled | None, int]:
     """The program and the bytes that it needs. Only the TPU's compiler refuses one that is too large."""
     try:
-        compiled = _lower_and_compile(step)
+        compiled = compile_step(step)
     except Exception as error:
-        if not _is_out_of_memory(error):
+        if not is_out_of_memory(error):
             raise
-        if "vmem" in _first_line(error).lower():
+        if "vmem" in first_line(error).lower():
             raise UserError(
-                f"A kernel is too large for the chip's vector memory: {_first_line(error)}\n"
+                f"A kernel is too large for the chip's vector memory: {first_line(error)}\n"
                 "Set a smaller model.attention_block, such as 256."
             ) from error
         if not (found := _NEEDED.search(str(error))):
             raise UserError(
-                f"The compiler ran out of memory: {_first_line(error)}\n{_GENERAL_ADVICE}"
+                f"The compiler ran out of memory: {first_line(error)}\n{_GENERAL_ADVICE}"
             ) from error
         return None, round(float(found[1]) * 1024 ** " KMGT".index(found[2] or " "))
     if first_device(step.network.mesh).platform == "tpu" or (sizes := compiled.memory_analysis()) is None:
         return compiled, 0
     return compiled, sizes.argument_size_in_bytes + sizes.temp_size_in_bytes
-
-
-def _lower_and_compile(step: TrainStep) -> jax.stages.Compiled:
-    lowered = step.lower()
-    try:
-        return lowered.compile()
-    except (jax.errors.JaxRuntimeError, ValueError, TypeError) as error:
-        if not step.compiler_options or _is_out_of_memory(error):
-            raise
-        raise UserError(
-            f"The compiler refused the step: {_first_line(error)}\nCheck train.compiler_options "
-            f"({', '.join(step.compiler_options)}): each must be an XLA option for this kind of device."
-        ) from error
-
-
-def _is_out_of_memory(error: Exception) -> bool:
-    from_jax = isinstance(error, jax.errors.JaxRuntimeError | ValueError) and not isinstance(error, UserError)
-    return from_jax and bool(re.search("RESOURCE_EXHAUSTED|Out of memory", str(error)))
-
-
-def _first_line(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0][:300]
 
 
 def _advice(job: Job, capacity: int, needed: int) -> str:

@@ -180,15 +180,20 @@ class TrainStep:
         trained, _ = self.network.abstract_weights()
         return abstract_state(self.optimizer, trained, self.network.mesh, self.offload_optimizer)
 
+    def all_compiler_options(self) -> dict[str, Any]:
+        """The defaults for the chip, under the user's own. A value of None removes a default."""
+        positions = self.shape.rows_per_device * self.shape.row_length // self.network.mesh.shape["context"]
+        options = self.network.compiler_options(positions) | dict(self.compiler_options)
+        return {name: value for name, value in options.items() if value is not None}
+
     def lower(self) -> jax.stages.Lowered:
         mesh = self.network.mesh
         steps = jax.ShapeDtypeStruct((), jnp.int32, sharding=replicated(mesh))
-        positions = self.shape.rows_per_device * self.shape.row_length // mesh.shape["context"]
         program = jax.jit(
             self.dispatch,
             out_shardings=(shardings_of(self.abstract_state), replicated(mesh)),
             donate_argnums=0,
-            compiler_options=self.network.compiler_options(positions) | dict(self.compiler_options),
+            compiler_options=self.all_compiler_options(),
         )
         with matmul_precision(self.network.precision, mesh):
             frozen = abstract_frozen_weights(self.objective, self.network)
