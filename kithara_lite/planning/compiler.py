@@ -1,9 +1,12 @@
 """Asks the real TPU compiler about the step that `train` would run. No TPU is needed, and none is used."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
+from unittest.mock import patch
 
+from jax._src.cudnn import fused_attention_stablehlo as cudnn
 from jax.experimental import topologies
 
 from kithara_lite.errors import UserError
@@ -13,6 +16,8 @@ from kithara_lite.planning.fitting import DoesNotFit, compile_to_fit
 from kithara_lite.planning.hardware import Slice
 from kithara_lite.training.batch_shape import BatchShape
 from kithara_lite.training.step import TrainStep
+
+CUDNN_VERSION = (9, 10, 2)  # that described GPUs are taken to have
 
 
 @dataclass(frozen=True)
@@ -34,6 +39,23 @@ def compile_for(step_on: Callable[[list[Any]], TrainStep], tpu: Slice) -> Verdic
     # The compiler's peak includes arguments that stay on the host, such as offloaded optimizer state.
     peak = sizes.peak_memory_in_bytes - sizes.host_argument_size_in_bytes
     return Verdict(step.shape, step.network.remat, peak, compiled.as_text())
+
+
+@contextmanager
+def described_cudnn(device: Any) -> Iterator[None]:
+    """While it traces cuDNN's attention, JAX asks the machine's own GPU for its generation and cuDNN for its
+    version, and no argument overrides either. This answers for a GPU that is only described."""
+
+    def numbers(capability: str) -> tuple[int, ...]:
+        return tuple(map(int, capability.split(".")))
+
+    own, (major, minor, fix) = numbers(getattr(device, "compute_capability", "0")), CUDNN_VERSION
+    with patch.multiple(
+        cudnn,
+        check_cudnn_version=lambda: major * 10000 + minor * 100 + fix,
+        check_compute_capability=lambda least: own >= numbers(least),
+    ):
+        yield
 
 
 def _described_devices(tpu: Slice) -> list:

@@ -85,6 +85,15 @@ def passes_beside(step: TrainStep) -> float:
     return _job_of(step, step.network).passes_beside if isinstance(step.network, Decoder) else 0
 
 
+def with_first_remat(step: TrainStep) -> TrainStep:
+    """The step with `remat: auto` settled by the estimate. The choice depends on nothing that varies from one
+    start to the next, so a resumed run gets the same program."""
+    if not isinstance(decoder := step.network, Decoder):
+        return step
+    job = with_remat_chosen(_job_of(step, decoder), _capacity_everywhere(decoder.mesh))
+    return replace(step, network=replace(decoder, remat=job.remat))
+
+
 def compile_to_fit(step: TrainStep) -> tuple[TrainStep, jax.stages.Compiled]:
     """The step with `remat: auto` settled, and its program. The choice depends on nothing that varies from
     one start to the next, so a resumed run gets the same program."""

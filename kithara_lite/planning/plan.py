@@ -15,14 +15,15 @@ from kithara_lite.console import console, format_bytes, say, warn
 from kithara_lite.errors import UserError
 from kithara_lite.formats.adapter_choice import lora_from_config
 from kithara_lite.planning import advice
-from kithara_lite.planning.cycles import compiled_time
 from kithara_lite.planning.hardware import CHIPS, Slice, create_command, parse_slice, slices_of
+from kithara_lite.planning.hlo import Program
 from kithara_lite.planning.job import Job
 from kithara_lite.planning.layout import choose_layout, describe_layout
 from kithara_lite.planning.memory import estimate, generating_peak
 from kithara_lite.planning.prices import given_prices
 from kithara_lite.planning.published import spec_for_planning
 from kithara_lite.planning.quote import Quote, quotes, show_rankings
+from kithara_lite.planning.timing import compiled_time
 from kithara_lite.planning.workload import Workload, read_workload, with_accumulation
 
 if TYPE_CHECKING:  # the estimate alone needs no optimizer, which is slow to import
@@ -117,7 +118,7 @@ def _show_compiled(verdict: "Verdict", quote: Quote, hlo_path: str | None) -> tu
     if hlo_path:
         text = verdict.hlo.encode()
         Path(hlo_path).write_bytes(gzip.compress(text, 6) if hlo_path.endswith(".gz") else text)
-    time = compiled_time(verdict.hlo, quote.tpu)
+    time = compiled_time(Program(verdict.hlo), quote.tpu)
     cycles = round(time.compute * quote.tpu.chip.clock_hz)
     say(f"The compiler counts {cycles / 1e6:,.0f}M cycles an update. That is an estimate and no timing.")
     fits = generating_peak(quote.job) <= quote.tpu.chip.hbm_bytes

@@ -19,6 +19,7 @@ from kithara_lite.ops.grouped_matmul import tile_rows
 from kithara_lite.parallel.sharding import GATHERED
 from kithara_lite.planning import memory
 from kithara_lite.planning.hardware import Slice
+from kithara_lite.planning.hlo import Program
 from kithara_lite.planning.job import Job
 
 # What each sort of work costs in the compiler's count, as a multiple of its least possible time.
@@ -35,6 +36,7 @@ _KERNEL_PRODUCTS = 9 / 6  # the backward kernels each make the scores again, and
 _OVERLAPPED_SHARE = 0.95  # of the weights' traffic, which the compiler runs beside other work
 _FLOAT32_PASSES = 6  # of the matrix unit, for one product at full precision
 _BETWEEN_SLICES = 3e9  # bytes a second for each device, over the data centre's network
+_COLLECTIVE_LATENCY = 5e-6
 
 
 @dataclass(frozen=True)
@@ -65,6 +67,17 @@ def step_time(job: Job, tpu: Slice) -> StepTime:
     return StepTime(
         compute, least["attention"], gathers - hidden + others + across, hidden, _generating(job, tpu)
     )
+
+
+def compiled_time(program: Program, tpu: Slice) -> StepTime:
+    """From the TPU compiler's cycles. Traffic and kernels go at the links' and the chip's peak."""
+    totals = program.costs
+    blocking, overlapped = (
+        totals[f"{kind} bytes"] / tpu.bandwidth + totals[kind] * _COLLECTIVE_LATENCY
+        for kind in ("blocking", "overlapped")
+    )
+    compute, kernels = totals["cycles"] / tpu.chip.clock_hz, totals["kernel flops"] / tpu.chip.flops
+    return StepTime(compute + totals["product flops"] / tpu.chip.flops, kernels, blocking, overlapped)
 
 
 def _generating(job: Job, tpu: Slice) -> float:

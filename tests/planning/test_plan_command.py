@@ -11,8 +11,8 @@ import pytest
 from kithara_lite import Trainer
 from kithara_lite.cli.main import main
 from kithara_lite.planning import workload
-from kithara_lite.planning.cycles import total_cycles
 from kithara_lite.planning.hardware import parse_slice
+from kithara_lite.planning.hlo import Program
 from tests.support.data import write_jsonl
 from tests.support.tiny_models import TINY_CONFIGS
 from tests.support.training import uneven_rows
@@ -132,7 +132,7 @@ def test_the_compiler_answers_with_memory_cycles_and_the_program(plan, tmp_path)
     assert result["peak_bytes_per_chip"] > estimate["estimated_bytes"]["weights"]
     hlo = gzip.decompress(dump.read_bytes()).decode()
     assert "splash_mha" in hlo
-    assert result["estimated_step_seconds"] * 1.5e9 == pytest.approx(total_cycles(hlo))
+    assert result["estimated_step_seconds"] * 1.5e9 == pytest.approx(Program(hlo).costs["cycles"])
     assert result["step_seconds"] >= result["estimated_step_seconds"] and result["mesh"] == estimate["mesh"]
     assert result["cycles"] > 0 and "no timing" in text
 

@@ -1,7 +1,8 @@
 import pytest
 
-from kithara_lite.planning.cycles import compiled_time, count, total_cycles
 from kithara_lite.planning.hardware import parse_slice
+from kithara_lite.planning.hlo import Program
+from kithara_lite.planning.timing import compiled_time
 
 
 def work(cycles):
@@ -53,11 +54,11 @@ ENTRY %main (p: f32[8]) -> f32[8] {{
 
 
 def test_loops_count_each_trip_and_a_conditional_its_dearest_branch():
-    assert total_cycles(PROGRAM) == 1000 + 5 * (100 + 20) + 3
+    assert Program(PROGRAM).costs["cycles"] == 1000 + 5 * (100 + 20) + 3
 
 
 def program(*lines):
-    return f"""%elsewhere (p: f32[8]) -> f32[8] {{
+    return Program(f"""%elsewhere (p: f32[8]) -> f32[8] {{
   %copied = f32[8] copy(%p)
 }}, execution_thread="sparsecore"
 
@@ -76,7 +77,7 @@ def program(*lines):
 
 ENTRY %main (p: f32[8]) -> f32[8] {{
 {"".join(f"  %x = {line}{chr(10)}" for line in lines)}}}
-"""
+""")
 
 
 @pytest.mark.parametrize(
@@ -94,7 +95,7 @@ ENTRY %main (p: f32[8]) -> f32[8] {{
 )
 def test_a_collective_counts_once_for_the_bytes_that_a_device_receives(line, kind, size):
     carried_on = "f32[80] fusion(%p), calls=%async_collective_fusion.1"
-    assert count(program(line, carried_on)) == {kind: 1, f"{kind} bytes": size}
+    assert program(line, carried_on).costs == {kind: 1, f"{kind} bytes": size}
 
 
 def test_overlapped_traffic_costs_only_what_outlasts_the_work():
