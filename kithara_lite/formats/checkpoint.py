@@ -29,7 +29,7 @@ class Joined(StoredTensor):
 
     parts: tuple[StoredTensor, ...] = ()
 
-    def _read_window(self, values: np.ndarray, first_row: int, columns: tuple[slice, ...]) -> None:
+    def read_window(self, values: np.ndarray, first_row: int, columns: tuple[slice, ...]) -> None:
         height = self.parts[0].shape[0]
         each = self.shape[1] // height
         first, end, _ = (columns[0] if columns else slice(None)).indices(self.shape[1])
@@ -37,7 +37,7 @@ class Joined(StoredTensor):
             for number, part in enumerate(self.parts[expert * each : (expert + 1) * each]):
                 low, high = max(first, number * height), min(end, (number + 1) * height)
                 if low < high:
-                    part._read_window(rows[low - first : high - first], low - number * height, columns[1:])
+                    part.read_window(rows[low - first : high - first], low - number * height, columns[1:])
 
 
 @dataclass(frozen=True)

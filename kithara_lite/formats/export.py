@@ -23,6 +23,7 @@ from kithara_lite.formats.destination import MODEL_CARD, Destination, Staging
 from kithara_lite.formats.keras_hub import presets
 from kithara_lite.formats.source import CONFIG, PROMPT_FORMAT, ModelSource
 from kithara_lite.formats.tensors import INDEX, Shapes, StoredTensor, total_bytes, write_shards
+from kithara_lite.models.blocks.adapter import Adapter
 from kithara_lite.models.blocks.base import LoraSpec, WeightInfo
 from kithara_lite.models.families import portable_config, whole_config, wrapper_of
 from kithara_lite.models.families.common import Wrapper
@@ -196,13 +197,15 @@ class Export:
         self, lora: LoraSpec, adapter: Mapping[str, np.ndarray], name: str, info: WeightInfo, layer: int
     ) -> np.ndarray:
         values, stem = self.source.tensors[info.tensors[layer]].read(), name.removesuffix(".weight")
-        if f"{stem}.lora_A" in adapter:
-            a, b = (adapter[f"{stem}.lora_{factor}"] for factor in "AB")
-            a, b = (a[layer], b[layer]) if info.is_stacked else (a, b)
-            change = (lora.scale * b) @ a
-            values += change.swapaxes(-1, -2) if info.is_transposed else change
-        if f"{stem}.rows" in adapter:
-            values[list(lora.token_ids)] = adapter[f"{stem}.rows"]
+        own = {
+            key.removeprefix(f"{stem}."): weight[layer] if info.is_stacked else weight
+            for key, weight in adapter.items()
+            if key.rpartition(".")[0] == stem
+        }
+        if "rows" in own:
+            values[list(lora.token_ids)] = own["rows"]
+        elif own:
+            Adapter.merge(lora, values, own, info.is_transposed)
         return values
 
 

@@ -74,7 +74,7 @@ class StoredTensor:
             )
         return np.memmap(self.path, dtype, "r", start, shape)
 
-    def _read_window(self, values: np.ndarray, first_row: int, columns: tuple[slice, ...]) -> None:
+    def read_window(self, values: np.ndarray, first_row: int, columns: tuple[slice, ...]) -> None:
         values[...] = self.rows(first_row, len(values))[(slice(None), *columns)]
 
 
@@ -92,8 +92,8 @@ def read_slices(slices: Iterable[tuple[StoredTensor, np.ndarray, tuple[slice, ..
             if isinstance(tensor.path, RemoteFile):
                 requests.append((tensor, *window))
             else:
-                tensor._read_window(*window)
-    requested_together(lambda request: request[0]._read_window(*request[1:]), requests)
+                tensor.read_window(*window)
+    requested_together(lambda request: request[0].read_window(*request[1:]), requests)
 
 
 def read_headers(files: Sequence[Path | RemoteFile]) -> list[dict[str, StoredTensor]]:

@@ -14,8 +14,7 @@ from kithara_lite.config.schema import ModelConfig
 from kithara_lite.console import warn
 from kithara_lite.errors import UserError
 from kithara_lite.models.blocks.attention import SelfAttention
-from kithara_lite.models.blocks.base import Context, LoraSpec, WeightInfo
-from kithara_lite.models.blocks.basic import scaled
+from kithara_lite.models.blocks.base import Context, LoraSpec, WeightInfo, scaled
 from kithara_lite.models.blocks.experts import Experts
 from kithara_lite.models.blocks.state import Paging, State
 from kithara_lite.models.network import Batch, Predictions, Weights

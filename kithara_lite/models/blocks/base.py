@@ -183,7 +183,7 @@ class Block(keras.layers.Layer):
     def add_part(self, name: str, block: B, width: int) -> B:
         """A block inside this one, whose weights' names start with `name`, if it has one."""
         path = f"{self.site.path}{name}." if name else self.site.path
-        self.parts.append(part := block._built_at(replace(self.site, path=path), width))
+        self.parts.append(part := block.built_at(replace(self.site, path=path), width))
         return part
 
     def flops(self, keys: float) -> float:
@@ -206,7 +206,7 @@ class Block(keras.layers.Layer):
         for part in self.parts:
             yield from part.walk()
 
-    def _built_at(self, site: Site, width: int) -> Self:
+    def built_at(self, site: Site, width: int) -> Self:
         copy = replace(self)
         copy.site = site
         copy.build(width)
@@ -217,5 +217,10 @@ class Block(keras.layers.Layer):
 def built(block: B, width: int, lora: LoraSpec | None = None, dtype: str = "float32", path: str = "") -> B:
     """A copy of the block, built under `eval_shape`, where its variables allocate nothing."""
     made = []
-    jax.eval_shape(lambda: made.append(block._built_at(Site(lora, dtype, path), width)))
+    jax.eval_shape(lambda: made.append(block.built_at(Site(lora, dtype, path), width)))
     return made[0]
+
+
+def scaled(x: Array, factor: float) -> Array:
+    """In 16 bits the factor itself would be rounded, the same way for every number."""
+    return x if factor == 1 else (x.astype(jnp.float32) * factor).astype(x.dtype)

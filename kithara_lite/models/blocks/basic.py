@@ -1,6 +1,5 @@
 """The blocks that every family uses: a linear layer, RMSNorm, a token table and the gated MLP."""
 
-import zlib
 from collections import Counter
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -12,6 +11,7 @@ import numpy as np
 from jax import Array
 from jax.ad_checkpoint import checkpoint_name
 
+from kithara_lite.models.blocks.adapter import Adapter
 from kithara_lite.models.blocks.base import Block, Context
 from kithara_lite.parallel.mesh import first_device
 
@@ -23,7 +23,7 @@ ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
 
 
 class Linear(Block):
-    """`x @ W.T + b`, and with LoRA `+ scale * (x @ A.T) @ B.T`, which never forms the product BA."""
+    """`x @ W.T + b`, plus a LoRA adapter's update if the layer's name is among the targets."""
 
     outputs: int
     axes: tuple[str | None, str | None]  # of W: outputs, inputs
@@ -36,11 +36,9 @@ class Linear(Block):
         self.weight = self.declare("weight", (self.outputs, width), self.axes, **flags)
         self.bias = self.declare("bias", (self.outputs,), self.axes[:1]) if self.has_bias else None
         self.target, lora = self.site.path.split(".")[-2], self.site.lora
-        self.lora = lora if lora and self.target in lora.targets else None
-        if self.lora:
-            rank, (outer, inner) = self.lora.rank, self.axes
-            self.lora_a = self.declare("lora_A", (rank, width), ("rank", inner), in_adapter=True)
-            self.lora_b = self.declare("lora_B", (self.outputs, rank), (outer, "rank"), in_adapter=True)
+        self.lora = None
+        if lora and self.target in lora.targets:
+            self.lora = self.add_part("", Adapter(lora, self.outputs, self.axes), width)
 
     def call(self, x: Array, context: Context) -> Array:
         product = _flat_product if first_device(context.attention.mesh).platform == "cpu" else _product
@@ -52,26 +50,12 @@ class Linear(Block):
         if self.bias is not None:
             y += self.bias.value
         if self.lora:
-            if self.lora.dropout and context.dropout_keys is not None:
-                x = self._dropout(x, self.lora.dropout, context.dropout_keys)
-            narrow = product(x, self.lora_a.value) * self.lora.scale
-            y += product(checkpoint_name(narrow, "lora"), self.lora_b.value)
+            y = self.lora.add_to(y, x, product, context)
         return context.shard(context.lay_out(y), "rows", "positions", self.axes[0])
 
     def flops(self, keys: float) -> float:
         products = 2 if self.site.lora else 3  # a frozen matrix needs no gradient of its own
         return 2 * products * self.outputs * self.weight.shape[1]
-
-    def kept(self, tensor: int, lanes: int) -> Counter[str]:
-        return Counter(lora=self.lora.rank if self.lora else 0)
-
-    def _dropout(self, x: Array, rate: float, keys: Array) -> Array:
-        number = zlib.crc32(self.site.path.removesuffix(".").encode())  # stored runs resume on this noise
-
-        def keep(key: Array) -> Array:
-            return jax.random.bernoulli(jax.random.fold_in(key, number), 1 - rate, x.shape[1:])
-
-        return jnp.where(jax.vmap(keep)(keys), x / (1 - rate), 0)
 
 
 class RMSNorm(Block):
@@ -108,11 +92,6 @@ def unit_rms(x: Array, eps: float) -> Array:
     """A norm without a weight, in float32."""
     wide = x.astype(jnp.float32)
     return wide * jax.lax.rsqrt(jnp.square(wide).mean(-1, keepdims=True) + eps)
-
-
-def scaled(x: Array, factor: float) -> Array:
-    """In 16 bits the factor itself would be rounded, the same way for every number."""
-    return x if factor == 1 else (x.astype(jnp.float32) * factor).astype(x.dtype)
 
 
 def _product(x: Array, matrix: Array) -> Array:

@@ -2,17 +2,17 @@
 
 from collections import Counter
 from functools import partial
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.ad_checkpoint import checkpoint_name
 
+from kithara_lite.models.blocks.adapter import Adapter
 from kithara_lite.models.blocks.base import Block, Context
-from kithara_lite.models.blocks.basic import ACTIVATIONS, GatedMlp, Linear, scaled
+from kithara_lite.models.blocks.basic import ACTIVATIONS, GatedMlp, Linear
 from kithara_lite.ops.dispatch import Routing, through_experts
-from kithara_lite.ops.grouped_matmul import Factors, Kernel, grouped_matmul
+from kithara_lite.ops.grouped_matmul import Kernel, grouped_matmul
 from kithara_lite.parallel.mesh import first_device
 from kithara_lite.parallel.sharding import expert_owners
 
@@ -80,26 +80,20 @@ class Experts(Block):
 
     def build(self, width: int) -> None:
         self.width, lora = width, self.site.lora
-        self.values: dict[str, Any] = {}
         self.sizes = dict(zip(MATRICES, [(2 * self.size, width), (width, self.size)], strict=True))
-        self.targets = {f"experts.{name}": name for name in MATRICES}
-        self.adapted = [name for target, name in self.targets.items() if lora and target in lora.targets]
-
-        def declare(name: str, *shape: int, **flags: Any) -> None:
-            axes = ("experts", *[None] * len(shape))
-            self.values[name] = self.declare(name, (self.count, *shape), axes, **flags)
-
+        self.targets = [f"experts.{name}" for name in MATRICES]
+        self.adapted: dict[str, Adapter] = {}
         for name, (outputs, inputs) in self.sizes.items():
-            declare(name, *self.sizes[name][:: -1 if self.transposed else 1], is_transposed=self.transposed)
+            shape = (self.count, inputs, outputs) if self.transposed else (self.count, outputs, inputs)
+            self.declare(name, shape, ("experts", None, None), is_transposed=self.transposed)
             if self.has_bias:
-                declare(f"{name}_bias", outputs)
-            if lora and name in self.adapted:
-                declare(f"{name}.lora_A", lora.rank, inputs, in_adapter=True)
-                declare(f"{name}.lora_B", outputs, lora.rank, in_adapter=True)
+                self.declare(f"{name}_bias", (self.count, outputs), ("experts", None))
+            if lora and f"experts.{name}" in lora.targets:
+                self.adapted[name] = self.add_part(name, Adapter(lora, outputs, experts=self.count), inputs)
 
     def call(self, x: Array, context: Context, routing: Routing) -> Array:
-        mesh = context.attention.mesh
-        weights = {name: variable.value for name, variable in self.values.items()}
+        mesh, path, variables = context.attention.mesh, self.site.path, self.site.variables.items()
+        weights = {name.removeprefix(path): one.value for name, one in variables if name.startswith(path)}
         experts = partial(self._sorted_rows, Kernel.for_device(first_device(mesh), x.dtype))
         owners = expert_owners(self.count, mesh.shape, as_stored=context.is_decode)
         return through_experts(experts, weights, x, routing, mesh, owners)
@@ -110,10 +104,7 @@ class Experts(Block):
         """x [picks, width] in the order of their experts, and their routing weights [picks, 1]."""
 
         def project(name: str, x: Array, bias_share: Array | float) -> Array:
-            factors: Factors = ()
-            if self.site.lora and name in self.adapted:  # with the rank last, a TPU would pad B to 128 lanes
-                a, b = (weights[f"{name}.lora_{factor}"] for factor in "AB")
-                factors = (a, scaled(b, self.site.lora.scale).swapaxes(1, 2))
+            factors = self.adapted[name].grouped_factors(weights, name) if name in self.adapted else ()
             y = grouped_matmul(kernel, self.transposed, x, weights[name], sizes, factors)
             if self.has_bias:
                 expert = (jnp.cumsum(sizes) <= jnp.arange(len(x))[:, None]).sum(1)

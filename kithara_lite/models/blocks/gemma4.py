@@ -12,8 +12,8 @@ from jax import Array
 from jax.ad_checkpoint import checkpoint_name
 
 from kithara_lite.models.blocks.attention import SelfAttention, rotated
-from kithara_lite.models.blocks.base import Block, Context
-from kithara_lite.models.blocks.basic import ACTIVATIONS, GatedMlp, Linear, RMSNorm, scaled, unit_rms
+from kithara_lite.models.blocks.base import Block, Context, scaled
+from kithara_lite.models.blocks.basic import ACTIVATIONS, GatedMlp, Linear, RMSNorm, unit_rms
 from kithara_lite.models.blocks.experts import Experts, Router
 from kithara_lite.models.blocks.kv_cache import KvCache
 from kithara_lite.ops.embedding import look_up

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.ad_checkpoint import checkpoint_name
 
-from kithara_lite.models.blocks.base import Block, Context
-from kithara_lite.models.blocks.basic import RMSNorm, scaled
+from kithara_lite.models.blocks.base import Block, Context, scaled
+from kithara_lite.models.blocks.basic import RMSNorm
 
 
 @dataclass(frozen=True)
