@@ -17,6 +17,7 @@ from typing import Any, TypeVar
 
 import tenacity
 from etils import epath
+from etils.epath.backend import fsspec_backend
 
 from kithara_lite.console import format_bytes
 from kithara_lite.errors import TemporaryError, UserError
@@ -78,14 +79,12 @@ def resolve(path: PathLike) -> epath.Path:
     if not is_remote(text):
         return epath.Path(os.path.abspath(os.path.expanduser(text)))
     _check_bucket(text)
-    resolved = epath.Path(text)
-    if client_for := getattr(resolved._backend, "fs", None):
-        with _needing_gcsfs(text):
-            listings = client_for(text).dircache
-        # gcsfs would remember listings for ever, and miss what TensorStore and other hosts write.
-        listings.use_listings_cache = False
-        listings.clear()
-    return resolved
+    with _needing_gcsfs(text):
+        listings = fsspec_backend.fs(text).dircache
+    # gcsfs would remember listings for ever, and miss what TensorStore and other hosts write.
+    listings.use_listings_cache = False
+    listings.clear()
+    return epath.Path(text)
 
 
 def filesystem(path: PathLike) -> Any:
@@ -172,6 +171,17 @@ def clear_drafts(home: PathLike) -> None:
                 shutil.rmtree(folder)
 
 
+def lock(descriptor: int, if_taken: UserError) -> bool:
+    """Lock an open file until it is closed or the process dies. False if the file system has no locks."""
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        raise if_taken from None
+    except OSError:
+        return False
+    return True
+
+
 def sync(made: Path) -> None:
     """Wait until a local file, or a folder's files, are on the disk."""
     for file in filter(Path.is_file, (made, *made.rglob("*"))):
@@ -202,23 +212,18 @@ def check_room(folder: PathLike, needed: int, what: str, advice: str) -> None:
 
 def retried(function: Callable[..., Result], *arguments: Any, **options: Any) -> Result:
     """Call a function, and again while it fails in a way that may pass. Raises its last error as it is."""
-    return retried_if(may_pass, function, *arguments, **options)
+    return retrying(may_pass)(function, *arguments, **options)
 
 
-def retried_if(
-    is_worth_it: Callable[[BaseException], bool],
-    function: Callable[..., Result],
-    *arguments: Any,
-    **options: Any,
-) -> Result:
+def retrying(should_retry: Callable[[BaseException], bool]) -> tenacity.Retrying:
+    """Exponential backoff. A TemporaryError has had its retries already."""
     return tenacity.Retrying(
-        retry=tenacity.retry_if_exception(
-            lambda error: is_worth_it(error) and not isinstance(error, TemporaryError)
-        ),
+        retry=tenacity.retry_if_exception(should_retry)
+        & tenacity.retry_if_not_exception_type(TemporaryError),
         wait=tenacity.wait_exponential(RETRY_SECONDS) + tenacity.wait_random(0, RETRY_SECONDS),
         stop=tenacity.stop_after_attempt(ATTEMPTS),
         reraise=True,
-    )(function, *arguments, **options)
+    )
 
 
 def may_pass(error: BaseException) -> bool:

@@ -32,7 +32,7 @@ def _finish_saves() -> None:
 
 
 # A script may end with a save in progress. Plain atexit comes too late: Orbax can't start threads by then.
-threading._register_atexit(_finish_saves)  # type: ignore[attr-defined]
+threading._register_atexit(_finish_saves)  # type: ignore[attr-defined]  # noqa: SLF001, RUF100
 
 
 class Checkpointer:
@@ -72,7 +72,7 @@ class Checkpointer:
         self.save_interval_minutes = save_interval_minutes
         self.max_to_keep = max_to_keep
         self.keep_best = keep_best
-        self._best_by = "eval_loss"  # a run sets it
+        self.best_by = "eval_loss"  # what `keep_best` ranks by. A run sets it from `evaluation.best_by`
         self.longest_save_seconds = 0.0
         self._last_save = time.monotonic()
         self._loaded_step: int | None = None
@@ -111,25 +111,21 @@ class Checkpointer:
         """Start saving a TrainState, which may be donated as soon as this returns. `notes` is any JSON."""
         self._save(step, flatten(state), notes, eval_loss, scores or {})
 
-    def _scores(self, step: int) -> Record:
-        """The held-out figures that were taken at a checkpoint's step."""
-        return from_first_host(lambda: next((_scores_in(one) for _, one in self._records([step])), {}))
+    def scores(self, step: int) -> Record:
+        """The evaluation metrics that were measured at a checkpoint's step."""
+        record = self._first_record([step])[1]
+        return record and _scores_in(record)
 
     def evaluations(self) -> dict[int, Record]:
-        """The held-out figures of the checkpoints that have any, by step, the best first."""
+        """The evaluation metrics of the checkpoints that have any, by step, the best first."""
         steps = self._steps()
-        return {step: self._scores(step) for step in from_first_host(lambda: self._best_first(steps))}
+        return {step: self.scores(step) for step in from_first_host(lambda: self._best_first(steps))}
 
     def amend_scores(self, evaluations: dict[int, Record]) -> None:
-        """Replace the held-out figures of these steps."""
-
-        def amend() -> None:
-            for step, record in self._records(list(evaluations)):
-                scores = dict(evaluations[step])
-                news = {"eval_loss": scores.pop("loss"), "scores": scores}
-                files.replace_record(self.checkpoint_dir / str(step), record | news)
-
-        from_first_host(amend)
+        """Replace the evaluation metrics that are stored with these steps."""
+        for step, scores in evaluations.items():
+            others = {name: value for name, value in scores.items() if name != "loss"}
+            self._amend(step, {"eval_loss": scores["loss"], "scores": others})
 
     def weights_of(self, step: int, abstract_weights: Arrays) -> Arrays | None:
         """That checkpoint's trained weights, or None if it is damaged."""
@@ -142,21 +138,14 @@ class Checkpointer:
 
     def latest_notes(self) -> dict[str, Any] | None:
         """The notes of the latest state whose record can be read. No array is loaded."""
-        return self._first_notes(self._state_steps()) or None
+        return self._first_record(self._state_steps())[1].get("notes") or None
 
     def amend_notes(self, news: dict[str, Any]) -> int | None:
         """Add to the notes of the latest state, and return its step. None if there is none."""
-        steps = self._state_steps()
-
-        def amend() -> int | None:
-            for step, record in self._records(steps):
-                files.replace_record(
-                    self.checkpoint_dir / str(step), record | {"notes": record["notes"] | news}
-                )
-                return step
-            return None
-
-        return from_first_host(amend)
+        step, record = self._first_record(self._state_steps())
+        if step is not None:
+            self._amend(step, {"notes": record["notes"] | news})
+        return step
 
     def restore_state(self, abstract_state: Any) -> tuple[Any, dict[str, Any]] | None:
         """The latest good state, sharded as `abstract_state` is, and its notes."""
@@ -220,7 +209,15 @@ class Checkpointer:
 
     def _first_notes(self, steps: list[int]) -> dict[str, Any]:
         there = [step for step in self._steps() if step in steps]
-        return from_first_host(lambda: next((record["notes"] for _, record in self._records(there)), {}))
+        return self._first_record(there)[1].get("notes", {})
+
+    def _first_record(self, steps: list[int]) -> tuple[int | None, Record]:
+        """The first of these steps whose record can be read, and that record, on every host."""
+        return from_first_host(lambda: next(self._records(steps), (None, {})))
+
+    def _amend(self, step: int, news: Record) -> None:
+        if self._first_record([step])[1]:
+            from_first_host(lambda: files.amend_record(self.checkpoint_dir / str(step), news))
 
     def _records(self, steps: list[int]) -> Iterator[tuple[int, Record]]:
         for step in steps:
@@ -229,7 +226,7 @@ class Checkpointer:
                     yield step, files.read_record(self.checkpoint_dir / str(step))
 
     def _best_first(self, steps: list[int]) -> list[int]:
-        ranks = [(ranking(_scores_in(record), self._best_by), step) for step, record in self._records(steps)]
+        ranks = [(ranking(_scores_in(record), self.best_by), step) for step, record in self._records(steps)]
         return [step for _, step in sorted((rank, step) for rank, step in ranks if rank is not None)]
 
     def _save(
@@ -275,7 +272,7 @@ class Checkpointer:
                     if record.get(key) not in ({}, None)
                 }
                 if stored | news != stored:
-                    files.replace_record(committed[step], stored | news)
+                    files.amend_record(committed[step], news)
                 return False
             if step in committed:
                 files.remove(committed[step])
@@ -339,7 +336,7 @@ class Checkpointer:
 
     def _read(self, step: int, wanted: Arrays) -> tuple[Arrays, Record]:
         folder = self.checkpoint_dir / str(step)
-        if not (record := from_first_host(lambda: dict(self._records([step])).get(step))):
+        if not (record := self._first_record([step])[1]):
             raise DamagedCheckpoint("its record is missing or unreadable, or it failed to load before")
         _check_fit(f"The checkpoint {folder}", record["arrays"], wanted)
         arrays = files.read_arrays(folder, wanted)

@@ -69,8 +69,9 @@ def read_record(folder: epath.Path) -> Record:
     return record
 
 
-def replace_record(folder: epath.Path, record: Record) -> None:
-    metadata = json.loads(_patiently(folder, _metadata, folder)) | {"custom_metadata": record}
+def amend_record(folder: epath.Path, news: Record) -> None:
+    metadata = json.loads(_patiently(folder, _metadata, folder))
+    metadata["custom_metadata"] |= news
     storage.write_whole(folder / _METADATA, json.dumps(metadata))
 
 
@@ -188,7 +189,7 @@ def _patiently(place: epath.Path, read: Callable[..., Result], *arguments: Any) 
     """A refusal is tried again too: tokens are renewed, and a network disk comes back."""
     final = (DamagedCheckpoint, KeyboardInterrupt, *_NOT_THE_FILES)
     try:
-        return storage.retried_if(lambda error: not isinstance(error, final), read, *arguments)
+        return storage.retrying(lambda error: not isinstance(error, final))(read, *arguments)
     except final:
         raise
     except Exception as error:

@@ -1,6 +1,5 @@
 """A run's folder belongs to one run, which every host can see, and to one process at a time."""
 
-import fcntl
 import os
 import threading
 import time
@@ -64,17 +63,10 @@ class RunFolder:
                 held.enter_context(self._lease())
 
     def _lock(self, held: ExitStack) -> bool:
-        """Take a lock that the system drops when the process dies. False if the file system has none."""
         descriptor = os.open(self.path / ".lock", os.O_RDWR | os.O_CREAT, 0o666)
         held.callback(os.close, descriptor)
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise self._in_use() from None
-        except OSError:
-            return False
-        self._lock_file = os.fstat(descriptor)
-        return True
+        self._lock_file = os.fstat(descriptor) if storage.lock(descriptor, self._in_use()) else None
+        return self._lock_file is not None
 
     @contextmanager
     def _lease(self) -> Iterator[None]:

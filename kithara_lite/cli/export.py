@@ -37,7 +37,7 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
             f"{config.output_dir} has no checkpoint to export. Train first, with the same output_dir."
         )
     dtype = args.dtype or ("auto" if kind == "adapter" else config.output_dtype)
-    scores = {} if step is None else RunOutputs(config).checkpointer()._scores(step)
+    scores = {} if step is None else RunOutputs(config).checkpointer().scores(step)
     if kind == "keras-hub":
         model._export(scores).write_keras_hub(args.to, dtype)
     else:

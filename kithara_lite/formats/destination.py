@@ -126,8 +126,8 @@ class Destination:
         if self.in_bucket:  # first, so that no upload is left to fail once the earlier export is gone
             for path in filter(Path.is_file, local.rglob("*")):
                 retried(self._files.put_file, str(path), f"{draft}/{path.relative_to(local).as_posix()}")
-        start = len(self._files._strip_protocol(draft)) + 1
-        files = {path[start:]: self._open(path) for path in retried(self._files.find, draft)}
+        start = len(draft.removeprefix("gs://").lstrip("/")) + 1
+        files = {path.lstrip("/")[start:]: self._open(path) for path in retried(self._files.find, draft)}
         if self.in_bucket and not (files.pop(MANIFEST, None) and all(files.values())):
             raise UserError(f"Another export to {self.name} began meanwhile. This one replaced nothing.")
         new, old = {name: _digest(file) for name, file in files.items() if file}, self.ours()

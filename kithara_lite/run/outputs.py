@@ -55,7 +55,7 @@ class RunOutputs:
             save_interval_minutes=settings.every_minutes,
             keep_best=settings.keep_best,
         )
-        checkpointer._best_by = self.config.evaluation.criterion
+        checkpointer.best_by = self.config.evaluation.criterion
         return checkpointer
 
     def as_begun(self) -> Config:

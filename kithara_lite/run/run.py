@@ -61,7 +61,7 @@ class Run:
         self._best_by = self.history.best_by = self.request.evaluation.criterion
         self._predictions: dict[int, list[Record]] = {}  # of step 0, the best step and the latest
         if self.checkpointer:
-            self.checkpointer._best_by = self._best_by
+            self.checkpointer.best_by = self._best_by
         if self.checkpointer and self.checkpointer.model is None:
             self.checkpointer.model = self.model
 
