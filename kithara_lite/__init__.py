@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from kithara_lite.checkpointing.checkpointer import Checkpointer
     from kithara_lite.data.batches.dataloader import Dataloader
     from kithara_lite.data.datasets import PreferenceDataset, PromptDataset, SFTDataset, TextCompletionDataset
+    from kithara_lite.data.example import Example
     from kithara_lite.errors import UserError
     from kithara_lite.launch.ray_cluster import train_on_ray
     from kithara_lite.reporting.events import Callback
@@ -34,6 +35,7 @@ __all__ = [
     "Checkpointer",
     "CustomModel",
     "Dataloader",
+    "Example",
     "KerasHubModel",
     "Model",
     "Objective",
@@ -53,6 +55,7 @@ _HOMES = {
     "Checkpointer": "checkpointing.checkpointer",
     "CustomModel": "api.custom_model",
     "Dataloader": "data.batches.dataloader",
+    "Example": "data.example",
     "KerasHubModel": "api.model",
     "Model": "api.model",
     "Objective": "training.objective",

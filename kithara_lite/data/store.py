@@ -12,6 +12,7 @@ import numpy as np
 
 from kithara_lite import storage
 from kithara_lite.data.encoder import Sequence
+from kithara_lite.data.example import Example
 from kithara_lite.data.records import Notes
 
 _TRAINED = np.uint32(1 << 31)  # a token's id and whether it is trained share one word
@@ -34,6 +35,10 @@ class TokenStore:
         """A sequence's token ids [length], and whether each is trained [length]."""
         words = self._words[self._starts[sequence] : self._starts[sequence + 1]]
         return (words & ~_TRAINED).astype(np.int32), words >= _TRAINED
+
+    def example(self, sequence: int) -> Example:
+        words = self._words[self._starts[sequence] : self._starts[sequence + 1]]
+        return Example.unchecked((words & ~_TRAINED).view(np.int32), (words >> 31).astype(np.float32), {})
 
     def digest(self) -> str:
         """Of the sequences themselves, whatever files and versions of libraries they came from."""

@@ -9,7 +9,8 @@ from typing import Any, Literal
 import jax
 import numpy as np
 
-from kithara_lite.data.batches.collator import TextRow, stacked
+from kithara_lite.data.batches.collator import Row, collate
+from kithara_lite.data.example import Example
 from kithara_lite.inference import programs
 from kithara_lite.inference.layout import PACKED_PROMPTS, Shape
 from kithara_lite.inference.requests import Answer, Decoding, Request
@@ -89,7 +90,7 @@ class Batcher:
         """The program "prefill" or "decode", as this batcher calls it. The weights may be abstract."""
         held = self._weights, self._state
         if name == "prefill":
-            batch = stacked([TextRow(self._shape.width, self._shape.distinct)] * self._replicas)
+            batch = collate([[]] * self._replicas, self._shape.width, self._shape.distinct)
             packed: Any = np.zeros((3, self._replicas, self._most_samples), np.int32)
             return programs.prefill.lower(*self._prefilling, *held, batch, Packed(*packed))
         rows: Any = np.zeros((len(programs.Rows._fields), len(self._rows)), np.int32)
@@ -113,26 +114,26 @@ class Batcher:
             for replica in range(self._replicas)
         ]
         could_wait = 8 * sum(map(len, free)) < len(self._rows)
-        rows = [TextRow(self._shape.width, self._shape.distinct) for _ in free]
+        rows = [Row(self._shape.width, self._shape.distinct) for _ in free]
         packed: Any = np.zeros((3, len(free), self._most_samples), np.int32)
         entries, started, taken = [0] * len(free), {}, 0
         for group in self._waiting:
-            tokens = [*group[0].request.prompt, *group[0].tokens]
+            prompt = Example([*group[0].request.prompt, *group[0].tokens])
             with_rows = [replica for replica, places in enumerate(free) if len(places) >= len(group)]
             with_room = (
                 replica
                 for replica in sorted(with_rows, key=lambda replica: -len(free[replica]))
-                if entries[replica] + len(group) <= self._most_samples and rows[replica].has_room(tokens)
+                if entries[replica] + len(group) <= self._most_samples and rows[replica].has_room(prompt)
             )
             if (replica := next(with_room, -1)) < 0:
                 if not with_rows and could_wait:
                     return False
                 break
             taken += 1
-            rows[replica].add(tokens)
+            rows[replica].add(prompt)
             for text in group:
                 place = free[replica].pop(0)
-                packed[:, replica, entries[replica]] = rows[replica].end - 1, len(tokens), place
+                packed[:, replica, entries[replica]] = rows[replica].end - 1, len(prompt), place
                 started[replica * size + place] = text
                 entries[replica] += 1
         for row, text in started.items():
@@ -140,8 +141,9 @@ class Batcher:
         for _ in range(taken):
             self._waiting.popleft()
         if taken:
+            batch = collate([row.examples for row in rows], self._shape.width, self._shape.distinct)
             self._state = programs.prefill(
-                *self._prefilling, self._weights, self._state, stacked(rows), Packed(*packed)
+                *self._prefilling, self._weights, self._state, batch, Packed(*packed)
             )
         return bool(taken)
 

@@ -8,7 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from kithara_lite.data.batches.collator import TextRow, stacked
+from kithara_lite.data.batches.collator import collate
+from kithara_lite.data.example import Example
 from kithara_lite.inference.engine import Engine
 from kithara_lite.models.decoder import Decoder
 from kithara_lite.models.network import Batch, Weights
@@ -40,19 +41,22 @@ def _packed(
     asked: Sequence[tuple[Sequence[int], int]], rows: int
 ) -> Iterator[tuple[dict[str, np.ndarray], np.ndarray]]:
     """Batches, the longest texts first, each with [rows, seq]: the text that a position scores, or -1."""
-    texts, endings = [text for text, _ in asked], [ending for _, ending in asked]
-    waiting = sorted((one for one in range(len(texts)) if endings[one]), key=lambda one: len(texts[one]))
+    waiting = [
+        Example(text, np.arange(len(text)) >= len(text) - ending, {"number": number})
+        for number, (text, ending) in enumerate(asked)
+        if ending
+    ]
+    waiting.sort(key=len)
     while waiting:
-        width = max(_NARROWEST, 1 << (len(texts[waiting[-1]]) - 2).bit_length())
-        packed = [TextRow(width, None) for _ in range(rows)]
-        targets, owners = np.zeros((rows, width), np.int32), np.full((rows, width), -1, np.int32)
-        for place, row in enumerate(packed):
-            while waiting and row.has_room((text := texts[waiting[-1]])[:-1]):
-                number, start = waiting.pop(), row.end
-                row.add(text[:-1])
-                targets[place, start : row.end] = text[1:]
-                owners[place, row.end - endings[number] : row.end] = number
-        yield stacked(packed) | {"targets": targets, "weights": (owners >= 0).astype(np.float32)}, owners
+        # A last token is only a target, so a text may be one longer than its row, or the model's context.
+        width = max(_NARROWEST, 1 << (len(waiting[-1]) - 2).bit_length())
+        packed: list[list[Example]] = [[] for _ in range(rows)]
+        for row in packed:
+            room = width
+            while waiting and (room := room - (len(waiting[-1]) - 1)) >= 0:
+                row.append(waiting.pop())
+        batch = collate(packed, width, drop_last_tokens=True)
+        yield batch, np.where(batch["weights"] > 0, batch.pop("number"), -1).astype(np.int32)
 
 
 @partial(jax.jit, static_argnums=0)

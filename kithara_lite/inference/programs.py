@@ -45,7 +45,7 @@ def empty_state(decoder: Decoder, paging: Paging, rows: int) -> State:
 def prefill(
     decoder: Decoder, paging: Paging, weights: Weights, state: State, batch: Batch, packed: Packed
 ) -> State:
-    """batch has a `TextRow`'s arrays, with one row for each replica."""
+    """batch has the collator's arrays, with one row for each replica."""
     context = Context(decoder.attention, batch["positions"], batch["segments"], paging=paging, packed=packed)
     with matmul_precision(decoder.precision, decoder.mesh):
         return _placed(decoder, paging, decoder.advance(weights, batch, context, state))

@@ -5,8 +5,9 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 from kithara_lite.config.methods import DistillConfig
-from kithara_lite.data.batches.rollouts import RolloutConfig
+from kithara_lite.data.batches.rollouts import RolloutConfig, answer_example
 from kithara_lite.data.datasets import Dataset
+from kithara_lite.data.example import Example
 from kithara_lite.data.shapes import Task
 from kithara_lite.data.tokenizer import check_shared_tokenizer
 from kithara_lite.errors import UserError
@@ -14,7 +15,7 @@ from kithara_lite.models.decoder import at_temperature, divergence
 from kithara_lite.models.network import Batch
 from kithara_lite.training.feed import BatchSource
 from kithara_lite.training.objective import Forward, Objective, Sums
-from kithara_lite.training.rollouts import Rollout, Rollouts, Text
+from kithara_lite.training.rollouts import Rollout, Rollouts
 from kithara_lite.training.rows import Rows
 from kithara_lite.training.trainable import Trainable
 
@@ -79,13 +80,13 @@ class _OwnAnswers(Rollouts):
         super().__init__(rows)
         self._teacher_vocab = teacher_vocab
 
-    def _texts(self, rollouts: list[Rollout]) -> list[Text]:
+    def _examples(self, rollouts: list[Rollout]) -> list[Example]:
         """An answer ends at an id of the student's padding, which the teacher can't read."""
 
         def readable(ids: list[int]) -> list[int]:
             return next((ids[: n + 1] for n, token in enumerate(ids) if token >= self._teacher_vocab), ids)
 
-        return [(one.prompt.ids, readable(one.token_ids), {}) for one in rollouts]
+        return [answer_example(one.prompt.ids, readable(one.token_ids), {}) for one in rollouts]
 
 
 OBJECTIVE = Distill

@@ -10,6 +10,8 @@ import numpy as np
 
 from kithara_lite.config.methods import GrpoConfig
 from kithara_lite.console import warn
+from kithara_lite.data.batches.rollouts import answer_example
+from kithara_lite.data.example import Example
 from kithara_lite.data.prompts import Prompt
 from kithara_lite.errors import UserError
 from kithara_lite.parallel.hosts import failing_together
@@ -17,7 +19,7 @@ from kithara_lite.reporting.records import Record
 from kithara_lite.scoring.calling import Caller, Scores
 from kithara_lite.scoring.scorers import Scorer, load_scorers
 from kithara_lite.scoring.watchdog import Oversight
-from kithara_lite.training.rollouts import Rollout, Rollouts, Text
+from kithara_lite.training.rollouts import Rollout, Rollouts
 from kithara_lite.training.rows import Rows
 from kithara_lite.training.stopping import on_each_host
 
@@ -133,17 +135,17 @@ class RewardedRollouts(Rollouts):
             )
         return measured | {"no_signal": idle}
 
-    def _texts(self, rollouts: list[Rollout]) -> list[Text]:
+    def _examples(self, rollouts: list[Rollout]) -> list[Example]:
         """Without a KL term, an answer with no advantage has no gradient. It only counts in the divisor."""
         settings, tokens = self._settings, sum(len(one.token_ids) for one in rollouts)
-        texts: list[Text] = []
+        examples = []
         for one in rollouts:
             length = settings.max_new_tokens if settings.loss == "dr_grpo" else len(one.token_ids)
             share = 1 / (tokens if settings.loss == "dapo" else length * len(rollouts))
             fields = {"advantages": one.notes["advantage"], "shares": share, "sampled": one.log_probs}
             if one.notes["advantage"] or settings.beta:
-                texts.append((one.prompt.ids, one.token_ids, fields))
-        return texts
+                examples.append(answer_example(one.prompt.ids, one.token_ids, fields))
+        return examples
 
     def evaluate(self) -> dict[str, float]:
         """The rewards of one greedy answer to each prompt. Its `loss` is minus their mean."""

@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 
 from kithara_lite.console import warn
-from kithara_lite.data.batches.rollouts import RolloutPlan
+from kithara_lite.data.batches.rollouts import RolloutPlan, answer_example
 from kithara_lite.data.datasets import PromptDataset
+from kithara_lite.data.example import Example
 from kithara_lite.data.prompts import Prompt
 from kithara_lite.errors import UserError
 from kithara_lite.inference.prompts import within_context
@@ -22,8 +23,6 @@ from kithara_lite.scoring.answer import Answer
 from kithara_lite.training.feed import LiveSource, SourceFailure
 from kithara_lite.training.rows import Rows
 from kithara_lite.training.stopping import abandon_if_signalled
-
-Text = tuple[list[int], list[int], dict[str, Any]]  # a prompt, an answer, and the batch fields of its tokens
 
 
 @dataclass(frozen=True)
@@ -37,7 +36,7 @@ class Rollout:
 
 
 class Rollouts(LiveSource):
-    """Every host has every answer. A method's subclass says what is made of them, in `_texts`."""
+    """Every host has every answer. A method's subclass says what is made of them, in `_examples`."""
 
     def __init__(self, rows: Rows) -> None:
         assert isinstance(rows.plan, RolloutPlan) and isinstance(rows.loader.dataset, PromptDataset)
@@ -65,7 +64,7 @@ class Rollouts(LiveSource):
         number, iteration = divmod(step, self._config.iterations)
         if not iteration or self._round.get("number") != number:
             self._round = self._new_round(number, step)
-        self._steps_made, self._batch = step + 1, self._plan.packed(self._round["texts"])
+        self._steps_made, self._batch = step + 1, self._plan.collated(self._round["examples"])
         return self._round["measured"]
 
     def batch(self, step: int, rows: np.ndarray) -> dict[str, np.ndarray]:
@@ -76,10 +75,16 @@ class Rollouts(LiveSource):
 
     def state(self) -> Any:
         """A round that has updates left, since the weights that wrote it are gone."""
-        return self._round if self._steps_made % self._config.iterations else None
+        if not self._steps_made % self._config.iterations:
+            return None
+        return self._round | {"examples": list(map(_as_json, self._round["examples"]))}
 
     def restore(self, state: Any, step: int) -> None:
-        self._round, self._steps_made = state or {}, step
+        self._round, self._steps_made = dict(state or {}), step
+        if "texts" in self._round:  # some checkpoints hold each as (prompt, answer, the answer's fields)
+            self._round["examples"] = [answer_example(*text) for text in self._round.pop("texts")]
+        elif state:
+            self._round["examples"] = [Example(*example) for example in state["examples"]]
 
     def groups(self, number: int, step: int, temperature: float) -> Iterator[list[Rollout]]:
         """Each prompt's answers in a round, as they are finished. A temperature of 0 is greedy."""
@@ -120,8 +125,8 @@ class Rollouts(LiveSource):
         """Add to the answers' notes, and return what else to log of them."""
         return {}
 
-    def _texts(self, rollouts: list[Rollout]) -> list[Text]:
-        return [(one.prompt.ids, one.token_ids, {}) for one in rollouts]
+    def _examples(self, rollouts: list[Rollout]) -> list[Example]:
+        return [answer_example(one.prompt.ids, one.token_ids, {}) for one in rollouts]
 
     def _new_round(self, number: int, step: int) -> dict[str, Any]:
         try:
@@ -140,7 +145,12 @@ class Rollouts(LiveSource):
             warn("Every answer of step 1 was cut off before it stopped. Raise max_new_tokens.")
         if self.on_answers:
             self.on_answers([_line(step + 1, one) for one in rollouts])
-        return {"number": number, "texts": self._texts(rollouts), "measured": measured}
+        return {"number": number, "examples": self._examples(rollouts), "measured": measured}
+
+
+def _as_json(example: Example) -> list[Any]:
+    fields = {name: values.tolist() for name, values in example.fields.items()}
+    return [example.tokens.tolist(), example.loss_mask.tolist(), fields]
 
 
 def _line(step: int, one: Rollout) -> Record:

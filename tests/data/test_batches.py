@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from kithara_lite.data.batches import streaming
+from kithara_lite.data.batches.collator import pack_lengths
 from kithara_lite.data.batches.dataloader import Dataloader
-from kithara_lite.data.batches.packing import pack_lengths
 from kithara_lite.data.datasets import PreferenceDataset, SFTDataset
 from kithara_lite.errors import UserError
 from tests.support.data import examples, make_tokenizer, summary, write_jsonl

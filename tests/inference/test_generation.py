@@ -6,7 +6,7 @@ import pytest
 from scipy.stats import chisquare
 
 from kithara_lite import Model, UserError
-from kithara_lite.data.batches.packing import empty_batch
+from kithara_lite.data.batches.collator import collate
 from kithara_lite.inference.programs import decode
 from kithara_lite.inference.sampling import allowed_logits, choose_sampling, next_tokens
 from tests.support.tiny_models import tiny_model
@@ -35,7 +35,7 @@ def test_the_cache_gives_what_whole_passes_give(model):
 
 
 def test_log_probs_are_the_trained_targets_own(model):
-    batch = empty_batch(4, 12)
+    batch = collate([[]] * 4, 12)
     batch["tokens"], batch["targets"] = np.random.default_rng(0).integers(5, 260, (2, 4, 12), np.int32)
     batch["positions"][:], batch["segments"][:], batch["weights"][:, 3:] = np.arange(12), 1, 1
     every = jax.nn.log_softmax(model.logits(batch["tokens"]))

@@ -4,8 +4,8 @@ import jax
 import numpy as np
 import pytest
 
-from kithara_lite import Model
-from kithara_lite.data.batches.packing import empty_batch
+from kithara_lite import Example, Model
+from kithara_lite.data.batches.collator import collate
 from kithara_lite.models.families import portable_config
 from tests.support.tiny_models import TINY_CONFIGS, tiny_model
 from tests.support.training import on_devices
@@ -25,10 +25,7 @@ def packed_logits(model):
     logits = jax.jit(lambda weights, batch: model._network.predict(weights, batch).logits())
 
     def run(*examples):
-        batch, lengths = empty_batch(1, 80), list(map(len, examples))
-        batch["tokens"][0, : sum(lengths)] = np.concatenate(examples)
-        batch["positions"][0, : sum(lengths)] = np.concatenate([np.arange(length) for length in lengths])
-        batch["segments"][0, : sum(lengths)] = np.repeat(1 + np.arange(len(lengths)), lengths)
+        batch, lengths = collate([list(map(Example, examples))], 80), list(map(len, examples))
         return np.split(np.asarray(logits(model.frozen | model.trained, batch)[0]), np.cumsum(lengths))[:-1]
 
     return run

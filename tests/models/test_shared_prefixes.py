@@ -7,8 +7,8 @@ import jax
 import numpy as np
 import pytest
 
-from kithara_lite import Model
-from kithara_lite.data.batches.collator import TextRow, stacked
+from kithara_lite import Example, Model
+from kithara_lite.data.batches.collator import Row, collate
 from kithara_lite.models.blocks.attention import SelfAttention
 from kithara_lite.models.families import spec_from_config
 from kithara_lite.training.balancing import LOSS, router_sums
@@ -29,16 +29,17 @@ def alike_texts(random):
 
 
 def filled_row(seed):
-    row = TextRow(WIDTH, DISTINCT)
-    for text in takewhile(row.has_room, alike_texts(np.random.default_rng(seed))):
-        row.add(text)
+    row = Row(WIDTH, DISTINCT)
+    for example in takewhile(row.has_room, map(Example, alike_texts(np.random.default_rng(seed)))):
+        row.add(example)
     return row
 
 
 @pytest.mark.parametrize("seed", range(30))
 def test_positions_share_a_source_only_if_their_texts_are_equal_up_to_there(seed):
     row = filled_row(seed)
-    tokens, positions, sources = (row.arrays[name][: row.end] for name in ("tokens", "positions", "sources"))
+    batch = collate([row.examples], WIDTH, DISTINCT)
+    tokens, positions, sources = (batch[name][0, : row.end] for name in ("tokens", "positions", "sources"))
     starts = {}
     for column, source in enumerate(sources):
         start = tokens[column - positions[column] : column + 1].tolist()
@@ -47,7 +48,9 @@ def test_positions_share_a_source_only_if_their_texts_are_equal_up_to_there(seed
 
 
 def assert_sharing_changes_nothing(model, **attention):
-    batch = stacked([filled_row(0), TextRow(WIDTH, DISTINCT), filled_row(1), filled_row(2)])
+    batch = collate(
+        [filled_row(0).examples, [], filled_row(1).examples, filled_row(2).examples], WIDTH, DISTINCT
+    )
     random, is_real = np.random.default_rng(0), batch["segments"] > 0
     batch |= {"targets": random.integers(5, 260, is_real.shape), "weights": is_real.astype(np.float32)}
     advantages = random.normal(size=is_real.shape)

@@ -16,7 +16,7 @@ from kithara_lite import Checkpointer, Dataloader, Model, PromptDataset, SFTData
 from kithara_lite.api.planned import planned_step
 from kithara_lite.cli.main import main
 from kithara_lite.config.loading import load_config
-from kithara_lite.data.batches.rollouts import RolloutConfig, RolloutLoader, RolloutSize
+from kithara_lite.data.batches.rollouts import RolloutConfig, RolloutLoader, RolloutSize, answer_example
 from kithara_lite.inference.batcher import Batcher
 from kithara_lite.inference.requests import Answer
 from kithara_lite.objectives.rewards import advantages
@@ -315,7 +315,7 @@ def test_any_answers_fit_their_rows_and_every_prompt_has_its_turn(seed):
         limit = int(plan.limits(np.array(len(prompt))))
         answer = random.integers(10, 99, limit if seed % 2 else random.integers(1, limit + 1)).tolist()
         texts.append((prompt, answer, {"copy": answer}))
-    batch = plan.packed(texts)
+    batch = plan.collated([answer_example(*text) for text in texts])
     assert batch["weights"].sum() == sum(len(answer) for _, answer, _ in texts)
     np.testing.assert_array_equal(batch["copy"], batch["targets"] * batch["weights"])
     assert "sources" not in batch or batch["sources"].max() < plan.distinct_positions

@@ -1,46 +1,202 @@
-"""Rows of texts that begin alike. A prefix's hidden states are the same in each, and are computed once."""
+"""The collator: decide which examples share a row, and lay the rows out as the arrays that a model takes.
 
-from collections.abc import Sequence
+Training files, rollouts, prefill and scoring all go through `collate`.
+
+Prefix sharing: neighbours in a row may begin alike, as the answers to one prompt do. The hidden states of
+that prefix are the same in each, so the model computes only a row's distinct tokens. `distinct` is how many
+of those a row may have, and None turns sharing off.
+"""
+
+import bisect
+from collections import Counter
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-MOST_DISTINCT_SHARE = 0.8  # of a row; above it, copying for attention costs about what is saved
-WIDEST_ROW = 8192  # with the copies, which only attention sees
+from kithara_lite.data.example import Example
+from kithara_lite.errors import UserError
+
+MOST_DISTINCT_SHARE = 0.8  # of a row; above it, copying for attention costs about what sharing saves
+WIDEST_ROW = 8192  # of a row with shared prefixes, counting the copies, which only attention sees
 
 
-def common_prefix(one: Sequence[int], other: Sequence[int]) -> int:
-    differences = (place for place, (a, b) in enumerate(zip(one, other, strict=False)) if a != b)
-    return next(differences, min(len(one), len(other)))
+def collate(
+    rows: Sequence[Sequence[Example]],
+    width: int,
+    distinct: int | None = None,
+    field_names: Iterable[str] | None = None,
+    drop_last_tokens: bool = False,
+) -> dict[str, np.ndarray]:
+    """Write each row's examples end to end, as arrays [rows, width] that are 0 in the padding.
+
+    tokens, targets  the input, and the token that follows it in the same example
+    positions        from 0 in each example
+    segments         1, 2, ... for the examples of a row
+    weights          the target's loss mask
+    each field       its value for the target. `field_names` defaults to all that the examples have
+    sources          with `distinct`: each position's number among its row's distinct tokens
+
+    An example's last token has no target. With `drop_last_tokens` it takes no position either.
+    """
+    if field_names is None:
+        field_names = sorted({name for row in rows for example in row for name in example.fields})
+    shape, counting = (len(rows), width), np.arange(width, dtype=np.int32)
+    tokens, positions, segments, targets = (np.zeros(shape, np.int32) for _ in range(4))
+    weights, fields = np.zeros(shape, np.float32), {name: np.zeros(shape, np.float32) for name in field_names}
+    for row, examples in enumerate(rows):
+        start = 0
+        for segment, example in enumerate(examples, 1):
+            ids = example.tokens
+            end, predicting = start + len(ids) - drop_last_tokens, slice(start, start + len(ids) - 1)
+            tokens[row, start:end] = ids[:-1] if drop_last_tokens else ids
+            positions[row, start:end] = counting[: end - start]
+            segments[row, start:end] = segment
+            targets[row, predicting] = ids[1:]
+            weights[row, predicting] = example.loss_mask[1:]
+            for name, array in fields.items():
+                if name not in example.fields:
+                    raise UserError(f"Only some of the examples have the field {name}. Give it to all.")
+                array[row, predicting] = example.fields[name][1:]
+            start = end
+    batch = {"tokens": tokens, "positions": positions, "segments": segments, "targets": targets}
+    sources = {"sources": np.stack([_sources(row, width) for row in rows])} if distinct else {}
+    return batch | {"weights": weights} | fields | sources
 
 
-class TextRow:
-    """Whole texts, end to end. With `distinct`, the row has at most that many tokens that don't repeat the
-    start of the text before, and `sources` gives each position's number among those."""
-
-    def __init__(self, width: int, distinct: int | None) -> None:
-        names = ("tokens", "positions", "segments", *["sources"] * bool(distinct))
-        self.arrays = {name: np.zeros(width, np.int32) for name in names}
-        self.end, self._texts, self._distinct = 0, 0, 0
-        self._width, self._most_distinct = width, distinct
-        self._last: Sequence[int] = ()
-
-    def has_room(self, text: Sequence[int]) -> bool:
-        if self.end + len(text) > self._width:
-            return False
-        most = self._most_distinct
-        return not most or self._distinct + len(text) - common_prefix(self._last, text) <= most
-
-    def add(self, text: Sequence[int]) -> None:
-        start, self.end, self._texts = self.end, self.end + len(text), self._texts + 1
-        values: dict = {"tokens": text, "positions": np.arange(len(text)), "segments": self._texts}
-        if self._most_distinct:
-            repeated = self.arrays["sources"][start - len(self._last) :][: common_prefix(self._last, text)]
-            new = self._distinct + np.arange(len(text) - len(repeated))
-            values["sources"], self._distinct = np.concatenate([repeated, new]), self._distinct + len(new)
-        for name, value in values.items():
-            self.arrays[name][start : self.end] = value
-        self._last = text
+def _sources(examples: Sequence[Example], width: int) -> np.ndarray:
+    """[width]. What an example shares with the one before it takes that one's numbers."""
+    sources, before = np.zeros(width, np.int32), np.zeros(0, np.int32)
+    start = count = 0
+    for example in examples:
+        shared = common_prefix(before, example.tokens)
+        new = count + np.arange(len(example) - shared)
+        sources[start : start + len(example)] = np.concatenate([sources[start - len(before) :][:shared], new])
+        before, start, count = example.tokens, start + len(example), count + len(new)
+    return sources
 
 
-def stacked(rows: Sequence[TextRow]) -> dict[str, np.ndarray]:
-    return {name: np.stack([row.arrays[name] for row in rows]) for name in rows[0].arrays}
+def common_prefix(one: Sequence[int] | np.ndarray, other: Sequence[int] | np.ndarray) -> int:
+    """How many tokens both start with."""
+    length = min(len(one), len(other))
+    differences = np.flatnonzero(np.not_equal(one[:length], other[:length]))
+    return int(differences[0]) if len(differences) else length
+
+
+class Row:
+    """A row that is filled one example at a time."""
+
+    def __init__(self, width: int, distinct: int | None = None) -> None:
+        self.examples: list[Example] = []
+        self.end = 0  # the positions taken so far
+        self._width, self._is_shared, self._distinct_left = width, bool(distinct), distinct or width
+
+    def has_room(self, example: Example) -> bool:
+        return self.end + len(example) <= self._width and self._new_tokens(example) <= self._distinct_left
+
+    def add(self, example: Example) -> None:
+        self._distinct_left -= self._new_tokens(example)
+        self.end += len(example)
+        self.examples.append(example)
+
+    def _new_tokens(self, example: Example) -> int:
+        shares = self._is_shared and self.examples
+        return len(example) - (common_prefix(self.examples[-1].tokens, example.tokens) if shares else 0)
+
+
+def pack(examples: Sequence[Example], width: int, distinct: int | None = None) -> list[list[int]]:
+    """Which examples go in which row, by their indices. It takes as many rows as it needs.
+
+    With `distinct` they stay in order, which keeps a prompt's answers together.
+    """
+    lengths, room = np.array([len(example) for example in examples]), min(width, distinct or width)
+    if not examples:
+        return []
+    if lengths.max() > room:
+        raise UserError(f"Example {lengths.argmax()} has {lengths.max():,} tokens, and a row holds {room:,}.")
+    if not distinct:
+        packing = Packing(lengths, width, packed=True)
+        return [packing.row(number).tolist() for number in range(packing.row_count)]
+    rows: list[list[int]] = [[]]
+    row = Row(width, distinct)
+    for index, example in enumerate(examples):
+        if not row.has_room(example):
+            row = Row(width, distinct)
+            rows.append([])
+        row.add(example)
+        rows[-1].append(index)
+    return rows
+
+
+def pack_lengths(lengths: np.ndarray, capacity: int) -> tuple[np.ndarray, np.ndarray]:
+    """Pack `lengths` [examples] into rows: the lengths in row order [examples], and row starts [rows + 1].
+
+    Long examples open rows, longest first. Short ones come in random order, so that a row is a fair sample
+    of the data. When the next would leave an awkward gap, the row is closed with the best fits that are left.
+    The result depends on the lengths alone, and not on their order in the file.
+    """
+    ordered = np.sort(lengths)
+    short = int(np.searchsorted(ordered, capacity // 4, side="right"))
+    queue = [*ordered[short:][::-1].tolist(), *np.random.default_rng(0).permutation(ordered[:short]).tolist()]
+    easy_gap = min(int(ordered[len(ordered) // 4]), capacity // 4)  # plenty of examples are about this long
+    left = dict(Counter(queue))
+    taken_early = dict.fromkeys(left, 0)
+    sizes = sorted(left)
+    slots: list[int] = []
+    starts, gap = [], 0
+    for length in queue:
+        if taken_early[length]:
+            taken_early[length] -= 1
+            continue
+        left[length] -= 1
+        if gap - length < easy_gap:
+            while (fit := bisect.bisect_right(sizes, gap) - 1) >= 0:
+                size = sizes[fit]
+                if size <= length <= gap:
+                    break  # the example in hand is the best fit
+                if not left[size]:
+                    del sizes[fit]
+                    continue
+                left[size] -= 1
+                taken_early[size] += 1
+                slots.append(size)
+                gap -= size
+            if length > gap:
+                starts.append(len(slots))
+                gap = capacity
+        slots.append(length)
+        gap -= length
+    return np.array(slots), np.array([*starts, len(slots)])
+
+
+class Packing:
+    """Rows with slots of fixed lengths. Each epoch deals the examples to the slots of their length anew."""
+
+    def __init__(self, lengths: np.ndarray, capacity: int, packed: bool) -> None:
+        # NumPy sorts 16-bit keys in linear time.
+        self._lengths = lengths.astype(np.uint16 if capacity < 2**16 else np.int64)
+        self._slots_by_length = None
+        self._starts = np.arange(len(lengths) + 1)
+        if packed:
+            slots, self._starts = pack_lengths(lengths, capacity)
+            self._slots_by_length = np.argsort(slots.astype(self._lengths.dtype), kind="stable")
+        self.row_count = len(self._starts) - 1
+        self.deal(None)
+
+    def deal(self, seed: Sequence[int] | None) -> None:
+        """Arrange the examples for one epoch. With no seed, nothing is shuffled."""
+        examples, self._row_order = np.arange(len(self._lengths)), np.arange(self.row_count)
+        if seed is not None:
+            random = np.random.default_rng(seed)
+            random.shuffle(examples)
+            random.shuffle(self._row_order)
+        self._examples = examples.copy()
+        if self._slots_by_length is not None:
+            by_length = np.argsort(self._lengths[examples], kind="stable")
+            self._examples[self._slots_by_length] = examples[by_length]
+
+    def row(self, number: int) -> np.ndarray:
+        """The examples of a row. Rows past the end are empty."""
+        if number >= self.row_count:
+            return self._examples[:0]
+        row = self._row_order[number]
+        return self._examples[self._starts[row] : self._starts[row + 1]]

@@ -1,11 +1,12 @@
 """Batches as a pure function of the data, the seed and the step."""
 
-from typing import Literal
+import copy
+from typing import Any, Literal, Self
 
 import numpy as np
 
 from kithara_lite.config.checks import too_many_rows
-from kithara_lite.data.batches.packing import Packing, empty_batch, fill_row
+from kithara_lite.data.batches.collator import Packing, collate
 from kithara_lite.data.batches.streaming import StreamRows
 from kithara_lite.data.datasets import Dataset
 from kithara_lite.errors import UserError
@@ -47,6 +48,14 @@ class Dataloader:
         self.dataset, self.per_device_batch_size, self.batch_size = dataset, per_device_batch_size, batch_size
         self.shuffle, self.seed = shuffle, seed
 
+    def replace(self, **changes: Any) -> Self:
+        """A copy with other values for some attributes. It shares the data set, and so is cheap."""
+        if unknown := changes.keys() - vars(self).keys():
+            raise TypeError(f"A Dataloader has no {', '.join(sorted(unknown))}.")
+        changed = copy.copy(self)
+        vars(changed).update(changes)
+        return changed
+
     def plan(self, rows_per_step: int, max_examples: int | None = None) -> "BatchPlan":
         dataset = self.dataset if max_examples is None else self.dataset.sample(max_examples, self.seed)
         return BatchPlan(dataset, rows_per_step, self.seed if self.shuffle else None)
@@ -86,13 +95,9 @@ class BatchPlan:
             self._stream = StreamRows(dataset.stream, self.row_length, dataset.packed, seed, bookmarks)
 
     def batch(self, step: int, rows: np.ndarray) -> dict[str, np.ndarray]:
-        """Arrays [n, row_length] for `rows` [n] of a step. Steps count from 0, on through the epochs.
+        """The collator's arrays [n, row_length] for `rows` [n] of a step. Steps count on through the epochs.
 
-        tokens, targets  the input, and the token that follows it in the same sequence
-        weights          1.0 where the target is trained
-        positions        from 0 in each sequence
-        segments         1, 2, ... for the sequences of a row, and 0 for padding
-        sequences        pairs only: 2 * pair for chosen, 2 * pair + 1 for rejected, and -1 for padding
+        Pairs add `sequences`: 2 * pair for chosen, 2 * pair + 1 for rejected, and -1 for padding.
         """
         if self._stream:
             return self._stream.batch(step * self.rows_per_step + np.asarray(rows, np.int64))
@@ -100,13 +105,13 @@ class BatchPlan:
         if self._seed is not None and epoch != self._epoch:
             self._packing.deal([self._seed, 0, epoch])
             self._epoch = epoch
-        dataset, batch = self._dataset, empty_batch(len(rows), self.row_length)
+        dataset = self._dataset
+        chosen = [self._packing.row(step * self.rows_per_step + int(row)) for row in rows]
+        stored = [dataset.sequences(dataset.examples[examples]).ravel().tolist() for examples in chosen]
+        batch = collate([list(map(dataset.store.example, row)) for row in stored], self.row_length)
         if dataset.is_preference:
             batch["sequences"] = np.full_like(batch["tokens"], -1)
-        for index, row in enumerate(rows):
-            examples = self._packing.row(step * self.rows_per_step + int(row))
-            fill_row(batch, index, dataset.store, dataset.sequences(dataset.examples[examples]).ravel())
-            if dataset.is_preference:
+            for row, examples in zip(batch["sequences"], chosen, strict=True):
                 numbers = np.repeat(dataset.sequences(examples).ravel(), self._lengths[examples].ravel())
-                batch["sequences"][index, : len(numbers)] = numbers
+                row[: len(numbers)] = numbers
         return batch

@@ -1,17 +1,18 @@
 """Rounds of prompts for the model to answer, and the rows that its answers are packed in."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from kithara_lite.config.checks import too_many_rows
 from kithara_lite.console import warn
-from kithara_lite.data.batches.collator import MOST_DISTINCT_SHARE, WIDEST_ROW, TextRow, stacked
+from kithara_lite.data.batches.collator import MOST_DISTINCT_SHARE, WIDEST_ROW, collate, pack
 from kithara_lite.data.batches.dataloader import BatchPlan, Dataloader
-from kithara_lite.data.batches.packing import Packing
+from kithara_lite.data.example import Example
 from kithara_lite.errors import UserError
 
 USUAL_PROMPTS, _HELD_OUT_PROMPTS = 8, 256
@@ -142,33 +143,22 @@ class RolloutPlan(BatchPlan):
             if not (self.once and epoch)
         ]
 
-    def packed(self, texts: Sequence[tuple[list[int], list[int], dict]]) -> dict[str, np.ndarray]:
-        """A batch [rows, row_length], filled from its first row, of texts as (prompt, answer, fields).
+    def collated(self, examples: Sequence[Example]) -> dict[str, np.ndarray]:
+        """A rollout batch as arrays [rows, row_length], filled from the first row."""
+        width, distinct = self.row_length, self.distinct_positions
+        places = pack(examples, width, distinct) if self.size.packed else [[n] for n in range(len(examples))]
+        assert len(places) <= self.size.rows, "the rows were counted for the longest answers"
+        rows = [[examples[index] for index in row] for row in places]
+        return collate(rows + [[]] * (self.size.rows - len(rows)), width, distinct)
 
-        A field is a number, or one for each of the answer's tokens. It stands where they are the targets.
-        """
-        whole = [prompt + answer for prompt, answer, _ in texts]
-        rows = [TextRow(self.row_length, self.distinct_positions) for _ in range(self.size.rows)]
-        shape = (len(rows), self.row_length)
-        batch = {"targets": np.zeros(shape, np.int32), "weights": np.zeros(shape, np.float32)}
-        for row, number in self._places(whole, rows):
-            rows[row].add(text := whole[number])
-            (_, answer, fields), last = texts[number], rows[row].end - 1
-            batch["targets"][row, last + 1 - len(text) : last] = text[1:]
-            for name, values in (fields | {"weights": 1}).items():
-                batch.setdefault(name, np.zeros(shape, np.float32))[row, last - len(answer) : last] = values
-        return stacked(rows) | batch
 
-    def _places(self, texts: list[list[int]], rows: list[TextRow]) -> Iterator[tuple[int, int]]:
-        """The numbers of a row and of the text to add to it next."""
-        if self.distinct_positions:  # in their order, which keeps a prompt's answers together
-            row = 0
-            for number, text in enumerate(texts):
-                row += not rows[row].has_room(text)
-                yield row, number
-        elif texts:
-            packing = Packing(np.array([*map(len, texts)]), self.row_length, self.size.packed)
-            yield from ((row, number) for row in range(packing.row_count) for number in packing.row(row))
+def answer_example(prompt: list[int], answer: list[int], fields: Mapping[str, ArrayLike]) -> Example:
+    """Only the answer is trained. A field is one number, or one for each of its tokens, and 0 before it."""
+
+    def on_answer(values: ArrayLike) -> np.ndarray:
+        return np.concatenate([np.zeros(len(prompt)), np.broadcast_to(values, len(answer))])
+
+    return Example(prompt + answer, on_answer(1), {name: on_answer(one) for name, one in fields.items()})
 
 
 @lru_cache(maxsize=2)

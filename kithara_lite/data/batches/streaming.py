@@ -10,7 +10,7 @@ import numpy as np
 
 from kithara_lite import storage
 from kithara_lite.console import warn
-from kithara_lite.data.batches.packing import Packing, empty_batch, fill_row
+from kithara_lite.data.batches.collator import Packing, collate
 from kithara_lite.data.encoder import Encoder
 from kithara_lite.data.readers.sources import Part, Source
 from kithara_lite.data.records import UNUSED, Notes, Record
@@ -104,11 +104,11 @@ class StreamRows:
         self._first_row = self._end_row = 0
 
     def batch(self, rows: np.ndarray) -> dict[str, np.ndarray]:
-        batch = empty_batch(len(rows), self._row_length)
-        for index in np.argsort(rows):
-            self._seek(int(rows[index]))
-            fill_row(batch, int(index), self._store, self._packing.row(rows[index] - self._first_row))
-        return batch
+        examples = {}
+        for row in sorted(rows.tolist()):
+            self._seek(row)
+            examples[row] = list(map(self._store.example, self._packing.row(row - self._first_row).tolist()))
+        return collate([examples[row] for row in rows.tolist()], self._row_length)
 
     def _seek(self, row: int) -> None:
         if row < self._first_row:
