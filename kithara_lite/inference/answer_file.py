@@ -1,25 +1,22 @@
 """The file that `generate --output` writes. Its lines say what made them, so it alone decides a restart."""
 
-import fcntl
 import hashlib
 import json
 import os
-import tempfile
-import time
 from collections.abc import Iterable, Mapping
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn, Self
 
 import jax
 import jax.numpy as jnp
 
-from kithara_lite import storage
 from kithara_lite.console import warn
 from kithara_lite.errors import UserError
 from kithara_lite.inference.questions import Line
 from kithara_lite.models.network import Weights
 from kithara_lite.models.stored import without_suffixes
+from kithara_lite.reporting.log import JsonLinesLog
 
 UPLOAD_SECONDS = 300  # an object can't be appended to, so a local copy replaces it this often
 
@@ -46,36 +43,17 @@ class AnswerFile:
     """For one host. It changes nothing until `start`, and then only adds to the whole lines."""
 
     def __init__(self, path: str, cache: Path) -> None:
-        self._path = path if storage.is_remote(path) else os.fspath(storage.resolve(path))
-        self._made_with, self._end = "", 0
-        self._scratch: Any = nullcontext()
-        self._is_remote, self._uploaded, self._has_news = storage.is_remote(path), time.monotonic(), False
-        with storage.explained(path):
-            if self._is_remote:
-                self._scratch = tempfile.TemporaryDirectory(dir=cache)
-                copy = os.path.join(self._scratch.name, "answers.jsonl")
-                with suppress(FileNotFoundError):  # before it is opened: gcsfs deletes it on any failure
-                    storage.retried(storage.filesystem(path).get_file, path, copy)
-                self._file = open(copy, "a+b")  # noqa: SIM115 - see `close`
-                return
-            if os.path.exists(self._path) and not os.path.isfile(self._path):
-                raise UserError(f"--output {path} is not a file. Name one, such as answers.jsonl.")
-            os.makedirs(os.path.dirname(self._path), exist_ok=True)
-            self._file = open(self._path, "a+b")  # noqa: SIM115
-        try:
-            fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise UserError(
-                f"Another process is writing {path}. Stop it, or choose another --output."
-            ) from None
-        except OSError:
-            pass  # this file system has no locks
+        local = os.path.expanduser(path)
+        if os.path.exists(local) and not os.path.isfile(local):
+            raise UserError(f"--output {path} is not a file. Name one, such as answers.jsonl.")
+        self._log = JsonLinesLog(path, download=True, scratch=cache)
+        self._log.lock(UserError(f"Another process is writing {path}. Stop it, or choose another --output."))
+        self._path, self._made_with, self._end = self._log.path, "", 0
 
     def count_done(self, asked: Iterable[Line]) -> int:
         """How many whole lines it has. Refuses a file with anything but answers to the first of `asked`."""
-        self._file.seek(0)
         done, questions = 0, iter(asked)
-        for text in self._file:
+        for text in self._log.lines():
             if (question := next(questions, None)) is None:
                 self._refuse(f"it has more lines than the {done:,} answers that are asked for")
             start = json.dumps({key: question[key] for key in ("index", "sample", "prompt_ids")})[
@@ -104,30 +82,14 @@ class AnswerFile:
         if digest and not precision:
             warn(f"{self._path} doesn't say which precision began it. Going on in {origin.precision}.")
         self._made_with = self._made_with or f"{origin.digest} {origin.precision}"
-        with storage.explained(self._file.name):
-            if os.fstat(self._file.fileno()).st_size > self._end:
-                self._file.truncate(self._end)
+        self._log.truncate(self._end)
 
     def add(self, line: Line) -> None:
-        with storage.explained(self._file.name):
-            self._file.write(json.dumps(line | {"made_with": self._made_with}).encode() + b"\n")
-            self._file.flush()
-        self._has_news = True
-        if time.monotonic() > self._uploaded + UPLOAD_SECONDS:
-            self._secure()
+        self._log.append(line | {"made_with": self._made_with})
+        self._log.flush(UPLOAD_SECONDS)
 
     def close(self) -> None:
-        # Closing writes what a failed `add` left in the buffer, and so can fail as that did.
-        with self._scratch, storage.explained(self._file.name), self._file:
-            self._secure()
-
-    def _secure(self) -> None:
-        with storage.explained(self._path):
-            if self._has_news and self._is_remote:
-                storage.retried(storage.filesystem(self._path).put_file, self._file.name, self._path)
-            elif self._has_news:
-                os.fsync(self._file.fileno())
-        self._uploaded, self._has_news = time.monotonic(), False
+        self._log.close()
 
     def _refuse(self, reason: str) -> NoReturn:
         raise UserError(

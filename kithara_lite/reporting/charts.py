@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from statistics import fmean
 from typing import NamedTuple
 
-from kithara_lite.reporting.records import STDERR, Record, escape, extra_metrics, is_number
+from kithara_lite.reporting.page import escape
+from kithara_lite.reporting.records import STDERR, Record, extra_metrics, is_number
 
 _Points = list[tuple[int, float]]  # step, value
 

@@ -3,13 +3,13 @@
 from dataclasses import dataclass, field
 
 from kithara_lite.reporting.charts import loss_chart
+from kithara_lite.reporting.page import html_table
 from kithara_lite.reporting.records import (
     STDERR,
     Record,
     format_duration,
     format_loss,
     format_score,
-    html_table,
     is_number,
 )
 

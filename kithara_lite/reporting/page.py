@@ -1,8 +1,9 @@
 """What the HTML pages share. They load nothing else and run no script, and every text is escaped here."""
 
+import html
 from collections.abc import Mapping, Sequence
 
-from kithara_lite.reporting.records import escape
+from kithara_lite.console import printable
 
 HEAD = """<!doctype html>
 <html lang="en">
@@ -57,3 +58,12 @@ def grid(
 def shortened(text: str, most: int = 800) -> str:
     """It keeps both ends: a prompt's question and an answer's result come last."""
     return text if len(text) <= most else f"{text[: most // 2]} [...] {text[-(most // 2) :]}"
+
+
+def escape(text: str) -> str:
+    return html.escape(printable(text))
+
+
+def html_table(rows: dict[str, str]) -> str:
+    cells = "".join(f"<tr><th>{escape(key)}</th><td>{escape(text)}</td></tr>" for key, text in rows.items())
+    return cells and f"<table>{cells}</table>"

@@ -1,12 +1,7 @@
 """The record of an update or an evaluation, and its figures in words."""
 
-import html
-import json
 import math
-from contextlib import suppress
 from typing import Any, TypeGuard
-
-from kithara_lite.console import printable
 
 Record = dict[str, Any]
 
@@ -30,15 +25,6 @@ def in_step_order(records: list[Record]) -> list[Record]:
     """Each step's update and then its evaluation. An evaluation that was taken again replaces the first."""
     latest = {(record["step"], "eval_loss" in record): record for record in records}
     return [latest[key] for key in sorted(latest)]
-
-
-def record_in(line: bytes) -> Record | None:
-    """A log's line as a record. After a write that was cut short, the next record ends the same line."""
-    for text in (line, line[max(0, line.rfind(b'{"step": ')) :]):
-        with suppress(ValueError, RecursionError):
-            if isinstance(record := json.loads(text), dict) and is_number(record.get("step")):
-                return record
-    return None
 
 
 def extra_metrics(record: Record) -> dict[str, float]:
@@ -71,12 +57,3 @@ def format_duration(seconds: float) -> str:
     minutes, second = divmod(round(seconds), 60)
     hours, minute = divmod(minutes, 60)
     return f"{hours}h {minute:02}m" if hours else f"{minute}m {second:02}s" if minute else f"{second}s"
-
-
-def escape(text: str) -> str:
-    return html.escape(printable(text))
-
-
-def html_table(rows: dict[str, str]) -> str:
-    cells = "".join(f"<tr><th>{escape(key)}</th><td>{escape(text)}</td></tr>" for key, text in rows.items())
-    return cells and f"<table>{cells}</table>"

@@ -3,19 +3,22 @@
 import json
 import platform
 from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from operator import itemgetter
 from typing import Any
 
 from kithara_lite import __version__, storage
 from kithara_lite.parallel.machine import installed_version
 from kithara_lite.reporting.charts import all_charts
-from kithara_lite.reporting.events import Callback, RunInfo, Sample, TrainResult, headline, outcome
-from kithara_lite.reporting.page import grid, page, paragraph, shortened
-from kithara_lite.reporting.records import Record, escape, html_table
+from kithara_lite.reporting.events import Callback, RunInfo, TrainResult, headline, outcome
+from kithara_lite.reporting.page import escape, grid, html_table, page, paragraph, shortened
+from kithara_lite.reporting.records import Record, is_number
 from kithara_lite.scoring.built_in import OVER_LABELS, labels
 
 _LIBRARIES = ("jax", "jaxlib", "libtpu", "keras", "optax", "orbax-checkpoint", "transformers", "tokenizers")
 _LINE_BREAKS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}  # to str.splitlines
+_ROLLOUT_KEYS = ("prompt", "text", "reward", "rewards")
+_STEPS_SHOWN = 6
 _ANSWERS_SHOWN = 200
 _LABELS_SHOWN = 12
 _MISTAKES_A_LABEL = 4
@@ -34,7 +37,8 @@ class Report(Callback):
         sections = {
             "Curves": charts and f'<div class="charts">{charts}</div>',
             "Most confused labels": confused_labels(result),
-            "Held-out answers": answers_table(result) or "".join(map(_sample, result.samples)),
+            "Held-out answers": answers_table(result)
+            or "".join(_sample(one.labelled()) for one in result.samples),
             "Best and worst answers in training": self.best_and_worst(),
             "Set-up": html_table(self._run.summary),
             "Data": _block("\n".join(self._run.data_summary)),
@@ -46,12 +50,34 @@ class Report(Callback):
         storage.write_whole(self._path, page(title, headline(result), html_table(summary), sections))
 
 
+def best_and_worst(rollouts: Iterable[Record]) -> str:
+    """As HTML, the highest and lowest rewarded answers of a few steps spread over the run."""
+    ends: dict[int, list[Record]] = {}  # by step, its best and its worst
+    for one in rollouts:
+        if is_number(one.get("reward")):
+            found = [*ends.get(one["step"], ()), {key: one[key] for key in _ROLLOUT_KEYS}]
+            ends[one["step"]] = [pick(found, key=itemgetter("reward")) for pick in (max, min)]
+    steps = list(ends)
+    shown = {steps[n * (len(steps) - 1) // (_STEPS_SHOWN - 1)] for n in range(_STEPS_SHOWN) if steps}
+    return "".join(
+        f"<h3>Step {step:,}</h3>" + "".join(map(_rollout, ("Best", "Worst"), ends[step]))
+        for step in sorted(shown)
+    )
+
+
+def _rollout(title: str, one: Record) -> str:
+    prompt = one["prompt"] if isinstance(one["prompt"], str) else one["prompt"][-1]["content"]
+    parts = ", ".join(f"{name} {value:.3g}" for name, value in one["rewards"].items() if value is not None)
+    cells = {title: f"{one['reward']:.3g} ({parts})", "Prompt": prompt, "Answer": one["text"]}
+    return _sample({key: shortened(text, 2000) for key, text in cells.items()})
+
+
 def _block(text: str) -> str:
     return text and f"<pre>{escape(text)}</pre>"
 
 
-def _sample(sample: Sample) -> str:
-    return f'<div class="sample">{html_table(sample.labelled())}</div>'
+def _sample(cells: dict[str, str]) -> str:
+    return f'<div class="sample">{html_table(cells)}</div>'
 
 
 def _versions() -> dict[str, str]:

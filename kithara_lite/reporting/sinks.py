@@ -1,44 +1,40 @@
-"""Where metrics go: metrics.jsonl, TensorBoard and Weights & Biases."""
+"""Where a run's logs go: metrics.jsonl, rollouts.jsonl, TensorBoard and Weights & Biases."""
 
 import json
 import os
 import time
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from typing import Any, TextIO
+from typing import Any
 
 from kithara_lite.console import warn
 from kithara_lite.errors import TemporaryError, UserError
 from kithara_lite.reporting.events import Callback, RunInfo
-from kithara_lite.reporting.records import Record, finite_or_null, in_step_order, is_number, record_in
+from kithara_lite.reporting.log import JsonLinesLog, json_line
+from kithara_lite.reporting.records import Record, finite_or_null, in_step_order, is_number
+from kithara_lite.reporting.report import best_and_worst
 from kithara_lite.storage import PathLike, is_remote, may_pass, read_if_there, resolve, write_whole
 
-_REWRITE_SECONDS = 60
+_UPLOAD_SECONDS = 60
 
 
 def read_metrics(path: PathLike, up_to_step: int) -> list[Record]:
     """The records of a metrics file up to a step. A line that was cut short is left out."""
     lines = (read_if_there(path) or b"").splitlines()
-    records = list(map(record_in, lines))
+    records = list(map(_record_in, lines))
     if lost := [number for number, line in enumerate(lines[:-1]) if line.strip() and not records[number]]:
         warn(f"{path}: {len(lost):,} damaged line(s) are left out. The first is line {lost[0] + 1}.")
     return in_step_order([record for record in records if record and record["step"] <= up_to_step])
 
 
 class _Sink(Callback):
-    """Once it has started, a sink that fails says so, and the run goes on."""
+    """Once it has started, a sink that fails warns once, and the run goes on."""
 
-    _has_warned = False
+    _holds, _has_warned = "metrics", False
 
-    def on_step(self, record: Record) -> None:
-        with self._forgiven():
-            self._write(record)
-
-    on_evaluation = on_step
-
-    def _write(self, record: Record) -> None:
-        raise NotImplementedError
+    def on_evaluation(self, record: Record) -> None:
+        self.on_step(record)
 
     @contextmanager
     def _forgiven(self) -> Iterator[None]:
@@ -46,60 +42,84 @@ class _Sink(Callback):
             yield
         except Exception as error:
             if not self._has_warned:
-                warn(f"Could not write metrics ({type(self).__name__}), so some may be missing: {error}")
+                warn(
+                    f"Could not write {self._holds} ({type(self).__name__}), so some may be missing: {error}"
+                )
             self._has_warned = True
 
 
-class MetricsFile(_Sink):
-    """A JSON line for each update and each evaluation.
-
-    A bucket can't append, so there it is rewritten now and then, as it is after an append has failed.
-    """
-
+class _LogFile(_Sink):
     def __init__(self, path: PathLike, is_ours: Callable[[], bool] = lambda: True) -> None:
         self._path, self._is_ours = path, is_ours
-        self._file: TextIO | None = None
-        self._lines: list[str] = []
-        self._rewrite_due = 0.0
+        self._log: JsonLinesLog | None = None
+
+    def flush(self) -> None:
+        if self._log:
+            with self._forgiven():
+                self._log.flush()
+
+    def close(self) -> None:
+        self.flush()
+        if self._log:
+            with self._forgiven():
+                self._log.close()
+        self._log = None
+
+
+class MetricsFile(_LogFile):
+    """A line for each update and each evaluation. Lines that couldn't be written are tried again."""
 
     def on_start(self, run: RunInfo) -> None:
         self.close()
         kept = read_metrics(self._path, run.first_step) if run.first_step else []
-        self._lines = [_json_line(record) for record in kept]
-        write_whole(self._path, "".join(self._lines))
-        if not is_remote(self._path):
-            self._file = open(self._path, "a", buffering=1, encoding="utf-8")  # noqa: SIM115
+        self._unwritten: list[Record] = []
+        self._log = JsonLinesLog(self._path, self._is_ours)
+        self._log.replace(json_line(finite_or_null(record)) for record in kept)
+        self._log.flush()
 
-    def _write(self, record: Record) -> None:
-        self._lines.append(_json_line(record))
-        if self._file:
-            try:
-                self._file.write(self._lines[-1])
-            except OSError:
-                self._stop_appending()
-        if not self._file and time.monotonic() >= self._rewrite_due:
-            self.flush()
+    def on_step(self, record: Record) -> None:
+        self._unwritten.append(finite_or_null(record))
+        self.flush(_UPLOAD_SECONDS)
 
-    def flush(self) -> None:
-        """Make every record so far survive a crash of the machine."""
-        with self._forgiven():
-            if self._file and os.fstat(self._file.fileno()).st_nlink:  # unless it was deleted
-                os.fsync(self._file.fileno())
-            elif self._lines and self._is_ours():
-                self._stop_appending()
-                self._rewrite_due = time.monotonic() + _REWRITE_SECONDS
-                write_whole(self._path, "".join(self._lines))
+    def flush(self, every_seconds: float = 0) -> None:
+        if self._log:
+            with self._forgiven():
+                while self._unwritten:
+                    self._log.append(self._unwritten[0])
+                    del self._unwritten[0]
+                self._log.flush(every_seconds)
 
-    def close(self) -> None:
-        self.flush()
-        self._stop_appending()
-        self._lines = []
 
-    def _stop_appending(self) -> None:
-        file, self._file = self._file, None
-        if file:
-            with suppress(OSError):
-                file.close()
+class RolloutsFile(_LogFile):
+    """A line for each answer that the run sampled. It can be gigabytes, so it is uploaded only at a save."""
+
+    _holds = "answers"
+
+    def on_start(self, run: RunInfo) -> None:
+        """Drop the answers past the checkpoint, which will be sampled again, and any damaged line."""
+        self.close()
+        self._log = log = JsonLinesLog(self._path, self._is_ours, download=run.first_step > 0)
+        size, is_damaged = 0, False
+        for line in log.lines():
+            if (record := _record_in(line)) and record["step"] > run.first_step:
+                break
+            if line.endswith(b"\n"):
+                size, is_damaged = size + len(line), is_damaged or not record or json_line(record) != line
+        log.truncate(size)
+        if is_damaged:
+            log.replace(map(json_line, self._records()))
+
+    def add(self, records: Sequence[Record]) -> None:
+        if self._log:
+            with self._forgiven():
+                for record in records:
+                    self._log.append(record)
+
+    def best_and_worst(self) -> str:
+        return best_and_worst(self._records())
+
+    def _records(self) -> Iterator[Record]:
+        return filter(None, map(_record_in, self._log.lines() if self._log else ()))
 
 
 class TensorBoard(_Sink):
@@ -116,9 +136,10 @@ class TensorBoard(_Sink):
             filename_suffix=f".{time.time_ns()}",  # its own names differ only by the second
         )
 
-    def _write(self, record: Record) -> None:
-        for name, value in _scalars(record).items():
-            self._writer.add_scalar(name, value, record["step"])
+    def on_step(self, record: Record) -> None:
+        with self._forgiven():
+            for name, value in _scalars(record).items():
+                self._writer.add_scalar(name, value, record["step"])
 
     def close(self) -> None:
         if self._writer:
@@ -161,8 +182,9 @@ class WeightsAndBiases(_Sink):
         # Its own step counter can't go back, as ours does after a resume from an earlier checkpoint.
         self._run.define_metric("*", step_metric="step")
 
-    def _write(self, record: Record) -> None:
-        self._run.log({"step": record["step"], **_scalars(record)})
+    def on_step(self, record: Record) -> None:
+        with self._forgiven():
+            self._run.log({"step": record["step"], **_scalars(record)})
 
     def close(self) -> None:
         if self._run:
@@ -171,8 +193,13 @@ class WeightsAndBiases(_Sink):
         self._run = None
 
 
-def _json_line(record: Record) -> str:
-    return json.dumps(finite_or_null(record)) + "\n"
+def _record_in(line: bytes) -> Record | None:
+    """Parse a line, or None if it is damaged. After a torn write, the next record ends the same line."""
+    for text in (line, line[max(0, line.rfind(b'{"step": ')) :]):
+        with suppress(ValueError, RecursionError):
+            if isinstance(record := json.loads(text), dict) and is_number(record.get("step")):
+                return record
+    return None
 
 
 def _scalars(record: Record) -> dict[str, float]:

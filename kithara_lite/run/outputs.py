@@ -19,8 +19,7 @@ from kithara_lite.parallel.hosts import from_first_host
 from kithara_lite.reporting.events import Callback, Record, TrainResult
 from kithara_lite.reporting.records import is_number
 from kithara_lite.reporting.report import Report, read_predictions, write_predictions
-from kithara_lite.reporting.rollouts import RolloutsFile
-from kithara_lite.reporting.sinks import MetricsFile, WeightsAndBiases, read_metrics
+from kithara_lite.reporting.sinks import MetricsFile, RolloutsFile, WeightsAndBiases, read_metrics
 from kithara_lite.run.spec import RunSpec
 from kithara_lite.training.feed import BatchSource, LiveSource
 
@@ -107,7 +106,7 @@ class RunOutputs:
         report = Report(self.path / "report.html", text)
         callbacks = [_StopIfLost(self.folder), self._metrics, report]
         if isinstance(source, LiveSource):
-            self._rollouts = rollouts = RolloutsFile(self.path / "rollouts.jsonl")
+            self._rollouts = rollouts = RolloutsFile(self.path / "rollouts.jsonl", self.folder.is_ours)
             source.on_answers, report.best_and_worst = rollouts.add, rollouts.best_and_worst
             callbacks.append(rollouts)
         if project := self.config.report.wandb_project:

@@ -17,9 +17,9 @@ from kithara_lite.cli.main import main
 from kithara_lite.console import printable
 from kithara_lite.data.chat.template import find_template
 from kithara_lite.data.tokenizer import load_tokenizer
-from kithara_lite.inference import answer_file
 from kithara_lite.inference.answer_file import AnswerFile
 from kithara_lite.inference.requests import Answer
+from kithara_lite.reporting import log
 from tests.support.data import summary, write_jsonl
 from tests.support.memory_bucket import bucket_in_memory
 from tests.support.small_runs import finish, host_settings
@@ -318,11 +318,14 @@ class FullDisk(io.FileIO):
 
 
 def test_a_full_disk_is_named_and_the_file_goes_on_afterwards(command, tmp_path, monkeypatch):
+    def opened(file, mode, **options):
+        return FullDisk(file, mode) if "a" in mode else open(file, mode, **options)
+
     command(*FILE, "--output", "whole.jsonl")
     whole = (tmp_path / "whole.jsonl").read_bytes()
     with monkeypatch.context() as patch:
         patch.setattr(FullDisk, "room", len(b"".join(whole.splitlines(keepends=True)[:5])) + 30)
-        patch.setattr(answer_file, "open", lambda *named: io.BufferedRandom(FullDisk(*named)), raising=False)
+        patch.setattr(log, "open", opened, raising=False)
         command(*TO_FILE, status=2)
     assert "out.jsonl: the disk is full" in command.said
     assert command(*TO_FILE)[0]["new_answers"] == 7

@@ -5,7 +5,7 @@ import fsspec
 import pytest
 
 from kithara_lite.reporting.events import RunInfo
-from kithara_lite.reporting.rollouts import RolloutsFile
+from kithara_lite.reporting.sinks import RolloutsFile
 from tests.support.memory_bucket import bucket_in_memory
 
 
@@ -53,7 +53,7 @@ def test_a_full_disk_loses_only_the_lines_that_did_not_fit(tmp_path, capsys):
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     file.add(answers(4))
-    assert "some answers may be missing" in capsys.readouterr().err
+    assert "Could not write answers" in capsys.readouterr().err
     assert list(map(json.loads, path.read_text().splitlines())) == answers(1) + answers(2)[:1] + answers(4)
 
 

@@ -1,12 +1,13 @@
 import json
+import resource
 import struct
 import sys
 
+import fsspec
 import pytest
 from tensorboardX.proto.event_pb2 import Event, SessionLog
 
 from kithara_lite.errors import TemporaryError, UserError
-from kithara_lite.reporting import sinks
 from kithara_lite.reporting.sinks import MetricsFile, TensorBoard, WeightsAndBiases, read_metrics
 from tests.support.made_up_run import evaluation, feed, run_info, update
 from tests.support.memory_bucket import memory_bucket
@@ -57,19 +58,32 @@ def test_a_failed_upload_or_append_is_made_up_for(path, monkeypatch, capsys):
     def fail(*_):
         raise TemporaryError("Can't reach the bucket")
 
-    sink = MetricsFile(path)
+    sink, limits = MetricsFile(path), resource.getrlimit(resource.RLIMIT_FSIZE)
     sink.on_start(run_info())
-    with monkeypatch.context() as patch:
-        patch.setattr(sinks, "write_whole", fail)
-        if sink._file:
-            sink._file.close()
-            sink._file = open("/dev/full", "w", buffering=1)  # noqa: SIM115
+    resource.setrlimit(resource.RLIMIT_FSIZE, (20, limits[1]))  # a disk with room for part of a line
+    try:
         sink.on_step(update(1))
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    with monkeypatch.context() as patch:
+        patch.setattr(fsspec.filesystem("memory"), "put_file", fail)
+        sink.on_step(update(2))
         sink.flush()
+    sink.close()
+    assert list(map(json.loads, path.read_text().splitlines())) == [update(1), update(2)]
+    assert capsys.readouterr().err.count("Could not write metrics") == 1
+
+
+@pytest.mark.parametrize("is_ours", [True, False])
+def test_a_deleted_file_comes_back_whole_unless_another_run_has_the_folder(path, is_ours):
+    owned = [True]
+    sink = MetricsFile(path, lambda: owned[0])
+    feed(sink, run_info(), [update(1)])
+    path.unlink()
+    owned[0] = is_ours
     sink.on_step(update(2))
     sink.close()
-    assert read_metrics(path, 99) == [update(1), update(2)]
-    assert capsys.readouterr().err.count("Could not write metrics") == 1
+    assert read_metrics(path, 99) == ([update(1), update(2)] if is_ours else [])
 
 
 def shown_by_tensorboard(folder):

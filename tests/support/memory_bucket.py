@@ -16,7 +16,10 @@ def memory_bucket(monkeypatch):
         assert "a" not in mode
         return memory.open(os.fspath(path), mode)
 
-    memory = fsspec.filesystem("memory")
+    memory, real = fsspec.filesystem("memory"), fsspec.filesystem
+    monkeypatch.setattr(
+        fsspec, "filesystem", lambda kind, **options: memory if kind == "gs" else real(kind, **options)
+    )
     monkeypatch.setattr(gpath, "_is_tf_installed", lambda: False)
     monkeypatch.setattr(backend.fsspec_backend, "fs", lambda path: memory)
     monkeypatch.setattr(backend.fsspec_backend, "open", open_object)
