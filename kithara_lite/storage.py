@@ -78,7 +78,6 @@ def resolve(path: PathLike) -> epath.Path:
     text = os.fspath(path)
     if not is_remote(text):
         return epath.Path(os.path.abspath(os.path.expanduser(text)))
-    _check_bucket(text)
     with _needing_gcsfs(text):
         listings = fsspec_backend.fs(text).dircache
     # gcsfs would remember listings for ever, and miss what TensorStore and other hosts write.
@@ -93,7 +92,6 @@ def filesystem(path: PathLike) -> Any:
 
     if not is_remote(path):
         return fsspec.filesystem("file", auto_mkdir=True)
-    _check_bucket(path)
     with _needing_gcsfs(path):
         return fsspec.filesystem("gs", use_listings_cache=False)
 
@@ -277,13 +275,10 @@ def _is_abandoned(folder: Path) -> bool:
     return time.time() - touched > _ABANDONED_SECONDS
 
 
-def _check_bucket(url: PathLike) -> None:
-    if not in_bucket(url):
-        raise UserError(f"Can't use {url}: only local paths and gs:// are supported.")
-
-
 @contextmanager
 def _needing_gcsfs(url: PathLike) -> Iterator[None]:
+    if not in_bucket(url):
+        raise UserError(f"Can't use {url}: only local paths and gs:// are supported.")
     try:
         yield
     except ImportError as error:

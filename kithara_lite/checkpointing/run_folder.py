@@ -1,5 +1,6 @@
 """A run's folder belongs to one run, which every host can see, and to one process at a time."""
 
+import json
 import os
 import threading
 import time
@@ -132,11 +133,12 @@ class RunFolder:
 
 def check_same_run(stored: Mapping[str, Any], current: Mapping[str, Any]) -> None:
     """Refuse to resume a run as another. Both are flat: the name that a user knows -> a JSON value."""
+    stored, current = json.loads(json.dumps([dict(stored), dict(current)]))  # tuples become lists
     bare = without_suffixes(current)
     changes = [
         f"  {name}: was {_shown(stored.get(name))}, is now {_shown(current.get(name))}"
         for name in {**stored, **current}
-        if _as_stored(stored.get(name)) not in (_as_stored(current.get(name)), _as_stored(bare.get(name)))
+        if stored.get(name) not in (current.get(name), bare.get(name))
     ]
     if changes:
         raise UserError(
@@ -146,11 +148,5 @@ def check_same_run(stored: Mapping[str, Any], current: Mapping[str, Any]) -> Non
         )
 
 
-def _as_stored(value: Any) -> Any:
-    if isinstance(value, Mapping):
-        return {key: _as_stored(item) for key, item in value.items()}
-    return [_as_stored(item) for item in value] if isinstance(value, list | tuple) else value
-
-
 def _shown(value: Any) -> str:
-    return "not set" if value is None else str(_as_stored(value))
+    return "not set" if value is None else str(value)

@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 
 from kithara_lite.errors import UserError
-from kithara_lite.formats.folders import Folder
+from kithara_lite.formats.folders import Folder, requested_together
 from kithara_lite.formats.packed import unpacked
-from kithara_lite.formats.tensors import INDEX, SINGLE_FILE, Shapes, StoredTensor, check_tensors, read_headers
+from kithara_lite.formats.tensors import INDEX, SINGLE_FILE, Shapes, StoredTensor, check_tensors, read_header
 from kithara_lite.models.blocks.base import WeightInfo
 from kithara_lite.models.blocks.experts import MATRICES
-from kithara_lite.models.families import family_of, quantization_of, unused_tensors, wrapper_of
+from kithara_lite.models.families import family_and_settings, wrapper_of
 from kithara_lite.models.families.common import Family
 from kithara_lite.models.spec import EMBEDDING, HEAD, ModelSpec
 
@@ -110,13 +110,14 @@ def checkpoint_shapes(spec: ModelSpec) -> dict[str, tuple[int, ...]]:
 
 def open_checkpoint(folder: Folder, spec: ModelSpec, config: dict[str, Any]) -> Checkpoint:
     """Its tensors, checked against `checkpoint_shapes(spec)`. Reads headers, not values."""
-    wrapper, patterns = wrapper_of(config), unused_tensors(config)
+    wrapper, (family, settings) = wrapper_of(config), family_and_settings(config)
+    patterns = family.unused(settings)
     stored: dict[str, StoredTensor] = {}
-    for header in read_headers(folder.open_weights(_weight_files(folder))):
+    for header in requested_together(read_header, folder.open_weights(_weight_files(folder))):
         for tensor in header.values():
             _add(stored, tensor.name, tensor)
     checkpoint = Checkpoint({}, {}, {})
-    for tensor in unpacked(stored, quantization_of(config)).values():
+    for tensor in unpacked(stored, settings.mapping("quantization_config")).values():
         name = wrapper.text_name(tensor.name) if wrapper else tensor.name
         if name is None:
             checkpoint.towers[tensor.name] = tensor
@@ -129,7 +130,7 @@ def open_checkpoint(folder: Folder, spec: ModelSpec, config: dict[str, Any]) -> 
     head = tensors.pop(f"{HEAD}.weight", None) if spec.tied else None
     if head is not None:
         tensors.setdefault(embedding, head)  # a tied table may be saved under either name, or both
-    layout = Layout.of(tensors, family_of(config))
+    layout = Layout.of(tensors, family)
     check_tensors(tensors, layout.stored_shapes(shapes), folder.label, "config.json")
     if head is not None and head is not tensors[embedding]:
         check_tensors({embedding: head}, {embedding: shapes[embedding]}, folder.label, "config.json")

@@ -33,7 +33,7 @@ DTYPES = ("float32", "bfloat16", "float16")
 SAMPLED_LAYERS = 4  # at least this many of a stack show what rounding does to the update
 
 FolderName = str | os.PathLike[str]
-ENOUGH = 0.95
+ENOUGH = 0.95  # of the update, for a 16-bit export
 
 
 @dataclass(frozen=True)
@@ -133,11 +133,13 @@ class Export:
                 for names in [weights[name].tensors]
                 for layer in layers
             )
-            rounding = choose_type(narrow, kept_share(changes, narrow), asked != "auto", bool(adapter))
-            write_weights(staging, rounding.dtype, tensors)
-            self._write_card(staging.local, library, rounding.remark)
-            if rounding.remark:
-                (say if asked == "auto" else warn)(rounding.remark)
+            dtype, remark = choose_type(
+                narrow, kept_fraction(changes, narrow), asked != "auto", bool(adapter)
+            )
+            write_weights(staging, dtype, tensors)
+            self._write_card(staging.local, library, remark)
+            if remark:
+                (say if asked == "auto" else warn)(remark)
 
         self._write(folder, write, chain(sample, tensors))
 
@@ -273,15 +275,7 @@ def _gather(sharding: Any, everywhere: bool) -> Any:
     return jax.jit(lambda array, layer: array if layer is None else array[layer], out_shardings=placed)
 
 
-@dataclass(frozen=True)
-class Rounding:
-    """The type to write a model in, and what the user should know about it."""
-
-    dtype: str
-    remark: str = ""
-
-
-def kept_share(changes: Iterable[tuple[np.ndarray, np.ndarray, float]], dtype: str) -> float:
+def kept_fraction(changes: Iterable[tuple[np.ndarray, np.ndarray, float]], dtype: str) -> float:
     """The rounded update's projection on the exact one, as a share of that; 1 if nothing has changed.
 
     Each of `changes` is a tensor before and after training, and the number of tensors that it stands for.
@@ -297,15 +291,14 @@ def kept_share(changes: Iterable[tuple[np.ndarray, np.ndarray, float]], dtype: s
     return kept / whole if whole else 1.0
 
 
-def choose_type(narrow: str, share: float, is_asked_for: bool, has_adapter: bool) -> Rounding:
-    """`narrow` keeps `share` of the update. Unless it was asked for, it gives way if that is too little."""
-    if share >= ENOUGH:
-        return Rounding(narrow)
-    loss = f"Rounding to {narrow} keeps only {int(100 * share) if share > 0 else 0}% of what training changed"
+def choose_type(narrow: str, kept: float, is_asked_for: bool, has_adapter: bool) -> tuple[str, str]:
+    """The type to write, and a remark for the user. Rounding to `narrow` keeps the fraction `kept` of the
+    update. If that is too little, float32 is written instead, unless the user asked for `narrow`."""
+    if kept >= ENOUGH:
+        return narrow, ""
+    loss = f"Rounding to {narrow} keeps only {int(100 * kept) if kept > 0 else 0}% of what training changed"
     adapter = f" To serve in {narrow}, serve the adapter beside its base model." * has_adapter
     if is_asked_for:
-        return Rounding(narrow, f"{loss}. An export in float32 keeps it all.{adapter}")
-    return Rounding(
-        "float32",
-        f"{loss}, so the weights are in float32. Load them so: vLLM needs --dtype float32.{adapter}",
-    )
+        return narrow, f"{loss}. An export in float32 keeps it all.{adapter}"
+    advice = f"Load them so: vLLM needs --dtype float32.{adapter}"
+    return "float32", f"{loss}, so the weights are in float32. {advice}"

@@ -6,7 +6,7 @@ The library keeps a whole file mapped while reading, and wants a whole file's te
 import json
 import math
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
@@ -27,6 +27,7 @@ _DTYPES = {"F64": np.float64, "F32": np.float32, "F16": np.float16, "BF16": ml_d
 _READABLE = _DTYPES | {"U8": np.uint8, "F8_E4M3": ml_dtypes.float8_e4m3fn}  # for packed.py
 _LARGEST_HEADER = 100 * 2**20
 _WINDOW_BYTES = 16 * 2**20
+_FETCH_AGAIN = "Download or copy it again."
 
 Shapes = Mapping[str, tuple[int, ...]]
 
@@ -69,9 +70,8 @@ class StoredTensor:
         dtype, shape = np.dtype(_READABLE[self.dtype]), (count, *self.shape[1:])
         start = self.offset + first * _byte_count(shape[1:], dtype)
         if isinstance(self.path, RemoteFile):
-            return np.frombuffer(self.path.read(start, start + _byte_count(shape, dtype)), dtype).reshape(
-                shape
-            )
+            data = self.path.read(start, start + _byte_count(shape, dtype))
+            return np.frombuffer(data, dtype).reshape(shape)
         return np.memmap(self.path, dtype, "r", start, shape)
 
     def read_window(self, values: np.ndarray, first_row: int, columns: tuple[slice, ...]) -> None:
@@ -96,10 +96,6 @@ def read_slices(slices: Iterable[tuple[StoredTensor, np.ndarray, tuple[slice, ..
     requested_together(lambda request: request[0].read_window(*request[1:]), requests)
 
 
-def read_headers(files: Sequence[Path | RemoteFile]) -> list[dict[str, StoredTensor]]:
-    return requested_together(read_header, files)
-
-
 def read_header(path: Path | RemoteFile) -> dict[str, StoredTensor]:
     """Where each tensor of a file lies, having checked that all of it is there."""
     size = path.size if isinstance(path, RemoteFile) else path.stat().st_size
@@ -113,13 +109,9 @@ def read_header(path: Path | RemoteFile) -> dict[str, StoredTensor]:
         tensors = {name: _stored(name, path, 8 + length, entry) for name, entry in entries.items()}
         needed = 8 + length + max((entry["data_offsets"][1] for entry in entries.values()), default=0)
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
-        raise DamagedFile(
-            f"{path} is truncated, or is no safetensors file. Download or copy it again."
-        ) from error
+        raise DamagedFile(f"{path} is truncated, or is no safetensors file. {_FETCH_AGAIN}") from error
     if size < needed:
-        raise DamagedFile(
-            f"{path} is truncated: it has {size:,} of {needed:,} bytes. Download or copy it again."
-        )
+        raise DamagedFile(f"{path} is truncated: it has {size:,} of {needed:,} bytes. {_FETCH_AGAIN}")
     return tensors
 
 

@@ -53,9 +53,11 @@ def partition(shape: Sequence[int], axes: Sequence[str | None], mesh_shape: Mapp
 
 
 def weight_sharding(shape: Sequence[int], axes: Sequence[str | None], mesh: Mesh) -> NamedSharding:
-    return NamedSharding(
-        mesh, PartitionSpec(*(names or None for names in partition(shape, axes, mesh.shape)))
-    )
+    return _sharding(partition(shape, axes, mesh.shape), mesh)
+
+
+def _sharding(split: Partition, mesh: Mesh) -> NamedSharding:
+    return NamedSharding(mesh, PartitionSpec(*(names or None for names in split)))
 
 
 def abstract_array(
@@ -113,8 +115,7 @@ def expert_owners(count: int, mesh_shape: Mapping[str, int], as_stored: bool = F
 def gathered(weight: jax.Array, axes: Sequence[str | None], mesh: Mesh) -> jax.Array:
     """FSDP: collect a weight for use, and scatter its gradient straight back to the shards."""
     stored = weight_sharding(weight.shape, axes, mesh)
-    split = in_use(weight.shape, axes, mesh.shape)
-    used = NamedSharding(mesh, PartitionSpec(*(names or None for names in split)))
+    used = _sharding(in_use(weight.shape, axes, mesh.shape), mesh)
 
     @jax.custom_vjp
     def gather(x: jax.Array) -> jax.Array:

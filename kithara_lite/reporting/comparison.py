@@ -90,11 +90,9 @@ def caution(runs: Sequence[StoredRun]) -> str:
     if any(isinstance(run.settings.get("data.eval"), float) for run in runs):
         keys += ["data.train", "train.seed"]
     differing = [key for key in differences(runs) if key.startswith(tuple(keys))]
-    return (
-        f"The held-out figures may not measure the same thing, as these differ: {', '.join(differing)}."
-        if differing
-        else ""
-    )
+    if not differing:
+        return ""
+    return f"The held-out figures may not measure the same thing, as these differ: {', '.join(differing)}."
 
 
 def result_rows(runs: Sequence[StoredRun]) -> list[list[str]]:
@@ -140,8 +138,5 @@ def _flat(section: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, A
 def _shown(value: Any) -> str:
     if value in (None, []):
         return "-"
-    return (
-        value
-        if isinstance(value, str) and value.isprintable()
-        else json.dumps(value, ensure_ascii=False, default=str)
-    )
+    is_plain = isinstance(value, str) and value.isprintable()
+    return value if is_plain else json.dumps(value, ensure_ascii=False, default=str)

@@ -121,13 +121,8 @@ def confused_labels(result: TrainResult) -> str:
             for given, count in mistakes[wanted].most_common(_MISTAKES_A_LABEL)
         ]
         instead += ["..."] * (len(mistakes[wanted]) > _MISTAKES_A_LABEL)
-        rows.append(
-            [
-                shortened(spelling[wanted], 60),
-                f"{mistakes[wanted].total()} of {totals[wanted]}",
-                "\n".join(instead),
-            ]
-        )
+        missed = f"{mistakes[wanted].total()} of {totals[wanted]}"
+        rows.append([shortened(spelling[wanted], 60), missed, "\n".join(instead)])
     about = f"{len(mistakes):,} of the {len(totals):,} labels are missed at least once."
     if strays := sum(given not in totals for given, _ in pairs):
         about += f" A star marks text that is no held-out row's label: {strays:,} of the answers."
@@ -163,19 +158,11 @@ def answers_table(result: TrainResult) -> str:
     has_before, rows, marks = any(before for before, _ in pairs), [], []
     for before, after in pairs[:_ANSWERS_SHOWN]:
         value = after[name]
-        verdict = (
-            "-"
-            if value is None
-            else ("wrong" if value == wrong else "right")
-            if is_verdict
-            else f"{value:.3g}"
-        )
-        cells = [
-            _prompt_text(after["prompt"]),
-            after["expected"] or "",
-            *[_said(before)] * has_before,
-            _said(after),
-        ]
+        verdict = "-" if value is None else f"{value:.3g}"
+        if is_verdict and value is not None:
+            verdict = "wrong" if value == wrong else "right"
+        answers = [before, after] if has_before else [after]
+        cells = [_prompt_text(after["prompt"]), after["expected"] or "", *map(_said, answers)]
         rows.append([*(shortened(cell.strip()) for cell in cells), verdict])
         marks.append(verdict if verdict in ("wrong", "right") else "")
     heads = ["Prompt", "Expected", *["Before"] * has_before, "After", name]
@@ -189,9 +176,8 @@ def _key(prediction: Record) -> str:
 def _said(prediction: Record) -> str:
     if not prediction:
         return ""
-    return (prediction["text"].strip() or "(nothing)") + " [cut off]" * (
-        prediction.get("finish_reason") == "length"
-    )
+    is_cut_off = prediction.get("finish_reason") == "length"
+    return (prediction["text"].strip() or "(nothing)") + " [cut off]" * is_cut_off
 
 
 def _prompt_text(prompt: Any) -> str:

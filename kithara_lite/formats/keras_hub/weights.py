@@ -3,9 +3,10 @@
 import math
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from typing import Any
 
+import jax
 import numpy as np
 
 from kithara_lite.errors import UserError
@@ -52,13 +53,9 @@ def import_keras_hub() -> Any:
     return keras_hub
 
 
-@contextmanager
-def on_host() -> Iterator[None]:
-    """Keras builds a backbone whole, on one device, where a TPU chip may have no room for it."""
-    import jax
-
-    with jax.default_device(jax.local_devices(backend="cpu")[0]):
-        yield
+def on_host() -> AbstractContextManager:
+    """Build a backbone inside this. Keras puts it whole on one device, and a TPU chip may be too small."""
+    return jax.default_device(jax.local_devices(backend="cpu")[0])
 
 
 def read_tensors(backbone: Any, spec: ModelSpec) -> Iterator[np.ndarray]:

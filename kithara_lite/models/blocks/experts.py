@@ -16,27 +16,9 @@ from kithara_lite.ops.grouped_matmul import Kernel, grouped_matmul
 from kithara_lite.parallel.mesh import first_device
 from kithara_lite.parallel.sharding import expert_owners
 
-# What each router hands out of the model, [rows, experts]: its picks, and its summed probabilities.
+# Each router's outputs for the load balancing loss, [rows, experts]: its picks and its summed probabilities.
 PICKS, PROBABILITIES = "router_picks", "router_probabilities"
 MATRICES = ("gate_up_proj", "down_proj")
-
-
-class Scores(Block):
-    """A small projection in float32, which takes no adapter and is never quantized."""
-
-    count: int
-    has_bias: bool = False
-
-    def build(self, width: int) -> None:
-        self.weight = self.declare("weight", (self.count, width), (None, "hidden"), "float32", is_exact=True)
-        self.bias = self.declare("bias", (self.count,), (None,), "float32") if self.has_bias else None
-
-    def call(self, x: Array, context: Context) -> Array:
-        scores = jnp.einsum("...i,oi->...o", x.astype(jnp.float32), self.weight.value, precision="highest")
-        return scores if self.bias is None else scores + self.bias.value
-
-    def flops(self, keys: float) -> float:
-        return 2 * (2 if self.site.lora else 3) * self.count * self.weight.shape[1]
 
 
 class Router(Block):
@@ -48,12 +30,17 @@ class Router(Block):
     has_bias: bool = False
 
     def build(self, width: int) -> None:
-        self.scores = self.add_part("", Scores(self.count, self.has_bias), width)
+        self.weight = self.declare("weight", (self.count, width), (None, "hidden"), "float32", is_exact=True)
+        self.bias = self.declare("bias", (self.count,), (None,), "float32") if self.has_bias else None
 
     def call(self, x: Array, context: Context) -> Routing:
-        scores, is_real = self.scores(x, context=context), context.is_real[..., None]
+        scores = jnp.einsum("...i,oi->...o", x.astype(jnp.float32), self.weight.value, precision="highest")
+        if self.bias is not None:
+            scores += self.bias.value
+        is_real = context.is_real[..., None]
         probabilities = jax.nn.softmax(scores)
-        # Kept with the first activations that are: recomputed, a near tie could put other rows under them.
+        # Saved whenever remat saves anything. Recomputed, a near tie could route a token differently, and
+        # the saved activations would then belong to other rows.
         chosen = checkpoint_name(jax.lax.top_k(jax.lax.stop_gradient(scores), self.top)[1], "lora")
         picked = chosen[..., None] == jnp.arange(self.count)
         weights = jnp.where(picked, probabilities[..., None, :], 0).sum(-1)
@@ -61,6 +48,9 @@ class Router(Block):
             context.outputs[name] = jnp.where(is_real, values * context.copies[..., None], 0).sum(1)
         weights = weights / weights.sum(-1, keepdims=True) if self.normalised else weights
         return Routing(jnp.where(is_real, chosen, self.count), weights)
+
+    def flops(self, keys: float) -> float:
+        return 2 * (2 if self.site.lora else 3) * self.count * self.weight.shape[1]
 
     def kept(self, tensor: int, lanes: int) -> Counter[str]:
         return Counter(lora=2 * self.top, working=4 * self.count)
@@ -99,22 +89,22 @@ class Experts(Block):
         return through_experts(experts, weights, x, routing, mesh, owners)
 
     def _sorted_rows(
-        self, kernel: Kernel, weights: dict[str, Array], x: Array, shares: Array, sizes: Array
+        self, kernel: Kernel, weights: dict[str, Array], x: Array, routing_weights: Array, sizes: Array
     ) -> Array:
         """x [picks, width] in the order of their experts, and their routing weights [picks, 1]."""
 
-        def project(name: str, x: Array, bias_share: Array | float) -> Array:
+        def project(name: str, x: Array, bias_weight: Array | float) -> Array:
             factors = self.adapted[name].grouped_factors(weights, name) if name in self.adapted else ()
             y = grouped_matmul(kernel, self.transposed, x, weights[name], sizes, factors)
             if self.has_bias:
                 expert = (jnp.cumsum(sizes) <= jnp.arange(len(x))[:, None]).sum(1)
                 bias = weights[f"{name}_bias"].astype(jnp.float32).at[expert].get(mode="fill", fill_value=0)
-                y += (bias * bias_share).astype(y.dtype)
+                y += (bias * bias_weight).astype(y.dtype)
             return y
 
-        # Weighted before the last product, whose result the gradient then never needs.
-        gated = self._gated(checkpoint_name(project("gate_up_proj", x, 1.0), "up")) * shares
-        return project("down_proj", gated.astype(x.dtype), shares)
+        # The routing weights go in before the last product, so the backward pass never needs its result.
+        gated = self._gated(checkpoint_name(project("gate_up_proj", x, 1.0), "up")) * routing_weights
+        return project("down_proj", gated.astype(x.dtype), routing_weights)
 
     def _gated(self, both: Array) -> Array:
         # Slices, since a TPU may pad a last axis of 2 to its 128 lanes.
@@ -162,6 +152,6 @@ class SparseMlp(Block):
     def call(self, x: Array, context: Context) -> Array:
         y = self.mix(x, context=context, routing=self.route(x, context=context))
         if self.shared:
-            share = jax.nn.sigmoid(self.shared_gate(x, context=context).astype(jnp.float32))
-            y += (share * self.shared_expert(x, context=context)).astype(x.dtype)
+            gate = jax.nn.sigmoid(self.shared_gate(x, context=context).astype(jnp.float32))
+            y += (gate * self.shared_expert(x, context=context)).astype(x.dtype)
         return y

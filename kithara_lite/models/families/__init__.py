@@ -52,7 +52,7 @@ class UnknownFamily(UserError):
 
 def spec_from_config(config: dict[str, Any]) -> ModelSpec:
     """The decoder that transformers builds from this config.json. Refuses what the decoder would ignore."""
-    family, settings = _family_and_settings(config)
+    family, settings = family_and_settings(config)
     spec = family.read(settings)
     if settings.get("is_causal") not in (None, True):
         settings.refuse("is_causal", "the decoder is causal")
@@ -83,22 +83,9 @@ def wrapper_of(config: dict[str, Any]) -> Wrapper | None:
     return wrappers[inner.choice("model_type", wrappers)]
 
 
-def family_of(config: dict[str, Any]) -> Family:
-    return _family_and_settings(config)[0]
-
-
-def quantization_of(config: dict[str, Any]) -> dict[str, Any]:
-    return _family_and_settings(config)[1].mapping("quantization_config")
-
-
-def unused_tensors(config: dict[str, Any]) -> tuple[str, ...]:
-    family, settings = _family_and_settings(config)
-    return family.unused(settings)
-
-
 def portable_config(config: dict[str, Any]) -> dict[str, Any]:
     """The text model's config.json, with the keys that transformers 4 and 5 and vLLM each need."""
-    family, settings = _family_and_settings(config)
+    family, settings = family_and_settings(config)
     portable = _text_config(config) | family.exported(settings)
     portable.pop("auto_map", None)  # it names files of code, which no export has
     portable.pop("quantization_config", None)  # no export is quantized
@@ -123,7 +110,7 @@ def _text_config(config: dict[str, Any]) -> dict[str, Any]:
     return inner | outer | {"model_type": wrapper.text_type, "architectures": None}
 
 
-def _family_and_settings(config: dict[str, Any]) -> tuple[Family, Settings]:
+def family_and_settings(config: dict[str, Any]) -> tuple[Family, Settings]:
     config = _text_config(config)
     model_type, classes = config.get("model_type"), config.get("architectures")
     if not isinstance(model_type, str) or model_type not in FAMILIES:

@@ -127,25 +127,40 @@ def layer(attention: Block, mlp: Block, norm: RMSNorm, mlp_name: str = "mlp", **
     return Layer((first, Branch(mlp_name, mlp, "post_attention_layernorm")), norm, **switches)
 
 
-def windows(settings: Settings, slides: Callable[[int], Any]) -> list[int | None]:
-    """Each layer's: by `layer_types` if config.json has it, or else by `slides(its number)`."""
-    usual = [SLIDING if slides(number) else FULL for number in range(depth(settings))]
+def layer_types(settings: Settings, usual: list[str], other: str = SLIDING) -> list[str]:
+    """Each layer's type, full attention or `other`: from config.json's `layer_types`, or else `usual`."""
     types = usual if settings.get("layer_types") is None else settings.get("layer_types")
-    if (
-        not isinstance(types, list)
-        or len(types) != len(usual)
-        or any(t not in (FULL, SLIDING) for t in types)
-    ):
-        settings.refuse("layer_types", f"must list {FULL} or {SLIDING} for each of the {len(usual)} layers")
+    if not isinstance(types, list) or len(types) != len(usual) or any(t not in (FULL, other) for t in types):
+        settings.refuse("layer_types", f"must list {FULL} or {other} for each of the {len(usual)} layers")
+    return types
+
+
+def windows(settings: Settings, slides: Callable[[int], Any]) -> list[int | None]:
+    """Each layer's sliding window or None: by `layer_types`, or without that by `slides(its number)`."""
+    types = layer_types(settings, [SLIDING if slides(number) else FULL for number in range(depth(settings))])
     settings.get("sliding_window")  # a known key, even where no layer slides
     return [settings.count("sliding_window") if one == SLIDING else None for one in types]
 
 
-def ropes(settings: Settings, windows: list[int | None], local_base: str | None = None) -> list[Rope]:
-    """Each layer's. See `rope_parameters` for `local_base`."""
+def same_windows(settings: Settings) -> list[int | None]:
+    """The one `sliding_window`, or None, for every layer."""
+    window = None if settings.get("sliding_window") is None else settings.count("sliding_window")
+    return [window] * depth(settings)
+
+
+def ropes(settings: Settings, windows: list[int | None], **spelling: Any) -> list[Rope]:
+    """Each layer's RoPE. `spelling` is `local_base` or `usual`, as `rope_parameters` takes them."""
     sizes = head_size(settings), settings.count("max_position_embeddings")
-    by_type = {name: build_rope(one, *sizes) for name, one in rope_parameters(settings, local_base).items()}
+    by_type = {name: build_rope(one, *sizes) for name, one in rope_parameters(settings, **spelling).items()}
     return [by_type[SLIDING if window else FULL] for window in windows]
+
+
+def rotated_channels(settings: Settings, rope: Settings) -> int:
+    """How many of a head's channels RoPE rotates, by `partial_rotary_factor`."""
+    channels = int(head_size(settings) * rope.number("partial_rotary_factor", 1))
+    if channels % 2 or not 0 < channels <= head_size(settings):
+        rope.refuse("partial_rotary_factor", "must pick an even number of a head's channels")
+    return channels
 
 
 def model(

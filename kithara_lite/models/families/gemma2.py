@@ -31,7 +31,7 @@ def model(settings: Settings, period: int, local_base: str | None, **switches: A
         settings,
         Layer(branches, common.norm(settings, offset=1.0)),
         layer_windows=windows,
-        layer_ropes=common.ropes(settings, windows, local_base),
+        layer_ropes=common.ropes(settings, windows, local_base=local_base),
         embedding_scale=math.sqrt(settings.count("hidden_size")),
         logit_cap=settings.optional_number("final_logit_softcapping"),
         overflows_float16=True,

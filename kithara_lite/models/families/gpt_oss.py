@@ -4,7 +4,7 @@ from dataclasses import replace
 from functools import partial
 
 from kithara_lite.models.families import common
-from kithara_lite.models.rope_config import FULL, build_rope, rope_parameters, version_4_spelling
+from kithara_lite.models.rope_config import version_4_spelling
 from kithara_lite.models.settings import Settings
 from kithara_lite.models.spec import ModelSpec
 
@@ -33,15 +33,8 @@ def read(settings: Settings) -> ModelSpec:
     mlp = replace(plain, router=replace(plain.router, has_bias=True), experts=experts)
     layer = common.layer(common.attention(settings, has_sinks=True), mlp, common.norm(settings))
     windows = common.windows(settings, lambda number: number % 2 == 0)
-    parameters = rope_parameters(settings, usual=_USUAL_ROPE)[FULL]
-    rope = build_rope(parameters, common.head_size(settings), settings.count("max_position_embeddings"))
-    return common.model(
-        settings,
-        layer,
-        layer_windows=windows,
-        layer_ropes=[rope] * len(windows),
-        router_loss=common.router_loss(settings),
-    )
+    ropes, router_loss = common.ropes(settings, windows, usual=_USUAL_ROPE), common.router_loss(settings)
+    return common.model(settings, layer, layer_windows=windows, layer_ropes=ropes, router_loss=router_loss)
 
 
 FAMILY = common.Family(

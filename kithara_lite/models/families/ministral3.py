@@ -29,7 +29,7 @@ def read(settings: Settings) -> ModelSpec:
     rope = build_rope(rest, common.head_size(settings), settings.count("max_position_embeddings"))
     attention = common.attention(settings, None, query_growth=growth)
     layer = common.layer(attention, common.mlp(settings), common.norm(settings))
-    windows = mistral.windows(settings)
+    windows = common.same_windows(settings)
     return common.model(settings, layer, layer_windows=windows, layer_ropes=[rope] * len(windows))
 
 

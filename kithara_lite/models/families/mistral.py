@@ -11,14 +11,9 @@ DEFAULTS = common.DEFAULTS | {
 WRAPPER = common.Wrapper("mistral3", "mistral", "language_model", ("vision_tower", "multi_modal_projector"))
 
 
-def windows(settings: Settings) -> list[int | None]:
-    window = None if settings.get("sliding_window") is None else settings.count("sliding_window")
-    return [window] * common.depth(settings)
-
-
 def read(settings: Settings) -> ModelSpec:
     layer = common.layer(common.attention(settings, None), common.mlp(settings), common.norm(settings))
-    return common.model(settings, layer, layer_windows=windows(settings))
+    return common.model(settings, layer, layer_windows=common.same_windows(settings))
 
 
 FAMILY = common.Family("MistralForCausalLM", DEFAULTS, read, wrapper=WRAPPER)

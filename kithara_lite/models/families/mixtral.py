@@ -12,8 +12,7 @@ DEFAULTS = mistral.DEFAULTS | {
 
 def read(settings: Settings) -> ModelSpec:
     layer = common.layer(common.attention(settings, None), common.sparse_mlp(settings), common.norm(settings))
-    window = None if settings.get("sliding_window") is None else settings.count("sliding_window")
-    windows = [window] * common.depth(settings)
+    windows = common.same_windows(settings)
     return common.model(settings, layer, layer_windows=windows, router_loss=common.router_loss(settings))
 
 

@@ -1,6 +1,6 @@
 """OLMo 3: norms after each block, and on all heads' queries and keys. Only full layers scale their RoPE."""
 
-from typing import Any
+from functools import partial
 
 from kithara_lite.models.blocks.layer import Branch, Layer
 from kithara_lite.models.families import common
@@ -20,12 +20,9 @@ def read(settings: Settings) -> ModelSpec:
     attention = common.attention(settings, qk_norm=norm, norm_spans_heads=True)
     first = Branch("self_attn", attention, None, "post_attention_layernorm")
     layer = Layer((first, Branch("mlp", common.mlp(settings), None, "post_feedforward_layernorm")), norm)
-    ropes = common.ropes(settings, windows, LOCAL_BASE)
+    ropes = common.ropes(settings, windows, local_base=LOCAL_BASE)
     return common.model(settings, layer, layer_windows=windows, layer_ropes=ropes)
 
 
-def exported(settings: Settings) -> dict[str, Any]:
-    return version_4_spelling(settings, LOCAL_BASE)
-
-
-FAMILY = common.Family("Olmo3ForCausalLM", DEFAULTS, read, exported=exported)
+_EXPORTED = partial(version_4_spelling, local_base=LOCAL_BASE)
+FAMILY = common.Family("Olmo3ForCausalLM", DEFAULTS, read, exported=_EXPORTED)

@@ -19,23 +19,15 @@ LEFTOVERS = ("auto_map", "full_attn_mod", "interpolate_factor")  # for the code 
 
 
 def read(settings: Settings) -> ModelSpec:
-    attention, depth = common.attention(settings, None, fused=True), common.depth(settings)
+    attention, windows = common.attention(settings, None, fused=True), common.same_windows(settings)
     layer = common.layer(attention, common.mlp(settings, fused=True), common.norm(settings))
-    window = None if settings.get("sliding_window") is None else settings.count("sliding_window")
-    return common.model(
-        settings, layer, layer_windows=[window] * depth, layer_ropes=[_rope(settings)] * depth
-    )
+    return common.model(settings, layer, layer_windows=windows, layer_ropes=[_rope(settings)] * len(windows))
 
 
 def _rope(settings: Settings) -> Rope:
-    given, short = (
-        Settings(rope_parameters(settings)[FULL], {}, "RoPE's "),
-        settings.count(SHORT_LENGTH, least=2),
-    )
-    channels = int(common.head_size(settings) * given.number("partial_rotary_factor", 1))
-    if channels % 2 or not 0 < channels <= common.head_size(settings):
-        given.refuse("partial_rotary_factor", "must pick an even number of a head's channels")
-    powers = base_powers(given, channels)
+    given = Settings(rope_parameters(settings)[FULL], {}, "RoPE's ")
+    short = settings.count(SHORT_LENGTH, least=2)
+    powers = base_powers(given, common.rotated_channels(settings, given))
 
     def slowed(key: str) -> tuple[float, ...]:
         if not isinstance(factors := given.get(key), list) or len(factors) != len(powers):

@@ -39,7 +39,9 @@ def model(settings: Settings, mlp: Block, **switches: Any) -> ModelSpec:
         FULL: Branch("self_attn", common.attention(settings, qk_norm=norm, gated=True), "input_layernorm"),
     }
     layers = {name: Layer((first, second), norm) for name, first in firsts.items()}
-    types = _layer_types(settings)
+    interval = settings.count("full_attention_interval")
+    usual = [LINEAR if (number + 1) % interval else FULL for number in range(common.depth(settings))]
+    types = common.layer_types(settings, usual, LINEAR)
     ropes = [_rope(settings)] * len(types)
     return common.model(settings, *(layers[one] for one in types), layer_ropes=ropes, **switches)
 
@@ -55,22 +57,11 @@ def _delta_net(settings: Settings) -> GatedDeltaNet:
     return GatedDeltaNet(key_heads, value_heads, key_size, value_size, convolution, common.norm(settings))
 
 
-def _layer_types(settings: Settings) -> list[str]:
-    depth, interval = common.depth(settings), settings.count("full_attention_interval")
-    if (types := settings.get("layer_types")) is None:
-        return [LINEAR if (number + 1) % interval else FULL for number in range(depth)]
-    if not isinstance(types, list) or len(types) != depth or any(one not in (LINEAR, FULL) for one in types):
-        settings.refuse("layer_types", f"must list {LINEAR} or {FULL} for each of the {depth} layers")
-    return types
-
-
 def _rope(settings: Settings) -> Rope:
-    given, size = rope_parameters(settings)[FULL], common.head_size(settings)
+    given = rope_parameters(settings)[FULL]
     rope = Settings(given, {}, "RoPE's ")
     rope.choice("rope_type", ("default", "linear", "llama3", "yarn"))
-    channels = int(size * rope.number("partial_rotary_factor", 1))
-    if channels % 2 or not 0 < channels <= size:
-        rope.refuse("partial_rotary_factor", "must pick an even number of a head's channels")
+    channels = common.rotated_channels(settings, rope)
     # M-RoPE deals the frequencies out to an image's time, height and width. In text the three are equal.
     done = ("partial_rotary_factor", "mrope_section", "mrope_interleaved")
     rest = {key: value for key, value in given.items() if key not in done}
