@@ -1,4 +1,4 @@
-"""Everything that the package prints goes through here, so that users' text stays text."""
+"""All printing goes through here, so that a terminal never obeys control characters in users' text."""
 
 import os
 import re
@@ -42,7 +42,7 @@ def output_optional() -> Iterator[None]:
 
 @contextmanager
 def optional(stream: TextIO | None) -> Iterator[Any]:
-    """The stream, deaf to a closed pipe, a terminal that hung up and a full disk."""
+    """Wrap a stream so that it ignores a closed pipe, a terminal that hung up and a full disk."""
     try:
         yield stream and _Forgiving(stream)
     finally:
@@ -54,7 +54,7 @@ def optional(stream: TextIO | None) -> Iterator[Any]:
 
 
 def discard(stream: Any) -> None:
-    """Python would flush into the same dead end at exit, and fail the process."""
+    """Point a broken stream at /dev/null. Python would otherwise flush it at exit, and fail the process."""
     with suppress(OSError), open(os.devnull, "w") as nowhere:
         os.dup2(nowhere.fileno(), stream.fileno())
 

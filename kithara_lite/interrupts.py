@@ -38,7 +38,7 @@ def never_losing_ctrl_c() -> Iterator[None]:
 
 
 def exit_soon_after_ctrl_c() -> None:
-    """For the rest of this process, unless a handler of ours has taken Ctrl-C over, as training's does.
+    """Make Ctrl-C end this process within seconds, unless a handler of ours has it, as in training.
 
     Python's handlers wait for the main thread, which can be minutes deep in the compiler or a download. The
     wake-up descriptor is written at once.

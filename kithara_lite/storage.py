@@ -1,4 +1,4 @@
-"""Every path, on a disk or in a bucket: where it leads, the one atomic write, and what its errors mean."""
+"""Local and gs:// paths: resolving them, writing atomically, retrying, and turning their errors into ours."""
 
 import errno
 import fcntl
@@ -132,7 +132,7 @@ def write_stream(path: PathLike, pieces: Iterable[bytes | memoryview]) -> None:
 
 @contextmanager
 def whole(path: PathLike) -> Iterator[Path]:
-    """A path at which to make a local file or folder, which takes the place of `path` if the block succeeds.
+    """Atomic creation: yields a path to make a local file or folder at, and moves that to `path` on success.
 
     A file is replaced. A folder that has files stays: of processes that race to make one, the first wins.
     """
@@ -149,7 +149,7 @@ def whole(path: PathLike) -> Iterator[Path]:
 
 @contextmanager
 def draft(home: PathLike) -> Iterator[Path]:
-    """An empty hidden folder in the local folder `home`, for the block's time. Clears those of the dead."""
+    """A temporary hidden folder inside the local folder `home`. Those left by dead processes are deleted."""
     os.makedirs(home, exist_ok=True)
     clear_drafts(home)
     with tempfile.TemporaryDirectory("", DRAFTS.rstrip("?"), home, ignore_cleanup_errors=True) as folder:
@@ -225,7 +225,7 @@ def retrying(should_retry: Callable[[BaseException], bool]) -> tenacity.Retrying
 
 
 def may_pass(error: BaseException) -> bool:
-    """Whether the network failed, or a server was busy or down, rather than refusing."""
+    """Whether an error is temporary: the network failed or a server was busy, as opposed to a refusal."""
     kinds = {kind.__name__ for kind in type(error).__mro__}
     if isinstance(error, UserError) or not isinstance(error, Exception) or "OfflineModeIsEnabled" in kinds:
         return isinstance(error, TemporaryError)
@@ -266,7 +266,7 @@ def explained(place: PathLike, advice: str = "Check the path and its permissions
 
 
 def _is_abandoned(folder: Path) -> bool:
-    """The system drops a dead process's lock. Another machine's lock may not show here, so age decides."""
+    """Whether a draft's process is dead: by its lock on this machine, and by its age for another machine."""
     with suppress(FileNotFoundError), open(folder / _OWNER, "r+b") as owner:
         if owner.read() == socket.gethostname().encode():
             fcntl.flock(owner, fcntl.LOCK_EX | fcntl.LOCK_NB)

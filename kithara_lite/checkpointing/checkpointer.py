@@ -202,7 +202,7 @@ class Checkpointer:
         return from_first_host(lambda: sorted(files.list_folders(self.checkpoint_dir)[0], reverse=True))
 
     def _state_steps(self) -> list[int]:
-        """The same, without those that `save` wrote: they hold weights alone, and no run to resume."""
+        """The steps that a run can resume from, latest first. Those that `save` wrote hold only weights."""
         steps = self._steps()
         bare = from_first_host(lambda: [step for step, one in self._records(steps) if _is_weights_alone(one)])
         return [step for step in steps if step not in bare]
@@ -279,7 +279,7 @@ class Checkpointer:
             return True
 
     def _finish(self, step: int, writing: Any) -> None:
-        """Only when the new checkpoint is committed are older ones deleted."""
+        """Wait for the write in the background. Older checkpoints are deleted only once it is committed."""
         with self._explaining_failure(step):
             writing.result()
         if jax.process_index() == 0:
@@ -291,7 +291,7 @@ class Checkpointer:
         self.longest_save_seconds = max(self.longest_save_seconds, time.monotonic() - self._last_save)
 
     def _rotate(self, step: int) -> None:
-        """One that seems damaged takes no place, and goes only once it is older than those that stay."""
+        """Delete old checkpoints. A damaged one isn't counted, and goes once it is older than the rest."""
         committed, _ = files.list_folders(self.checkpoint_dir)
         good = [number for number, _ in self._records(sorted(committed, reverse=True))]
         latest, best = good[: self.max_to_keep], self._best_first(good)[:1] if self.keep_best else []
@@ -312,7 +312,7 @@ class Checkpointer:
             ) from error
 
     def _restore(self, like: Any, steps: list[int]) -> tuple[int, Any, dict[str, Any]]:
-        """The first of `steps` that is whole, as a tree with the shapes and shardings of `like`."""
+        """Load the first undamaged one of `steps`, as a tree with the shapes and shardings of `like`."""
         wanted = {
             name: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=leaf.sharding)
             for name, leaf in flatten(like).items()

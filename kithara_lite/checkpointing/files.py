@@ -124,7 +124,7 @@ def read_arrays(folder: epath.Path, wanted: Mapping[str, jax.ShapeDtypeStruct]) 
 
 
 def _read_together(folder: epath.Path, wanted: Mapping[str, jax.ShapeDtypeStruct]) -> Arrays:
-    """Every host raises the same: a lasting read error before a passing one, and that before damage."""
+    """Load, and raise the same error on every host: a lasting one, else a temporary one, else damage."""
     arrays, failure = {}, None
     try:
         arrays = _load(folder, wanted)
@@ -140,7 +140,7 @@ def _read_together(folder: epath.Path, wanted: Mapping[str, jax.ShapeDtypeStruct
 
 
 def _load(folder: epath.Path, wanted: Mapping[str, jax.ShapeDtypeStruct]) -> Arrays:
-    """Without waiting for other hosts, one of which may have failed."""
+    """Load this host's shards without waiting for the other hosts, since one of them may have failed."""
     ocp = _orbax()
     context = ocp.Context()
     context.pytree.loading.partial_load = True
@@ -159,7 +159,7 @@ def _is_read_error(error: BaseException) -> bool:
 
 
 def _refusal_to_open(folder: epath.Path) -> Exception | None:
-    """The error, if any file that is there won't give its first byte."""
+    """Try each file's first byte, to tell a storage failure from damage. Returns the error, if any."""
     try:
         files = storage.filesystem(folder)
         for _, _, entries in files.walk(str(folder), on_error="raise", detail=True):
@@ -171,7 +171,7 @@ def _refusal_to_open(folder: epath.Path) -> Exception | None:
 
 
 def _names(folder: epath.Path) -> set[str] | None:
-    """None if it is no folder. `is_dir` and `exists` would say so too when a bucket fails to answer."""
+    """A folder's entries, or None if there is no folder. `is_dir` would also deny it when a bucket fails."""
     try:
         return {entry.name for entry in folder.iterdir()}
     except _MISSING:
@@ -186,7 +186,7 @@ def _metadata(folder: epath.Path) -> bytes:
 
 
 def _patiently(place: epath.Path, read: Callable[..., Result], *arguments: Any) -> Result:
-    """A refusal is tried again too: tokens are renewed, and a network disk comes back."""
+    """Read with retries, even after a refusal: access tokens get renewed, and network disks come back."""
     final = (DamagedCheckpoint, KeyboardInterrupt, *_NOT_THE_FILES)
     try:
         return storage.retrying(lambda error: not isinstance(error, final))(read, *arguments)

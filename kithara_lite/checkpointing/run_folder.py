@@ -1,4 +1,4 @@
-"""A run's folder belongs to one run, which every host can see, and to one process at a time."""
+"""Locking a run's folder: one run uses it at a time, and every host of that run must see it."""
 
 import json
 import os
@@ -38,7 +38,7 @@ class RunFolder:
             gather_from_hosts(None)
 
     def is_ours(self) -> bool:
-        """False once the folder was deleted, moved or taken by another run. Quick, and known to host 0."""
+        """False once the folder was deleted, moved or taken by another run. Only host 0 knows."""
         if self._lock_file:
             try:
                 self._is_lost |= not os.path.samestat(self._lock_file, os.stat(self.path / ".lock"))
@@ -47,7 +47,7 @@ class RunFolder:
         return not self._is_lost
 
     def check(self) -> None:
-        """Before writing anything large. All hosts call this."""
+        """Raise if the folder is no longer ours. All hosts call this before anything large is written."""
         with failing_together():
             self._read_lease()
             if not self.is_ours():
@@ -71,7 +71,7 @@ class RunFolder:
 
     @contextmanager
     def _lease(self) -> Iterator[None]:
-        """Without locks, a live run keeps rewriting a file. One that stays the same is a dead run's."""
+        """In place of a lock, a live run keeps rewriting a file. One that doesn't change has expired."""
         lease, released = self.path / ".lease", threading.Event()
         if found := storage.read_if_there(lease):
             for _ in range(4):
@@ -132,7 +132,7 @@ class RunFolder:
 
 
 def check_same_run(stored: Mapping[str, Any], current: Mapping[str, Any]) -> None:
-    """Refuse to resume a run as another. Both are flat: the name that a user knows -> a JSON value."""
+    """Refuse to resume a checkpoint with other settings. Both map a user-facing name to a JSON value."""
     stored, current = json.loads(json.dumps([dict(stored), dict(current)]))  # tuples become lists
     bare = without_suffixes(current)
     changes = [

@@ -15,7 +15,7 @@ from kithara_lite.models.spec import ModelSpec
 
 
 def lora_from_config(config: Config, spec: ModelSpec) -> LoraSpec | None:
-    """An existing adapter's shape and scale stand. Only its dropout may be set anew."""
+    """The adapter to train. An existing one keeps its rank, scale and targets; only dropout may change."""
     asked = spec.lora_spec(config.lora) if config.lora else None
     if config.model.adapter is None:
         return asked

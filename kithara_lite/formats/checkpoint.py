@@ -25,7 +25,7 @@ _COMPARED_ROWS = 1024
 
 @dataclass(frozen=True)
 class Joined(StoredTensor):
-    """[experts, rows, columns], from each expert's own tensors, one above the other."""
+    """A fused tensor [experts, rows, columns], read from a checkpoint that has tensors for each expert."""
 
     parts: tuple[StoredTensor, ...] = ()
 
@@ -42,6 +42,8 @@ class Joined(StoredTensor):
 
 @dataclass(frozen=True)
 class Layout:
+    """How a checkpoint names and splits its experts. The decoder has them fused, as transformers 5 does."""
+
     renamed: Mapping[str, str] = field(default_factory=dict)  # see `Family`
     expert_names: tuple[str, ...] = ()  # if each expert has its own tensors: gate, up and down
 
@@ -59,7 +61,7 @@ class Layout:
         }
 
     def joined(self, stored: Mapping[str, StoredTensor], shapes: Shapes) -> dict[str, StoredTensor]:
-        """From tensors of the `stored_shapes`, those of `shapes`."""
+        """Present the stored tensors as the fused ones that `shapes` names."""
 
         def join(shape: tuple[int, ...], first: StoredTensor, *rest: StoredTensor) -> StoredTensor:
             if first.shape == shape:
@@ -72,7 +74,7 @@ class Layout:
         }
 
     def split(self, tensors: Iterable[np.ndarray], shapes: Shapes) -> Iterator[np.ndarray]:
-        """The reverse, in order."""
+        """The inverse of `joined`, for an export: each fused tensor as its stored parts, in order."""
         for (name, shape), values in zip(shapes.items(), tensors, strict=True):
             size = next(iter(self._parts(name, shape).values()))
             yield from [values] if size == shape else values.reshape(values.size // math.prod(size), *size)
@@ -109,7 +111,7 @@ def checkpoint_shapes(spec: ModelSpec) -> dict[str, tuple[int, ...]]:
 
 
 def open_checkpoint(folder: Folder, spec: ModelSpec, config: dict[str, Any]) -> Checkpoint:
-    """Its tensors, checked against `checkpoint_shapes(spec)`. Reads headers, not values."""
+    """Find the model's tensors and check them against `checkpoint_shapes(spec)`. Only headers are read."""
     wrapper, (family, settings) = wrapper_of(config), family_and_settings(config)
     patterns = family.unused(settings)
     stored: dict[str, StoredTensor] = {}

@@ -1,4 +1,4 @@
-"""An export's folder. Files are written aside and then moved in, and only our own are ever replaced."""
+"""An export's folder. Files are staged and then moved in, and only an earlier export's are ever replaced."""
 
 import hashlib
 import json
@@ -67,7 +67,7 @@ class Destination:
             )
 
     def is_whole(self) -> bool:
-        """Whether an export ended here, and none of its files is gone or cut off since. Edits are fine."""
+        """Whether an export was completed here, with no file gone or truncated since. Edits are fine."""
         with self._errors():
             listed = self._listed()
             # Halfway through replacing an export, the manifest lists the files of both.
@@ -104,7 +104,7 @@ class Destination:
 
     @contextmanager
     def _bucket_draft(self) -> Iterator[str]:
-        """A bucket has no locks to tell a live draft by, so of two exports to one folder the later wins."""
+        """A staging folder in the bucket. With no locks, the later of two exports at once wins."""
         with self._errors():
             for name in self._names():
                 if fnmatchcase(name, storage.DRAFTS):
@@ -207,14 +207,14 @@ class Destination:
 
 
 def _digest(file: RemoteFile) -> str:
-    """Of a file's size and its two ends, which is enough to tell that it was edited or replaced."""
+    """A hash of a file's size and its two ends, which is enough to tell that it was edited or replaced."""
     starts = (0, max(0, file.size - _SAMPLED_BYTES))
     ends = b"".join(file.read(start, start + _SAMPLED_BYTES) for start in starts)
     return f"{file.size}:{hashlib.sha256(ends).hexdigest()[:16]}"
 
 
 def _is_cut_off(file: RemoteFile, digest: str) -> bool:
-    """Shorter than written, and begun but not ended as its format says: no edit or replacement is that."""
+    """Whether a file was truncated, not edited: it is shorter than written, and invalid in its format."""
     written = digest.partition(":")[0]
     if not written.isdecimal() or file.size >= int(written):
         return False

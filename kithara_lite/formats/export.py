@@ -1,4 +1,4 @@
-"""A trained model out: as a PEFT adapter, a Hugging Face model or a KerasHub preset."""
+"""Exporting a trained model: as a PEFT adapter, a Hugging Face model or a KerasHub preset."""
 
 import functools
 import math
@@ -96,7 +96,7 @@ class Export:
 
     @property
     def _wrapper(self) -> Wrapper | None:
-        """The base model's, if a whole model is written with its other towers."""
+        """The base model's multimodal layout, if the export is to carry its other towers."""
         return wrapper_of(self.source.config) if self.export_towers else None
 
     def _layout(self) -> tuple[Shapes, dict[str, StoredTensor]]:
@@ -116,7 +116,7 @@ class Export:
         asked: str,
         write_weights: Callable[[Staging, str, Iterator[np.ndarray]], None],
     ) -> None:
-        """Settle the type, on a sample of the layers, and then write the whole model in it."""
+        """Choose the type by what rounding does to a sample of layers, and write the model in it."""
         if asked not in ("auto", *DTYPES):
             raise UserError(f"Can't export in {asked}. Choose from: {', '.join(DTYPES)}.")
         narrow = self.computed_in if asked == "auto" else asked
@@ -252,7 +252,7 @@ def _gathered(weight: jax.Array, info: WeightInfo, layers: range) -> Iterator[np
 
 
 def _in_pieces(table: jax.Array) -> np.ndarray:
-    """A token table can be more than one device has room for."""
+    """Bring a token table to the host in parts, since one device may have no room for all of it."""
     values, pieces = np.empty(table.shape, np.float32), math.ceil(table.nbytes / loading.WHOLE_STACK_BYTES)
     for rows in np.array_split(np.arange(len(table)), pieces):
         values[rows] = _to_host(table, rows)
@@ -276,9 +276,11 @@ def _gather(sharding: Any, everywhere: bool) -> Any:
 
 
 def kept_fraction(changes: Iterable[tuple[np.ndarray, np.ndarray, float]], dtype: str) -> float:
-    """The rounded update's projection on the exact one, as a share of that; 1 if nothing has changed.
+    """How much of a fine-tune survives the cast to `dtype`: the rounded update's projection on the exact one.
 
-    Each of `changes` is a tensor before and after training, and the number of tensors that it stands for.
+    Published weights are bfloat16 numbers already. A change of less than half the gap between two of those
+    rounds back to where it began, so a small update, as RL makes, is lost and not just made noisy. Each of
+    `changes` is a tensor before and after training, and the number of tensors that it stands for.
     """
     kept = whole = 0.0
     for before, after, count in changes:

@@ -25,11 +25,11 @@ _HUB_TIMEOUT_SECONDS = 30
 _REQUESTS_AT_ONCE = 16
 _LINK_SECONDS = 300  # the hub's signed links expire
 _LARGEST_JSON = 64 * 2**20
-_CACHE_SHARE = 1 / 3  # of the free disk, which must also take the run's checkpoints and its export
+_CACHE_FRACTION = 1 / 3  # of the free disk, which must also take the run's checkpoints and its export
 
 
 def requested_together(request: Callable[[Any], Result], items: Iterable[Any]) -> list[Result]:
-    """A remote file's time is mostly waiting."""
+    """Make the requests in parallel threads, since reading a remote file is mostly waiting."""
     with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as pool:
         return list(pool.map(request, items))
 
@@ -62,7 +62,7 @@ class Folder:
         return self.path / name
 
     def open_weights(self, names: Sequence[str]) -> list[Path | RemoteFile]:
-        """Large files, of which a host may need only parts. They are downloaded where that pays."""
+        """Open large files, of which a host may need only parts. Remote ones are cached if they fit."""
         return [self.fetch(name) for name in names]
 
     def read_json(self, name: str) -> dict[str, Any]:
@@ -92,7 +92,7 @@ class _RemoteFolder(Folder):
         remote = dict(zip(missing, requested_together(self._open, missing), strict=True))
         size, free = sum(file.size for file in remote.values()), storage.free_bytes(self.path)
         in_pod = "jax" in sys.modules and sys.modules["jax"].process_count() > 1  # each host needs a part
-        if not remote or (not in_pod and size <= free * _CACHE_SHARE):
+        if not remote or (not in_pod and size <= free * _CACHE_FRACTION):
             return super().open_weights(names)
         say(
             f"Reading {self.label} ({format_bytes(size)}) straight into memory, with no copy on the disk "

@@ -1,4 +1,4 @@
-"""From safetensors straight to each device's shard. No host ever holds a whole model, or a large stack."""
+"""Loading safetensors straight into each device's shard, so that no host ever holds a whole model."""
 
 import functools
 import math
@@ -67,7 +67,7 @@ def _load(name: str, tensors: Sequence[StoredTensor], target: Any) -> Any:
 
 
 def _place(tensors: Sequence[StoredTensor], shape: tuple[int, ...], dtype: Any, sharding: Any) -> jax.Array:
-    """One tensor, or a stack of them, of which this host reads the rows that its devices take, once."""
+    """Put one tensor, or a stack of them, on the mesh. This host reads only its devices' rows, once."""
     rows_axis, alone = len(shape) - len(tensors[0].shape), sharding.is_fully_addressable
     as_read: Any = sharding if alone else _split_by_rows(sharding, shape, rows_axis)
     holders = defaultdict(list)

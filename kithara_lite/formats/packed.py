@@ -1,4 +1,4 @@
-"""Tensors that a checkpoint stores as codes and scales, read as the numbers that they stand for."""
+"""Quantized checkpoints (MXFP4 and FP8), whose codes and scales are dequantized as they are read."""
 
 import functools
 import math

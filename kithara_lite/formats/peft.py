@@ -1,4 +1,4 @@
-"""LoRA adapters in PEFT's layout, in and out."""
+"""Reading and writing LoRA adapters in PEFT's format."""
 
 import json
 import os
@@ -120,7 +120,7 @@ def write_adapter(folder: Path, source: ModelSource, lora: LoraSpec, weights: di
 
 
 def _open(name: str) -> tuple[LoraSpec, dict[str, StoredTensor], bool]:
-    """Its settings, its tensors under our names, and whether those of experts are in the old layout."""
+    """An adapter's settings, its tensors under our names, and whether `_has_old_layout` applies to them."""
     folder = open_folder(name, ADAPTER_CONFIG)
     settings = Settings(folder.read_json(ADAPTER_CONFIG), _DEFAULTS, f"{name}/{ADAPTER_CONFIG}: ")
     settings.choice("peft_type", ["LORA"])

@@ -1,4 +1,4 @@
-"""A pretrained model by name. Nothing is fetched until it is asked for."""
+"""A pretrained model's config, tokenizer and weights, by its name. Nothing is fetched until it is needed."""
 
 import hashlib
 import os
@@ -76,7 +76,7 @@ class ModelSource:
         return folder
 
     def folder_with(self, *names: str) -> Folder:
-        """An adapter's own tokenizer and settings stand in for its base model's."""
+        """The adapter's folder if it has any of these files, which then override the base model's."""
         adapter = self._adapter_folder
         return adapter if adapter and not adapter.names.isdisjoint(names) else self.folder
 
@@ -139,8 +139,7 @@ class ModelSource:
         return tuple(dict.fromkeys(found))
 
     def refuse_media(self, notes: Notes) -> None:
-        """A model that can see would be expected to learn from a row's pictures. For the others, the
-        data's summary counts such rows."""
+        """Refuse rows with images or sound for a multimodal model, as only its text model is trained."""
         if WITH_MEDIA in notes.counts and wrapper_of(self.config):
             raise UserError(
                 f"{notes.first_places[WITH_MEDIA]}: it has an image, a sound or a video, and only the text "

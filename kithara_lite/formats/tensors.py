@@ -62,11 +62,11 @@ class StoredTensor:
             yield _read_range(self.path, start, min(start + _WINDOW_BYTES, end))
 
     def small_values(self) -> np.ndarray:
-        """All of them, flat, in float32. Unlike `read`, it takes a scalar too."""
+        """All values, flattened, in float32. Unlike `read`, it works on a scalar too."""
         return np.frombuffer(b"".join(self.pieces()), _DTYPES[self.dtype]).astype(np.float32)
 
     def rows(self, first: int, count: int) -> np.ndarray:
-        """`tensor[first : first + count]` in its own type. A local file stays mapped while they live."""
+        """`tensor[first : first + count]` in its stored type. A local file is memory-mapped."""
         dtype, shape = np.dtype(_READABLE[self.dtype]), (count, *self.shape[1:])
         start = self.offset + first * _byte_count(shape[1:], dtype)
         if isinstance(self.path, RemoteFile):
@@ -215,7 +215,7 @@ def _stored(name: str, path: Path | RemoteFile, data_start: int, entry: dict[str
 
 
 def _header(entries: Mapping[str, tuple[str, tuple[int, ...], int]]) -> bytes:
-    """From each tensor's code, shape and size."""
+    """A safetensors header, from each tensor's type code, shape and size in bytes."""
     header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
     end = 0
     for name, (code, shape, size) in entries.items():

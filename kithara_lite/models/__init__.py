@@ -1,1 +1,1 @@
-"""The one decoder, its weights, and a small table for each family."""
+"""The decoder: its blocks, the stack of layers, and a file for each family of models."""

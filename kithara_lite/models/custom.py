@@ -22,7 +22,7 @@ _AUTOMATIC_NUMBER = re.compile(r"_\d+(?=/)|(?<=variable)_\d+$")
 
 
 class Module(ABC):
-    """What the two libraries have in common. A tied weight is one variable; random state is none."""
+    """One interface to Keras and Flax NNX. A tied weight is one variable, and random state is left out."""
 
     variables: dict[str, Any]
     trained_names: set[str]
@@ -125,6 +125,8 @@ def _refuse_changes(before: Weights, after: Weights) -> None:
 
 @dataclass(frozen=True)
 class WholeLogits:
+    """Predictions from a model that gives full logits, where the decoder has a chunked loss."""
+
     values: Array  # [rows, seq, vocab] in float32
     batch: Batch
 
@@ -183,10 +185,10 @@ class CustomNetwork:
         return None
 
     def replica(self) -> None:
-        """A user's function may name the mesh itself."""
+        """None: a user's model may name the mesh itself, so it can't be moved to a replica's."""
 
     def flops_per_token(self) -> float:
-        """As if each weight were used in one product."""
+        """An estimate, which takes each weight to be used in one matrix product."""
         trained, frozen = (sum(one.size for one in group.values()) for group in self.abstract_weights())
         return 6 * trained + 4 * frozen
 

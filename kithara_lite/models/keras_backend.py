@@ -1,4 +1,4 @@
-"""Keras, known to be on its JAX backend."""
+"""Import Keras from here: it first checks that the backend is JAX, and says how to set that."""
 
 import os
 import sys

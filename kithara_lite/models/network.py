@@ -37,13 +37,13 @@ class Network(Protocol):
         """`dropout_keys` has one key a row in training, and is None in evaluation."""
 
     def without_adapter(self) -> "Network | None":
-        """The network that the frozen weights make alone, if they make one."""
+        """The base model, with LoRA off. It serves as the reference model. None if there is no adapter."""
 
     def replica(self) -> "Network | None":
         """The network on `replica_mesh(self.mesh)`, if there are several replicas and it can run on one."""
 
     def flops_per_token(self) -> float:
-        """Of an update, without recomputation."""
+        """Forward and backward FLOPs, without recomputation."""
 
     def compiler_options(self, positions: int) -> dict[str, Any]:
         """XLA options for a training step with this many positions a device. The user's own go over them."""

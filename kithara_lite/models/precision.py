@@ -19,7 +19,7 @@ def compute_dtype(precision: str) -> np.dtype:
 
 
 def matmul_precision(precision: str, mesh: Mesh) -> AbstractContextManager:
-    """Trace inside this. Unasked, TPUs multiply float32 in bfloat16, and GPUs in TF32."""
+    """Trace inside this for true float32. By default, TPUs multiply it in bfloat16, and GPUs in TF32."""
     is_needed = precision == "float32" and first_device(mesh).platform != "cpu"
     return jax.default_matmul_precision("highest") if is_needed else nullcontext()
 

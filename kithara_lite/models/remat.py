@@ -1,4 +1,4 @@
-"""What each level of `model.remat` keeps of a layer's forward pass. The rest is computed again."""
+"""Rematerialisation (activation checkpointing): what each level of `model.remat` saves of a layer."""
 
 from collections.abc import Callable
 
@@ -35,7 +35,7 @@ def unrolls(setting: str | bool, spec: ModelSpec, level: str, platform: str) -> 
 
 
 def rematerialised(layer: Callable, level: str, offload_input: bool, in_scan: bool) -> Callable:
-    """Wrap `layer(x, ...)`."""
+    """Wrap `layer(x, ...)` so that the backward pass recomputes all that the level doesn't save."""
     if level == "none":
         return layer
     policy = jax.checkpoint_policies.save_only_these_names(*KEPT[level])

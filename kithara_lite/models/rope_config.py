@@ -31,8 +31,11 @@ class Rope:
 def rope_parameters(
     settings: Settings, local_base: str | None = None, usual: dict[str, Any] | None = None
 ) -> dict[str, dict[str, Any]]:
-    """Either spelling as version 5's, for each type of layer. Where sliding layers have a RoPE of their own,
-    `local_base` is version 4's key for its base. `usual` is the family's RoPE where neither is spelled."""
+    """The RoPE settings of each type of layer, in transformers 5's form, whichever form the config has.
+
+    `local_base` is version 4's key for the sliding layers' base, if they have their own. `usual` is the
+    family's RoPE for a config that gives none.
+    """
     parameters, scaling = settings.mapping("rope_parameters"), settings.mapping("rope_scaling")
     if not local_base:
         shared = _completed(settings, scaling or parameters or usual or {}, "rope_theta")
@@ -60,7 +63,7 @@ def version_4_spelling(
 
 
 def base_powers(rope: Settings, channels: int) -> np.ndarray:
-    """Rounded to float32 where transformers rounds: at position 8,000 the last bit is half a milliradian."""
+    """theta ** (2i / channels), in float32 as in transformers. At position 8,000, a last bit is 0.5 mrad."""
     if rope.number("rope_theta") <= 1:
         rope.refuse("rope_theta", "must be above 1")
     exponents = np.arange(0, channels, 2, dtype=np.float32) / channels
@@ -103,7 +106,7 @@ def _llama3(rope: Settings, plain: np.ndarray, max_positions: int) -> tuple[np.n
 
 
 def _yarn(rope: Settings, plain: np.ndarray, max_positions: int) -> tuple[np.ndarray, float]:
-    """The same idea with a blend that is linear in the channel's index, and sharper attention."""
+    """YaRN: as `_llama3`, with a blend that is linear in the channel's index, and an attention factor."""
     context = rope.number("original_max_position_embeddings")
     factor = rope.number("factor", max_positions / context)
 
@@ -127,10 +130,10 @@ def _yarn(rope: Settings, plain: np.ndarray, max_positions: int) -> tuple[np.nda
 
 
 def _proportional(rope: Settings, plain: np.ndarray, max_positions: int) -> tuple[np.ndarray, float]:
-    """The whole head's frequencies and pairs, with the slowest of them stopped."""
-    if (share := rope.number("partial_rotary_factor", 1)) > 1:
+    """Partial RoPE that keeps the whole head's frequencies and pairs, and sets the slowest to zero."""
+    if (fraction := rope.number("partial_rotary_factor", 1)) > 1:
         rope.refuse("partial_rotary_factor", "must be at most 1")
-    turns = np.arange(len(plain)) < int(share * len(plain))
+    turns = np.arange(len(plain)) < int(fraction * len(plain))
     return np.where(turns, plain / rope.number("factor", 1), 0), 1.0
 
 

@@ -1,4 +1,4 @@
-"""Typed reads from a JSON object that remember what was read, so that the rest can be refused."""
+"""Typed reading of a JSON config. Reads are tracked, so that a key which nothing read can be refused."""
 
 from collections.abc import Collection, Mapping
 from fnmatch import fnmatchcase

@@ -1,4 +1,4 @@
-"""A particular model, as its blocks, and a particular adapter."""
+"""A model's architecture as a value: its blocks layer by layer, and the weights that follow from them."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -32,7 +32,7 @@ UNTRAINED_TWIN_COSINE = 0.998  # SmolLM2-135M's chat tokens score 1.000, and 0.9
 
 @dataclass(frozen=True)
 class LayerKind:
-    """Layers with equal blocks can share a stack and a program, whatever their RoPE and window."""
+    """One layer. Layers with equal blocks share a stack and a program, even if RoPE or the window differ."""
 
     blocks: Layer
     rope: Rope
@@ -53,12 +53,15 @@ class ModelSpec:
     logit_cap: float | None = None
     per_layer: PerLayerEmbedding | None = None
     overflows_float16: bool = field(default=False, compare=False)  # its activations pass 65,504
-    router_loss: float = field(default=0.0, compare=False)  # config.json's weight for the balancing loss
+    router_loss: float = field(default=0.0, compare=False)  # config.json's load balancing loss weight
 
     @cached_property
     def groups(self) -> list[dict[str, range]]:
-        """The layers as runs of a repeating group. Each of a group's members is a stack of equal layers,
-        given as the start of its weights' names and its layers' numbers."""
+        """The layers as runs of a repeating pattern, so that each run can be one scan.
+
+        A group has an entry for each layer of its pattern: the prefix of the stacked weights' names, and the
+        numbers of the layers that are stacked there.
+        """
         known: dict[Layer, int] = {}
         kinds = [known.setdefault(kind.blocks, len(known)) for kind in self.layers]
         if len(known) == 1:
@@ -80,17 +83,17 @@ class ModelSpec:
 
     @property
     def rope_switches(self) -> list[int]:
-        """LongRoPE's lengths, past which a text's positions are turned otherwise from its start."""
+        """The lengths at which LongRoPE switches a whole sequence to its other frequencies."""
         return sorted({kind.rope.short_length for kind in self.layers if kind.rope.short_length})
 
     @property
     def shares_prefixes(self) -> bool:
-        """Whether a prefix can be computed once for several texts. With LongRoPE, it depends on the rest."""
+        """Whether prefix sharing is exact. With LongRoPE, a prefix depends on the whole text's length."""
         blocks = (branch.block for kind in self.layers for branch in kind.blocks.branches)
         return not self.rope_switches and all(block.shares_prefixes for block in blocks)
 
     def stacks(self, lora: LoraSpec | None = None, dtype: str = "float32") -> dict[str, tuple[Layer, range]]:
-        """The members of all groups, each with its built layer."""
+        """For each stack's prefix, its built layer and the numbers of the layers in it."""
         return {
             prefix: (built(self.layers[numbers[0]].blocks, self.hidden_size, lora, dtype), numbers)
             for group in self.groups
@@ -98,19 +101,19 @@ class ModelSpec:
         }
 
     def tables(self, lora: LoraSpec | None = None) -> list[TokenTable]:
-        """The first embeds and the last predicts. A tied head is the embedding."""
+        """The embedding and then the output head. With tied weights, there is only the first."""
         names = [EMBEDDING] if self.tied else [EMBEDDING, HEAD]
         return [built(TokenTable(self.vocab_size), self.hidden_size, lora, path=f"{name}.") for name in names]
 
     def input_blocks(self, lora: LoraSpec | None = None, dtype: str = "float32") -> list[PerLayerEmbedding]:
-        """Those before the stack that make an input for each layer."""
+        """The blocks that run before the stack and make an extra input for each layer."""
         return [built(self.per_layer, self.hidden_size, lora, dtype)] if self.per_layer else []
 
     def last_norm(self) -> RMSNorm:
         return built(self.norm, self.hidden_size, path="norm.")
 
     def blocks(self, kind: type[B]) -> list[B]:
-        """Those of this class, before the stack and in one layer of each stack."""
+        """The built blocks of this class, from the input blocks and from one layer of each stack."""
         outer = [*self.input_blocks(), *(layer for layer, _ in self.stacks().values())]
         return [one for block in outer for one in block.walk() if isinstance(one, kind)]
 
@@ -130,6 +133,7 @@ class ModelSpec:
         }
 
     def check_split(self, mesh_shape: Mapping[str, int]) -> None:
+        """Refuse sizes of expert parallelism and tensor parallelism that don't divide the model."""
         tensor_axis, expert_axis = mesh_shape["tensor"], mesh_shape["expert"]
         for count in [experts.count for experts in self.blocks(Experts)] or [1]:
             if count % expert_axis:
@@ -147,7 +151,7 @@ class ModelSpec:
         return LoraSpec(config.rank, config.alpha, targets, config.dropout or 0.0, config.rslora)
 
     def lora_targets(self, asked: str | list[str], place: str = "lora.targets") -> tuple[str, ...]:
-        """`all-linear`, `query-value` or a list of names, as names that this model has."""
+        """Resolve `all-linear`, `query-value` or a list into the names of layers that this model has."""
         of_experts = [target for experts in self.blocks(Experts) for target in experts.targets]
         known = in_target_order([*(linear.target for linear in self.blocks(Linear)), *of_experts])
         if asked == "query-value":
@@ -169,12 +173,12 @@ def in_target_order(names: Iterable[str]) -> tuple[str, ...]:
 
 
 def token_rows(spec: ModelSpec, lora: LoraSpec | None, weights: Weights, ids: Sequence[int]) -> Weights:
-    """These tokens' present rows, as the weights of an adapter that trains them."""
+    """These tokens' rows of the embedding and the head, as initial values for an adapter to train."""
     return {one.rows_name: one.values(weights)[np.array(ids)].astype(np.float32) for one in spec.tables(lora)}
 
 
 def untrained_tokens(spec: ModelSpec, frozen: Weights, candidates: Sequence[int]) -> set[int]:
-    """Those of the candidates whose rows of the embedding or the head carry no meaning yet."""
+    """Those of the candidates whose rows of the embedding or the head were never trained."""
     flags = [_look_untrained(frozen[table.table_name], np.array(candidates)) for table in spec.tables()]
     return {token for one in flags for token in compress(candidates, one.addressable_data(0).tolist())}
 

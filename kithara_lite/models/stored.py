@@ -38,7 +38,7 @@ def lora_identity(lora: LoraSpec | None) -> dict[str, Any]:
 
 
 def flat_fields(spec: ModelSpec) -> dict[str, Any]:
-    """A model of one of the first families, but for its layers' windows and RoPE."""
+    """A spec as the flat fields from which `_FIRST_FAMILIES` are fingerprinted, without windows and RoPE."""
     first, second = spec.layers[0].blocks.branches
     attention, mlp = first.block, second.block
     return {
@@ -54,7 +54,7 @@ def flat_fields(spec: ModelSpec) -> dict[str, Any]:
 
 
 def architecture(spec: ModelSpec) -> str:
-    """The text that a model's fingerprint starts from."""
+    """The architecture as text, from which a model's fingerprint starts."""
     if spec.family not in _FIRST_FAMILIES:
         return _values(spec)
     layers = [
@@ -76,7 +76,7 @@ def names_suffix(spec: ModelSpec) -> str:
 
 
 def without_suffixes(identity: Mapping[str, Any]) -> dict[str, Any]:
-    """An identity as it is in the checkpoints and answer files whose fingerprints have no `names_suffix`."""
+    """A run's identity without `names_suffix`, to compare with stored files that don't have that suffix."""
 
     def bare(key: str, value: Any) -> Any:
         if isinstance(value, Mapping):  # a frozen model's
@@ -93,7 +93,7 @@ def _used(**fields: Any) -> dict[str, Any]:
 
 
 def _set_fields(item: Any) -> Iterator[tuple[str, Any]]:
-    """Without those at their defaults, so that adding a switch changes no fingerprint."""
+    """A dataclass's fields that differ from their defaults, so that a new field changes no fingerprint."""
     for field in dataclasses.fields(item):
         if field.compare and (value := getattr(item, field.name)) != field.default:
             yield field.name, value

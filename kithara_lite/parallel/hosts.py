@@ -32,7 +32,7 @@ _rounds = itertools.count()
 
 
 def start_runtime(config: DistributedConfig) -> None:
-    """Call before any use of a device. Calling it again does nothing."""
+    """Join the run's other processes, and check the accelerators. Call it before any use of a device."""
     arguments = None if jax.distributed.is_initialized() else _joining_arguments(config)
     if arguments is not None and not xla_bridge.backends_are_initialized():
         say(f"Joining the run's processes. All must start within {config.timeout_seconds} seconds.")

@@ -49,7 +49,7 @@ def attached_tpu_chips() -> int:
 
 
 def accelerators() -> str | None:
-    """In words, what this machine has that is faster than its CPU."""
+    """This machine's TPU chips or GPU in words, or None if it has neither."""
     if chips := attached_tpu_chips():
         return f"{chips} TPU chips"
     hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
@@ -57,7 +57,7 @@ def accelerators() -> str | None:
 
 
 def unused_accelerator(platform: str) -> str | None:
-    """What is wrong, if JAX chose this platform over something faster."""
+    """A message for the user, if JAX runs on the CPU although the machine has an accelerator."""
     if platform == "cpu" and (unused := accelerators()):
         return f"This machine has {unused}, but JAX runs on the CPU. {why_no_accelerator()}"
     return None

@@ -1,4 +1,4 @@
-"""The mesh over whatever devices there are."""
+"""The device mesh. Its axes: data parallel, FSDP, expert parallel, context parallel, tensor parallel."""
 
 import math
 from collections.abc import Sequence
@@ -52,5 +52,5 @@ def build_mesh(config: MeshConfig, devices: Sequence[Any] | None = None) -> Mesh
 
 
 def first_device(mesh: Mesh) -> Any:
-    """Stands for them all. Ask it, and not JAX's default backend, which is the CPU while planning."""
+    """A device to ask for the platform and kind. JAX's default backend won't do: in `plan` it is the CPU."""
     return mesh.devices.flat[0]

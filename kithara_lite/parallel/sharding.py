@@ -1,4 +1,4 @@
-"""How logical axes map to the mesh."""
+"""Sharding rules: how the logical axes of weights and activations map to the mesh's axes."""
 
 import functools
 import math
@@ -10,9 +10,9 @@ import jax.numpy as jnp
 from jax import Array, ShapeDtypeStruct, lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-FSDP = ("fsdp", "expert")  # the two differ only for the experts' weights
+FSDP = ("fsdp", "expert")  # the expert parallel axis acts as FSDP for all but the experts' weights
 ROWS = ("data", *FSDP)
-TOKENS = (*ROWS, "context")  # devices that take different tokens
+TOKENS = (*ROWS, "context")  # devices that take different tokens: context parallel splits a row's positions
 GATHERED = (*FSDP, "context")  # these split a weight only while it is stored
 
 Axes = tuple[str | None, ...]
@@ -71,24 +71,24 @@ def replicated(mesh: Mesh) -> NamedSharding:
 
 
 def row_shards(mesh: Mesh) -> int:
-    """How many devices take different rows."""
+    """How many devices take different rows of the global batch."""
     return math.prod(mesh.shape[axis] for axis in ROWS)
 
 
 def by_rows(x: jax.Array, mesh: Mesh) -> jax.Array:
-    """Keep an activation [rows, seq, ...] split by row and position alone. Decode has one position."""
+    """Shard an activation [rows, seq, ...] by row, and by position under context parallelism."""
     positions = "context" if 1 < mesh.shape["context"] <= x.shape[1] else None
     return jax.lax.with_sharding_constraint(x, NamedSharding(mesh, PartitionSpec(ROWS, positions)))
 
 
 def padded(x: jax.Array, axis: int, multiple: int) -> jax.Array:
-    """With zeros at the end of one axis, so that it splits into equal parts."""
+    """Pad the end of one axis with zeros, so that it splits into equal parts."""
     widths = [(0, -size % multiple if number == axis else 0) for number, size in enumerate(x.shape)]
     return jnp.pad(x, widths) if x.shape[axis] % multiple else x
 
 
 def constrained(x: jax.Array, axes: Axes, mesh: Mesh) -> jax.Array:
-    """An activation, split by its logical axes. If only its rows are, that follows from the layer's input."""
+    """Shard an activation by its logical axes. If only its rows would be split, XLA infers that already."""
 
     def place(size: int, axis: str | None) -> Any:
         parts = mesh.shape.get(ACTIVATION_RULES.get(axis), 1)
@@ -102,7 +102,7 @@ def constrained(x: jax.Array, axes: Axes, mesh: Mesh) -> jax.Array:
 
 
 def in_use(shape: Sequence[int], axes: Sequence[str | None], mesh_shape: Mapping[str, int]) -> Partition:
-    """The mesh axes that still split a weight once it is gathered. Experts stay on the expert axis."""
+    """The mesh axes that still split a weight after FSDP has gathered it: tensor and expert parallelism."""
     whole = {axis: 1 for axis in GATHERED if axis != "expert" or "experts" not in axes}
     return partition(shape, axes, {**mesh_shape, **whole})
 
@@ -113,7 +113,7 @@ def expert_owners(count: int, mesh_shape: Mapping[str, int], as_stored: bool = F
 
 
 def gathered(weight: jax.Array, axes: Sequence[str | None], mesh: Mesh) -> jax.Array:
-    """FSDP: collect a weight for use, and scatter its gradient straight back to the shards."""
+    """FSDP: all-gather a weight for use, and reduce-scatter its gradient straight back to the shards."""
     stored = weight_sharding(weight.shape, axes, mesh)
     used = _sharding(in_use(weight.shape, axes, mesh.shape), mesh)
 
@@ -130,7 +130,7 @@ def shardings_of(tree: Any) -> Any:
 
 
 def bytes_per_device(tree: Any) -> int:
-    """Of arrays or abstract arrays."""
+    """What a tree of arrays, or of abstract arrays, takes on one device."""
     return sum(
         math.prod(array.sharding.shard_shape(array.shape)) * array.dtype.itemsize
         for array in jax.tree.leaves(tree)
@@ -138,13 +138,16 @@ def bytes_per_device(tree: Any) -> int:
 
 
 def moved_like(weight: Array, like: ShapeDtypeStruct) -> Array:
-    """A copy in that type and place."""
+    """Reshard a weight to the type and sharding of `like`, with little memory beside the two copies."""
     return mover(weight.sharding.shard_shape(weight.shape), like)(weight)
 
 
 @functools.lru_cache(256)
 def mover(shard_shape: tuple[int, ...], like: ShapeDtypeStruct) -> Callable[[Array], Array]:
-    """It goes a layer at a time: first to the splits that gathering alone reaches, then to the others."""
+    """The program for `moved_like`. Left to itself, XLA would gather a whole stack of layers on every device.
+
+    So it goes a layer at a time: first to the splits that gathering alone reaches, and then to the others.
+    """
     mesh, spec, is_stack = like.sharding.mesh, like.sharding.spec, like.ndim > 2
     sizes = zip(spec, shard_shape, like.sharding.shard_shape(like.shape), strict=False)
     gathered = [axes if later % now == 0 else None for axes, now, later in sizes]

@@ -79,7 +79,7 @@ def _series(history: list[Record], key: str) -> _Points:
 
 
 def _throughput(history: list[Record]) -> _Points:
-    """An update that waited for compilation or an evaluation counts only when that is all there is."""
+    """Tokens a second, without the updates that waited for compilation or evaluation, if others remain."""
     latest_by_time = {record["seconds"]: record for record in history if "seconds" in record}
     marks = list(latest_by_time.values())
     if len(marks) == 1:

@@ -66,7 +66,7 @@ class StoredRun:
         return cls(folder.rstrip("/") or folder, settings, result)
 
     def figures(self) -> Record:
-        """The held-out ones are those of `saved_step`: the run's result, or else its latest evaluation."""
+        """The run's summary. Held-out metrics are those of its result, or of its latest evaluation so far."""
         result = self.result
         last = next((one for one in reversed(result.history) if "loss" in one), {})
         return {
@@ -86,6 +86,7 @@ def differences(runs: Sequence[StoredRun]) -> list[str]:
 
 
 def caution(runs: Sequence[StoredRun]) -> str:
+    """A warning, if the runs differ in a key that changes what the held-out metrics measure."""
     keys = [*_OF_THE_MEASURE]
     if any(isinstance(run.settings.get("data.eval"), float) for run in runs):
         keys += ["data.train", "train.seed"]

@@ -46,7 +46,7 @@ class TrainResult:
     output_dir: str | None = None
     export_dir: str | None = None
     best_step: int | None = None  # where `keep_best` chose the result
-    # On a known TPU: the median update of this call, the same as `plan` models it, and the share of the peak.
+    # On a known TPU: the median update of this call, the same as `plan` models it, and its MFU.
     step_seconds: float | None = None
     planned_step_seconds: float | None = None
     mfu: float | None = None
@@ -135,7 +135,7 @@ def _change(records: list[Record], key: str) -> str:
 
 
 def _held_out_loss(evaluations: list[Record], saved_step: int) -> str:
-    """From the start to the weights that were saved, and never to others."""
+    """The change from the first evaluation to that of the saved weights, which need not be the last."""
     last = evaluations[-1]
     at_last = f"{format_loss(last['eval_loss'])} at step {last['step']:,}"
     so_far = [record for record in evaluations if record["step"] <= saved_step]

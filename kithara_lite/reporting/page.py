@@ -56,7 +56,7 @@ def grid(
 
 
 def shortened(text: str, most: int = 800) -> str:
-    """It keeps both ends: a prompt's question and an answer's result come last."""
+    """Cut the middle out of a long text. A prompt's question and an answer's result usually come last."""
     return text if len(text) <= most else f"{text[: most // 2]} [...] {text[-(most // 2) :]}"
 
 

@@ -146,7 +146,7 @@ class Progress(Callback):
 
 
 def _extras(record: Record) -> list[str]:
-    """A terminal's bar is cut at its edge, so a reward comes first."""
+    """The other metrics as text. The reward comes first, since a terminal cuts the line at its edge."""
     return [
         f"{name.replace('_', ' ')} "
         + (format_score(record, f"eval_{name}") if f"eval_{name}{STDERR}" in record else f"{value:.3f}")
@@ -174,6 +174,7 @@ def _say_table(rows: dict[str, str]) -> None:
 
 
 def counted(items: Iterable[Item], label: str, total: int, done: int = 0) -> Iterator[Item]:
+    """Yield the items while showing progress: a bar on a terminal, and a line now and then in a log."""
     has_bar, due = console.is_terminal and not console.quiet, time.monotonic() + LOG_SECONDS
     columns = [progress.TextColumn(label, markup=False), progress.BarColumn()]
     columns += [progress.MofNCompleteColumn(), progress.TimeRemainingColumn()]

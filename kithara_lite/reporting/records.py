@@ -1,4 +1,4 @@
-"""The record of an update or an evaluation, and its figures in words."""
+"""Sorting and formatting records. Each is a line of metrics.jsonl, for an update or an evaluation."""
 
 import math
 from typing import Any, TypeGuard
@@ -14,7 +14,7 @@ def is_number(value: Any) -> TypeGuard[float]:
 
 
 def finite_or_null(record: Record) -> Record:
-    """Strict JSON has no NaN or infinity."""
+    """Replace NaN and infinity by None, since strict JSON has neither."""
     return {
         key: None if isinstance(value, float) and not math.isfinite(value) else value
         for key, value in record.items()
@@ -44,7 +44,7 @@ def format_loss(loss: float | None) -> str:
 
 
 def format_score(record: Record, key: str) -> str:
-    """With its standard error, if it has one."""
+    """A metric as text, with its standard error if it has one."""
     value, error = record.get(key), record.get(key + STDERR)
     if not is_number(value):
         return "-"

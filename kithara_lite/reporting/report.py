@@ -91,7 +91,7 @@ def write_predictions(path: storage.PathLike, predictions: Sequence[Record]) -> 
 
 
 def read_predictions(path: storage.PathLike) -> list[Record]:
-    """Nothing if the file is gone or damaged, since only the report would have used it."""
+    """The stored answers. A missing or damaged file gives none, since only the report uses them."""
     try:
         records = [json.loads(line) for line in (storage.read_if_there(path) or b"").splitlines()]
         return [one for one in records if one.keys() >= {"prompt", "expected", "text"}]
@@ -130,7 +130,7 @@ def confused_labels(result: TrainResult) -> str:
 
 
 def answers_table(result: TrainResult) -> str:
-    """As HTML, the worst first, and among those the ones that training made worse."""
+    """The held-out answers as HTML, the worst first, and among those the ones that training made worse."""
     names = [name for name in result.metric_names if result.predictions and name in result.predictions[0]]
     if not names:
         return ""

@@ -44,7 +44,7 @@ class Answer:
 
     @property
     def whole_text(self) -> str:
-        """From the mark that opened its reasoning, even if the prompt wrote that."""
+        """The text with its opening reasoning tag, even if that tag was the end of the prompt."""
         return self.text if self.form.may_stay_open and not self.is_cut_off else self.form.opening + self.text
 
     @property
@@ -82,7 +82,7 @@ def marks_reasoning(text: str) -> bool:
 
 
 def open_reasoning(prompt_end: str, prefill: str = "") -> str:
-    """The reasoning that a prompt leaves open, from its mark: in its last words, or in a begun answer."""
+    """The reasoning that a prompt or its prefill has opened and not closed, from the opening tag on."""
     if found := _OPENING.search(unclosed := _CLOSING.split(prefill)[-1]):
         return unclosed[found.start() :]
     mark = next((one for one in _OPENINGS if prompt_end.rstrip().endswith(one)), None)
@@ -104,7 +104,7 @@ def split_reasoning(text: str) -> tuple[str, str]:
 
 
 def after_reasoning(text: str, prompt_end: str = "") -> str:
-    """What an answer says, whether it or the prompt's last words opened the reasoning."""
+    """An answer without its reasoning, whether the answer or the end of the prompt opened that."""
     return split_reasoning(open_reasoning(prompt_end) + text)[1]
 
 

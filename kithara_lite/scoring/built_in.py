@@ -18,7 +18,7 @@ def exact_match(text: str, expected: str) -> float:
 
 
 def labels(text: str, expected: str) -> tuple[str, str]:
-    """Both as labels. A model that hasn't learned to stop runs on, so only the label's lines count."""
+    """Normalise both texts as labels. A model may run on, so only as many lines as the label has count."""
     text, lines = after_reasoning(text), after_reasoning(expected).strip().splitlines()
     given, wanted = (" ".join(one).split() for one in (text.strip().splitlines()[: len(lines)], lines))
     return " ".join(given).casefold().removesuffix("."), " ".join(wanted).casefold().removesuffix(".")
@@ -35,7 +35,7 @@ def tool_call_match(text: str, expected: str) -> float | None:
 
 
 def with_calls_alike(text: str, expected: str) -> tuple[str, str]:
-    """Both with their tool calls in one spelling, if any is expected, as templates write them in many."""
+    """Rewrite both texts' tool calls in one form, since chat templates write the same call in many."""
     given, wanted = _calls(text, expected)
 
     def respelled(text: str, calls: list[Call]) -> str:
@@ -45,7 +45,7 @@ def with_calls_alike(text: str, expected: str) -> tuple[str, str]:
 
 
 def _calls(text: str, expected: str) -> tuple[list[Call], list[Call]]:
-    """Where an answer's form has no types, an argument is a string if the expected one is."""
+    """The given and the expected calls. An untyped argument is read as a string if the expected one is."""
     wanted = find_calls(expected)
     texts = {
         (call.name, key)
@@ -79,7 +79,7 @@ def _rouge_scorer(kind: str) -> Any:
 
 
 def _words(text: str) -> list[str]:
-    """The library's own words for ASCII. It drops all other letters, so that equal texts could score 0."""
+    """Split as rouge-score does, but keep non-ASCII letters. It drops them, so equal texts could score 0."""
 
     def spaced(character: str) -> str:
         if unicodedata.category(character)[0] not in "LMN":

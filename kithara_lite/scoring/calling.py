@@ -30,7 +30,7 @@ class Scores:
 
 @dataclass
 class _Call:
-    """Of one function on one batch."""
+    """One call of one function on one batch of answers."""
 
     scorer: Scorer
     answers: Sequence[Answer]
@@ -57,7 +57,7 @@ class _Call:
 
 @dataclass(frozen=True)
 class Caller:
-    """Functions run in the calling thread, one after another. Async ones run together."""
+    """Calls scorers in this thread, one after another. Async ones run concurrently."""
 
     noun: str = "metric"
     timeout: float | None = None  # in seconds, for one function on one batch
@@ -131,7 +131,7 @@ class Caller:
 
 
 def _arguments(answers: Sequence[Answer], state: Any, scores: Scores) -> dict[str, Any]:
-    """Copies, since a function may change them."""
+    """TRL's keyword arguments for a reward function. They are copies, since the function may change them."""
     names = dict.fromkeys(name for answer in answers for name in answer.row)
     messages = [answer.message for answer in answers]
     lists = {
@@ -200,7 +200,7 @@ def _shown(value: Any) -> str:
 
 
 def _run_async(coroutines: list[Coroutine[Any, Any, None]]) -> None:
-    """In this thread, where they can be interrupted, unless it has a running loop already, as in Jupyter."""
+    """Run them in this thread, where they can be interrupted, unless it has a running loop, as in Jupyter."""
 
     async def together() -> None:
         await asyncio.gather(*coroutines)
@@ -230,7 +230,7 @@ def _has_running_loop() -> bool:
 
 @functools.cache
 def _own_loop(thread: int) -> asyncio.AbstractEventLoop:
-    """It is kept, as a client that a function holds is bound to the loop of its first use."""
+    """A thread's event loop. It is reused, since a function's HTTP client stays bound to its first loop."""
     return asyncio.new_event_loop()
 
 

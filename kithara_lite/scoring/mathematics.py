@@ -60,7 +60,7 @@ def number_match(text: str, expected: str) -> float | None:
 
 
 def final_result(text: str) -> str | None:
-    """What the last box holds, the first expression after another mark of a result, or else the last."""
+    """The content of the last box; or the first expression after `####` or `<answer>`; or the last one."""
     marks = list(_RESULT_MARK.finditer(text))
     rest = text[marks[-1].end() :] if marks else text
     if marks and marks[-1][0].endswith("{"):
@@ -76,7 +76,7 @@ def _bare(text: str) -> str:
 
 
 def _up_to_closing_brace(text: str) -> str:
-    """Nothing if there is none, as in an answer that was cut off."""
+    """The text up to the brace that closes it. Empty if there is none, as in an answer that was cut off."""
     depth = 1
     for brace in re.finditer(r"\\.|[{}]", text):
         depth += {"{": 1, "}": -1}.get(brace[0], 0)

@@ -78,7 +78,7 @@ def scorer_names(entries: Sequence[Entry], key: str) -> list[str]:
 
 
 def known_as(entries: Sequence[Entry], key: str) -> list[str]:
-    """For a resumed run: a built-in one with its argument, and a user's own by name, so it can be mended."""
+    """The scorers as a resumed run compares them. A user's own goes by name, so that it can be fixed."""
     return [
         name if callable(entry) or _OF_A_FILE.fullmatch(entry) or _OF_THIS_PROCESS.fullmatch(entry) else entry
         for name, entry in zip(scorer_names(entries, key), entries, strict=True)
@@ -183,7 +183,7 @@ def _own_function(entry: str, key: str) -> Callable[..., Any] | None:
 
 @functools.cache
 def _run_file(path: str, source: bytes) -> ModuleType:
-    """Once for all its functions, which may share state, and again when it has been edited."""
+    """Run a user's file once for all its functions, which may share state, and again after it is edited."""
     spec = importlib.util.spec_from_file_location(f"kithara_scorers_{abs(hash((path, source)))}", path)
     assert spec is not None
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
@@ -196,7 +196,7 @@ def _run_file(path: str, source: bytes) -> ModuleType:
 def summarise(
     scorer: Scorer, answers: Sequence[Answer], values: Sequence[float | None]
 ) -> tuple[float | None, float | None]:
-    """The figure, over the answers that it applies to, and its standard error, which needs two of them."""
+    """The metric over the answers that it applies to, and its standard error if there are at least two."""
     known = np.array([value for value in values if value is not None])
     if not len(known):
         return None, None
@@ -209,7 +209,7 @@ def summarise(
 
 
 def _macro_f1(pairs: Sequence[tuple[str, str]]) -> tuple[float, float]:
-    """Over the expected labels, so that each made-up one isn't a class. The error is the bootstrap's."""
+    """Macro F1 over the expected labels, so a made-up label is no class, with a bootstrap standard error."""
     numbers = {label: number for number, label in enumerate(sorted({wanted for _, wanted in pairs}))}
     cells = sorted(
         Counter((numbers.get(given, len(numbers)), numbers[wanted]) for given, wanted in pairs).items()

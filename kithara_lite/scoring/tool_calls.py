@@ -30,12 +30,12 @@ class Call(NamedTuple):
     is_marked: bool = True  # as a call. Otherwise it is bare JSON, with a name and arguments
 
     def spelled(self) -> str:
-        """The same for equal calls, whatever form they were written in."""
+        """The call as canonical JSON, which is the same whatever form it was written in."""
         return json.dumps({"name": self.name, "arguments": self.arguments}, sort_keys=True)
 
 
 def find_calls(text: str, texts: Arguments = ()) -> list[Call]:
-    """`texts` are the arguments that are strings, as the XML form writes "90210" and 90210 alike."""
+    """The calls in a text. `texts` names the string arguments: XML writes "90210" and 90210 alike."""
     calls = [
         Call(one[1], _xml_arguments(one[1], one[2], texts), one.span()) for one in _XML_CALL.finditer(text)
     ]
@@ -58,7 +58,7 @@ def without_calls(text: str, calls: Sequence[Call]) -> str:
 
 
 def text_arguments(tools: Sequence[Mapping[str, Any]]) -> Arguments:
-    """Those that the tools' JSON schemas allow to be strings."""
+    """The arguments that the tools' JSON schemas allow to be strings."""
 
     def field(schema: Any, key: str) -> Any:
         return schema.get(key) if isinstance(schema, Mapping) else None

@@ -42,7 +42,7 @@ class GivenUp(BaseException):
 
 @dataclass(frozen=True)
 class Oversight:
-    """How a run that waits for a function calls it off. Both are called from other threads."""
+    """How a run cancels a function that it is waiting for. Both members are called from other threads."""
 
     gives_up: Callable[[], bool] = lambda: False
     # Saves the run and ends the process. It is given the timeout's error, or None after `gives_up`.

@@ -81,7 +81,7 @@ class SelfAttention(Block):
         return super().kept(tensor, lanes) + own + Counter(working=2 * all_heads * self.head_size)
 
     def _for_queries(self, context: Context) -> Context:
-        """The growth goes into the RoPE table, which is float32 and has a row a position."""
+        """Fold `query_growth` into the RoPE table, which is float32 and has a row for each position."""
         if not self.query_growth:
             return context
         gain, span = self.query_growth
@@ -96,7 +96,7 @@ class SelfAttention(Block):
         return norm(by_token.reshape(*by_token.shape[:2], -1)).reshape(by_token.shape).swapaxes(1, 2)
 
     def _attend(self, q: Array, k: Array, v: Array, context: Context) -> Array:
-        """Each is [rows, its heads, seq, head_size]."""
+        """q, k and v are each [rows, its heads, seq, head_size], and the result is like q."""
         sinks = None if self.sinks is None else self.sinks.value
         self.cache.write(k, v, context)
         if context.is_decode:
@@ -109,7 +109,7 @@ class SelfAttention(Block):
 
 
 def rotated(x: Array, context: Context, scale: float = 1.0) -> Array:
-    """The channels that the table has no frequencies for are only scaled."""
+    """Apply RoPE to x [rows, heads, seq, head_size], and scale it. Partial RoPE only scales the rest."""
     table, turn = context.rope, rotate_by_product if context.row_major else rotate
     if (size := 2 * table.shape[-1]) == x.shape[-1]:
         return turn(x, table, scale)

@@ -1,4 +1,4 @@
-"""What every block is: its settings, its weights and decoding state, its forward pass and its cost."""
+"""The base class of all blocks, and what a block is given when it is built and when it is called."""
 
 import functools
 import math
@@ -24,6 +24,8 @@ B = TypeVar("B", bound="Block")
 
 @dataclass(frozen=True)
 class WeightInfo:
+    """A weight's shape, logical axes and storage flags, without its values."""
+
     shape: tuple[int, ...]
     axes: Axes  # logical names, which parallel/sharding.py maps to the mesh
     in_adapter: bool = False
@@ -42,6 +44,7 @@ class WeightInfo:
 
     @property
     def is_layer_matrix(self) -> bool:
+        """Whether it is a stack of projection matrices, which is what `model.quantize` applies to."""
         return self.is_stacked and len(self.shape) == 3 + ("experts" in self.axes) and not self.is_exact
 
 
@@ -56,7 +59,7 @@ class Context:
     paging: Paging | None = None  # in prefill and decode
     packed: Packed | None = None  # in prefill
     row_major: bool = False  # see models/tuning.py
-    prefixes: SharedPrefixes | None = None  # then a row has each of its texts' distinct tokens once
+    prefixes: SharedPrefixes | None = None  # prefix sharing: a row then has each distinct token once
     # The stack sets the rest for each layer.
     state: LayerState | None = None  # in prefill and decode
     rope: Any = None  # from ops.rope.rope_table
@@ -79,11 +82,11 @@ class Context:
 
     @property
     def is_decode(self) -> bool:
-        """Then each row has one new token, at a position of its own."""
+        """Whether this is a decode step, in which each row has one new token at a position of its own."""
         return self.paging is not None and self.packed is None
 
     def sharing(self, sources: Array, distinct: int) -> "Context":
-        """For the distinct tokens alone."""
+        """Prefix sharing: the context for a row's distinct tokens, of which there are at most `distinct`."""
         prefixes = SharedPrefixes.of(sources, self.positions, self.segments, distinct)
         positions, segments = prefixes.distinct(self.positions), prefixes.distinct(self.segments)
         return replace(
@@ -91,14 +94,14 @@ class Context:
         )
 
     def on_whole_texts(self, function: Callable[..., Array], *arrays: Array, axis: int = 1) -> Array:
-        """`function(*arrays, context)`, for one that looks along a text, which `axis` does."""
+        """Call `function(*arrays, context)` with shared prefixes expanded along `axis`, for attention."""
         if not (prefixes := self.prefixes):
             return function(*arrays, self)
         whole = replace(self, positions=prefixes.positions, segments=prefixes.segments, prefixes=None)
         return prefixes.distinct(function(*(prefixes.whole(x, axis) for x in arrays), whole), axis)
 
     def shard(self, x: Array, *axes: str | None) -> Array:
-        """Give an activation its logical axes."""
+        """Constrain an activation's sharding by its logical axes."""
         return constrained(x, axes, self.attention.mesh)
 
     def lay_out(self, x: Array) -> Array:
@@ -108,6 +111,8 @@ class Context:
 
 @dataclass(frozen=True)
 class LoraSpec:
+    """An adapter's settings. The `Adapter` block applies them."""
+
     rank: int
     alpha: float
     targets: tuple[str, ...]
@@ -134,7 +139,7 @@ class LoraSpec:
 
 @dataclass(frozen=True)
 class Site:
-    """Where a block is built, and what the blocks there have declared, by name."""
+    """A block's place in a layer, and the weights and decoding state declared in that layer."""
 
     lora: LoraSpec | None
     dtype: str
@@ -148,15 +153,15 @@ class Site:
 class Block(keras.layers.Layer):
     """A subclass is a dataclass of its settings, with `build(width)` and `call(x, context)`.
 
-    x and the result are [rows, seq, width]. A block holds no values: `apply` lends it one layer's.
+    x and the result are [rows, seq, width]. A block holds no weights: `apply` is given one layer's.
     """
 
     site: Site
-    # Whether it is right on a row's distinct tokens: it takes each token alone, or calls `on_whole_texts`.
+    # Whether it supports prefix sharing: it treats each token on its own, or calls `on_whole_texts`.
     shares_prefixes: ClassVar[bool] = False
 
     def __init_subclass__(cls) -> None:
-        cls.shares_prefixes = vars(cls).get("shares_prefixes", False)  # each class vouches for itself
+        cls.shares_prefixes = vars(cls).get("shares_prefixes", False)  # not inherited
         dataclass(unsafe_hash=True)(cls)
 
     def __post_init__(self) -> None:
@@ -166,7 +171,7 @@ class Block(keras.layers.Layer):
     def declare(
         self, name: str, shape: tuple[int, ...], axes: Axes, dtype: str | None = None, **flags: Any
     ) -> keras.Variable:
-        """A weight, named and shaped as checkpoints have it. It comes in the compute type, or in `dtype`."""
+        """Declare a weight, with a checkpoint's name and shape. Its type is `dtype`, or the compute type."""
         variable = self.add_weight(shape, "zeros", dtype or self.site.dtype, autocast=False, name=name)
         self.site.variables[self.site.path + name] = variable
         self.site.weights[self.site.path + name] = WeightInfo(shape, axes, **flags)
@@ -175,25 +180,27 @@ class Block(keras.layers.Layer):
     def declare_state(
         self, name: str, shape: tuple[int, ...], axes: Axes, dtype: str | None = None, **flags: bool
     ) -> str:
-        """One text's decoding state, and its key in `context.state`. See state.py."""
+        """Declare one sequence's decoding state, and return its key in `context.state`. See state.py."""
         key = f"{self.site.path}{name}{list(shape)}"  # layers with the same key share an array
         self.site.state[key] = StateInfo(shape, axes, dtype or self.site.dtype, **flags)
         return key
 
     def add_part(self, name: str, block: B, width: int) -> B:
-        """A block inside this one, whose weights' names start with `name`, if it has one."""
+        """Build a sub-block for inputs of this width. `name`, if any, prefixes its weights' names."""
         path = f"{self.site.path}{name}." if name else self.site.path
         self.parts.append(part := block.built_at(replace(self.site, path=path), width))
         return part
 
     def flops(self, keys: float) -> float:
-        """Of an update, for a token that sees this many keys, without recomputation."""
+        """Forward and backward FLOPs for one token that attends to this many keys, without recomputation."""
         return sum(part.flops(keys) for part in self.parts)
 
     def kept(self, tensor: int, lanes: int) -> Counter[str]:
-        """A token's numbers on one of `tensor` devices, which pad a last axis to `lanes`: under each name of
-        models/remat.py, and under "working" those that the backward pass has alive at once, as read from
-        compiled steps."""
+        """Activation sizes for the planner: the numbers that one token needs on one of `tensor` devices.
+
+        They are counted under each checkpoint name of models/remat.py, and under "working" for those that the
+        backward pass has alive at once, as read from compiled steps. A last axis is padded to `lanes`.
+        """
         return sum((part.kept(tensor, lanes) for part in self.parts), Counter())
 
     def apply(self, weights: Mapping[str, Any], x: Array, context: Context | None = None) -> Array:
@@ -222,5 +229,5 @@ def built(block: B, width: int, lora: LoraSpec | None = None, dtype: str = "floa
 
 
 def scaled(x: Array, factor: float) -> Array:
-    """In 16 bits the factor itself would be rounded, the same way for every number."""
+    """Multiply in float32. In 16 bits the factor itself would be rounded, which biases every number alike."""
     return x if factor == 1 else (x.astype(jnp.float32) * factor).astype(x.dtype)

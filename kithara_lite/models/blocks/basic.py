@@ -71,7 +71,7 @@ class RMSNorm(Block):
 
 
 class TokenTable(Block):
-    """The embedding or the head. ops/embedding.py and ops/loss.py use it whole, so it has no `call`."""
+    """The embedding or the output head. It has no `call`: ops/embedding.py and ops/loss.py take the table."""
 
     vocab_size: int
 
@@ -89,7 +89,7 @@ class TokenTable(Block):
 
 
 def unit_rms(x: Array, eps: float) -> Array:
-    """A norm without a weight, in float32."""
+    """RMS normalisation without a learned weight, in float32."""
     wide = x.astype(jnp.float32)
     return wide * jax.lax.rsqrt(jnp.square(wide).mean(-1, keepdims=True) + eps)
 

@@ -15,7 +15,7 @@ from kithara_lite.ops.delta_rule import TPU_CHUNK, DeltaInputs, delta_rule, delt
 
 
 class CausalConvolution(Block):
-    """Each channel by itself, over a token and those just before it in its own example."""
+    """A depthwise convolution over each token and those just before it in the same example."""
 
     taps: int
     activation: str

@@ -1,4 +1,4 @@
-"""A mixture of experts: a router picks a few gated MLPs for each token. Names are transformers 5's."""
+"""Mixture of experts: a router picks a few gated MLPs for each token. Weights have transformers 5's names."""
 
 from collections import Counter
 from functools import partial
@@ -22,7 +22,10 @@ MATRICES = ("gate_up_proj", "down_proj")
 
 
 class Router(Block):
-    """x -> a Routing. Padding picks no expert."""
+    """Top-k routing: x [rows, seq, width] -> each token's experts and routing weights. Padding gets none.
+
+    Its projection is float32, takes no adapter and is never quantized.
+    """
 
     count: int
     top: int
@@ -57,7 +60,7 @@ class Router(Block):
 
 
 class Experts(Block):
-    """(x, routing) -> like x. It goes by the name `experts`."""
+    """The routed experts: (x, routing) -> an array like x. ops/dispatch.py does the expert parallelism."""
 
     count: int
     top: int
@@ -119,7 +122,7 @@ class Experts(Block):
 
     @property
     def active(self) -> int:
-        """How many of the matrices' numbers a token uses."""
+        """The active parameters: how many of the matrices' numbers one token uses."""
         return self.top * 3 * self.size * self.width
 
     def flops(self, keys: float) -> float:
@@ -135,6 +138,8 @@ class Experts(Block):
 
 
 class SparseMlp(Block):
+    """A router and its experts in the place of an MLP, with a shared expert if the family has one."""
+
     router: Router
     experts: Experts
     router_name: str = "gate"

@@ -24,6 +24,8 @@ _INPUT, _TABLE = "per_layer_input", "embed_tokens_per_layer.weight"
 
 
 class SharingAttention(SelfAttention):
+    """Attention whose values are normalised too. They may be the keys, or both may be an earlier layer's."""
+
     projects: str = "qkv"  # or "qk", whose keys are its values before their norm and RoPE, or "q"
     shared_as: str | None = None  # the name under which it hands keys and values on, or with "q" takes them
     shares_prefixes = True
@@ -66,7 +68,7 @@ class SharingAttention(SelfAttention):
 
 
 class PerLayerEmbedding(Block):
-    """A token's row of a second table, mixed with a projection of its embedding. It is outside the stack."""
+    """Each layer's extra input: a token's row of a second table, plus a projection of its embedding."""
 
     vocab_size: int
     layers: int
@@ -99,12 +101,12 @@ class PerLayerEmbedding(Block):
         return jnp.moveaxis(mixed(self.projection(x, context=context), context.shared[_TABLE]), 2, 0)
 
     def kept(self, tensor: int, lanes: int) -> Counter[str]:
-        """The projection, the layers' inputs and their gradients, whatever `remat` is."""
+        """The projection, the layers' inputs and their gradients are kept at every level of `remat`."""
         return Counter(input=3 * self.table_shape[1])
 
 
 class PerLayerGate(Block):
-    """Gates this layer's part of the per-layer embedding by the stream."""
+    """Takes in this layer's per-layer embedding, through a gate that is computed from the residual stream."""
 
     size: int
     activation: str
@@ -123,7 +125,7 @@ class PerLayerGate(Block):
 
 
 class MlpBesideExperts(Block):
-    """It takes the stream as it is: the MLP, the router and the experts each have a norm of their own."""
+    """A dense MLP and routed experts in parallel. Its input is not normalised: each has its own norm."""
 
     mlp: GatedMlp
     experts: Experts

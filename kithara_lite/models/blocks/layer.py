@@ -1,4 +1,4 @@
-"""A decoder layer: blocks that each add their result to the residual stream."""
+"""A decoder layer: a sequence of blocks, each of which adds its output to the residual stream."""
 
 from collections import Counter
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""The table of model families, and config.json in and out through it."""
+"""The table of model families, which reads a config.json into a `ModelSpec` and writes one for an export."""
 
 from importlib import import_module
 from typing import Any
@@ -72,7 +72,7 @@ def spec_from_config(config: dict[str, Any]) -> ModelSpec:
 
 
 def wrapper_of(config: dict[str, Any]) -> Wrapper | None:
-    """Where families share a wrapper's `model_type`, `text_config` says which, or else it is the first."""
+    """A multimodal config's wrapper. If families share one, `text_config` picks; by default, the first."""
     known = (family.wrapper for family in FAMILIES.values() if family.wrapper)
     wrappers = {one.text_type: one for one in known if one.model_type == config.get("model_type")}
     if not wrappers:
@@ -94,7 +94,7 @@ def portable_config(config: dict[str, Any]) -> dict[str, Any]:
 
 
 def whole_config(config: dict[str, Any], **changes: Any) -> dict[str, Any]:
-    """A wrapper's config.json, with the text model's made portable. Both take the `changes`."""
+    """A multimodal model's config.json for an export. `changes` go into both it and its `text_config`."""
     text = portable_config(config)
     del text["architectures"]
     outer = {key: value for key, value in config.items() if key not in ("auto_map", "quantization_config")}

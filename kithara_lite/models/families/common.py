@@ -1,4 +1,4 @@
-"""What a family is, and the usual keys of config.json as blocks. `switches` are a block's other fields."""
+"""`Family`, and helpers that read config.json's usual keys into blocks. `switches` set a block's fields."""
 
 import re
 from collections.abc import Callable
@@ -34,7 +34,7 @@ _ACTIVATIONS |= {"gelu_new": "gelu_tanh", "gelu_pytorch_tanh": "gelu_tanh"}
 
 @dataclass(frozen=True)
 class Wrapper:
-    """A checkpoint that holds the text model beside other towers. Those are only carried to an export."""
+    """A multimodal checkpoint's layout. Its vision and audio towers aren't loaded, only copied to exports."""
 
     model_type: str
     text_type: str
@@ -42,12 +42,12 @@ class Wrapper:
     other_modules: tuple[str, ...]
 
     def text_name(self, tensor: str) -> str | None:
-        """A tensor's name in a checkpoint of the text model alone, if it is in one."""
+        """A tensor's name in a text-only checkpoint, or None if it belongs to another tower."""
         is_other = tensor.removeprefix("model.").partition(".")[0] in self.other_modules
         return None if is_other else tensor.replace(f"{self.text_module}.", "", 1)
 
     def whole_name(self, tensor: str, like: str) -> str:
-        """The reverse. There are two spellings, and `like` is a name of the text model in the one to use."""
+        """The inverse of `text_name`. There are two spellings, and `like` is a name in the one to use."""
         if like.startswith(f"{self.text_module}."):
             return f"{self.text_module}.{tensor}"
         return re.sub(r"^model\.", f"model.{self.text_module}.", tensor)
@@ -116,13 +116,13 @@ def sparse_mlp(
 
 
 def router_loss(settings: Settings) -> float:
-    """For `ModelSpec.router_loss`."""
+    """The weight of the load balancing loss."""
     settings.flag("output_router_logits")  # says what a call returns, and changes no logit
     return settings.number("router_aux_loss_coef") if settings.get("router_aux_loss_coef") else 0.0
 
 
 def layer(attention: Block, mlp: Block, norm: RMSNorm, mlp_name: str = "mlp", **switches: Any) -> Layer:
-    """Llama's, with a norm before each block."""
+    """A pre-norm layer as Llama has it: attention and then the MLP."""
     first = Branch("self_attn", attention, "input_layernorm")
     return Layer((first, Branch(mlp_name, mlp, "post_attention_layernorm")), norm, **switches)
 
@@ -170,7 +170,7 @@ def model(
     layer_ropes: list[Rope] | None = None,
     **switches: Any,
 ) -> ModelSpec:
-    """The layers of `pattern`, over and over. The last norm is like those of the first of them."""
+    """A model whose layers repeat `pattern`. The final norm is of the same kind as the first layer's."""
     layer_windows = layer_windows or [None] * depth(settings)
     places = zip(layer_ropes or ropes(settings, layer_windows), layer_windows, strict=True)
     usual: dict[str, Any] = {

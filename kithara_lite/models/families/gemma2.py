@@ -18,7 +18,7 @@ DEFAULTS = SIZES | {"attn_logit_softcapping": 50.0, "final_logit_softcapping": 3
 
 
 def model(settings: Settings, period: int, local_base: str | None, **switches: Any) -> ModelSpec:
-    """What Gemma 3 shares. Every `period`th layer sees everything; `switches` are the attention's."""
+    """Shared with Gemma 3. Every `period`th layer has full attention; `switches` are the attention's."""
     query_scale = settings.number("query_pre_attn_scalar") ** -0.5
     attention = common.attention(settings, query_scale=query_scale, **switches)
     mlp = common.mlp(settings, "hidden_activation")

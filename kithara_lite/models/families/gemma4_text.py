@@ -74,7 +74,7 @@ def exported(settings: Settings) -> dict[str, Any]:
 
 
 def unused(settings: Settings) -> tuple[str, ...]:
-    """Published checkpoints hold keys' and values' weights for the layers that take another's."""
+    """Published checkpoints hold key and value weights even for the layers that reuse another layer's."""
     sharing = range(_first_sharing(settings), common.depth(settings))
     return tuple(f"model.layers.{number}.self_attn.[kv]_*" for number in sharing)
 
@@ -97,7 +97,7 @@ def _first_sharing(settings: Settings) -> int:
 
 
 def _attentions(settings: Settings, norm: RMSNorm) -> list[SharingAttention]:
-    """Each layer's. From the first sharing layer on, each takes from the last before that of its type."""
+    """Each layer's attention. A sharing layer reuses the keys and values of the last own one of its type."""
     types, first, sizes = _types(settings), _first_sharing(settings), _heads(settings)
     givers = {one: number for number, one in enumerate(types[:first])}
     if lacking := set(types) - givers.keys():

@@ -1,4 +1,4 @@
-"""Ministral 3: Mistral with YaRN, and queries that grow with each span of the original context."""
+"""Ministral 3: Mistral with YaRN, and queries that are scaled up at positions past the original context."""
 
 from dataclasses import replace
 from functools import partial
