@@ -52,7 +52,7 @@ class ModelConfig(Section):
     attention: AttentionKernel = "auto"
     """`auto` is splash on TPUs, cuDNN on GPUs that have it, and XLA elsewhere."""
     attention_block: Annotated[int, Field(gt=0, multiple_of=128)] | None = None
-    """The splash kernel's block size. Default: chosen from the chip and the head size."""
+    """Attention's block size on a TPU or a GPU. Default: chosen from the device and the head size."""
     export_towers: bool = True
     """Whether a merged export of a vision-language model has its other towers, or is the text model alone."""
 

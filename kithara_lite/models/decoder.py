@@ -12,7 +12,6 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from kithara_lite.config.schema import ModelConfig
 from kithara_lite.console import warn
-from kithara_lite.errors import UserError
 from kithara_lite.models.blocks.attention import SelfAttention
 from kithara_lite.models.blocks.base import Context, LoraSpec, WeightInfo, scaled
 from kithara_lite.models.blocks.experts import Experts
@@ -77,12 +76,10 @@ class Decoder:
     ) -> "Decoder":
         spec.check_split(mesh.shape)
         precision = resolve_precision(config.precision, first_device(mesh))
-        is_plain = not any(b.cap or b.has_sinks or b.head_size > 256 for b in spec.blocks(SelfAttention))
-        kernel = _choose_kernel(config.attention, first_device(mesh).platform, precision, is_plain)
+        kinds = (compute_dtype(precision), spec.blocks(SelfAttention))
+        attention = Attention.chosen(config.attention, mesh, *kinds, config.attention_block)
         memory = (config.quantize, config.remat, config.unroll, config.offload_activations)
-        return cls(
-            spec, lora, mesh, precision, Attention(mesh, kernel, block=config.attention_block), *memory
-        )
+        return cls(spec, lora, mesh, precision, attention, *memory)
 
     def checked(self) -> "Decoder":
         """For a run on real devices: with an attention kernel that has passed its start-up check."""
@@ -209,18 +206,6 @@ class Decoder:
         }
         hidden = scaled(norm.apply(own, x), self.spec.logit_scale)
         return DecoderPredictions(head, hidden, self.spec.tables(self.lora)[-1].values(weights), batch)
-
-
-def _choose_kernel(asked: str, platform: str, precision: str, is_plain: bool) -> str:
-    cudnn_applies = platform == "gpu" and precision != "float32" and is_plain
-    if asked == "cudnn" and not cudnn_applies:
-        raise UserError(
-            "model.attention: cudnn needs a GPU, mixed precision and a model without a soft cap, attention "
-            "sinks or heads larger than 256. Use auto."
-        )
-    if asked != "auto":
-        return asked
-    return "splash" if platform == "tpu" else "cudnn" if cudnn_applies else "xla"
 
 
 def at_temperature(predictions: Predictions, temperature: float) -> DecoderPredictions:

@@ -26,6 +26,11 @@ def block_size(length: int, head_size: int, number_bytes: int, reach: float, dev
     return math.gcd(largest, math.ceil(length / 128) * 128)
 
 
+def even_block(length: int, largest: int, unit: int) -> int:
+    """The block, in whole units, that covers `length` in the fewest blocks with the least padding."""
+    return unit * math.ceil(length / math.ceil(length / largest) / unit)
+
+
 def most_partners(length: int, block: int, window: int | None) -> int:
     """How many key blocks one block of queries can need."""
     return min(math.ceil(length / block), math.ceil(((window or length) - 1) / block) + 1)

@@ -15,7 +15,7 @@ MASKED = -1e30  # finite, so that a block with nothing to see makes no NaN
 _einsum = partial(jnp.einsum, preferred_element_type=jnp.float32)
 
 
-def earliest_visible(segments: Array, window: int | None) -> Array:
+def earliest_visible(segments: Array, window: Array | int | None) -> Array:
     """[rows, seq]: the first position that each position sees, in its own example and window."""
     index = jnp.arange(segments.shape[1])
     starts = lax.cummax(jnp.where(segments != jnp.roll(segments, 1, axis=1), index, 0), axis=1)

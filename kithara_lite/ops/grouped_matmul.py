@@ -1,14 +1,18 @@
 """Rows that are sorted into groups, each group times its own matrix.
 
-Off the TPU, `jax.lax.ragged_dot` multiplies every row by every matrix, so a loop over tiles stands in for it.
-On the TPU, megablox takes the matrices in either orientation, and tiles that suit small groups.
+Off the TPU, `jax.lax.ragged_dot` multiplies every row by every matrix, so there is a kernel for each device:
+
+- On a TPU, megablox. It takes the matrices in either orientation, and tiles that suit small groups.
+- On a CPU, a loop over the tiles that hold rows.
+- On a GPU, batched products over a fixed number of tiles, since XLA would wait for the host at each turn of
+  that loop.
 """
 
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial, reduce
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -23,6 +27,8 @@ _BLOCK_BYTES = (
     2 * 2**20
 )  # of a matrix. With the rows, the result and second buffers, within 16 MiB of scratch
 _LARGE_MATRIX = 2**17
+_COPY_ROWS = 600  # on a GPU, copying a matrix takes about as long as multiplying this many rows by it
+_COPIED_NUMBERS = 2**26  # of the matrices that a GPU copies at once
 _einsum = partial(jnp.einsum, preferred_element_type=jnp.float32)
 
 Factors = tuple[Array, ...]  # two, or none
@@ -31,11 +37,13 @@ Terms = list[tuple[Array, Array]]  # rows and matrices, whose products are added
 
 @dataclass(frozen=True)
 class Kernel:
-    name: str  # "megablox" or "loop"
+    name: str  # megablox | batched | loop
     interpret: bool = False
 
     @classmethod
     def for_device(cls, device: Any, dtype: Any) -> "Kernel":
+        if device.platform == "gpu":
+            return cls("batched")
         return cls("megablox" if device.platform == "tpu" and dtype != jnp.float16 else "loop")
 
 
@@ -47,7 +55,7 @@ def grouped_matmul(
     -> [rows, outputs]. The first `sizes[0]` rows take the first matrix, and so on. LoRA's `factors`,
     [groups, rank, inputs] and [groups, rank, outputs], add their product in the same pass.
 
-    Rows past the last group cost nothing. Their results and gradients are undefined, and may be NaN.
+    The results and gradients of rows past the last group are undefined, and may be NaN.
     """
     return _products(kernel, transposed, x, matrices, sizes, factors)[0]
 
@@ -81,15 +89,23 @@ grouped_matmul.defvjp(_forward, _backward)
 # These two are jitted to be traced once. Under a plain vmap, a loop would copy its result at every turn.
 @partial(jax.jit, static_argnums=(0, 1))
 def _summed(kernel: Kernel, transposed: tuple[bool, ...], terms: Terms, sizes: Array) -> Array:
-    product = partial(_megablox, kernel.interpret) if kernel.name == "megablox" else _looped
-    return sequential_vmap(partial(product, transposed))(terms, sizes)
+    products: dict[str, Callable[..., Array]] = {
+        "megablox": partial(_megablox, kernel.interpret),
+        "batched": _batched,
+        "loop": _looped,
+    }
+    return sequential_vmap(partial(products[kernel.name], transposed))(terms, sizes)
 
 
 @partial(jax.jit, static_argnums=0)
 def _outer(kernel: Kernel, sizes: Array, left: Array, right: Array) -> Array:
     """[rows, m] and [rows, n] -> [groups, m, n], each summed over its group's rows."""
-    product = partial(_megablox_outer, kernel.interpret) if kernel.name == "megablox" else _looped_outer
-    return sequential_vmap(product)(left, right, sizes)
+    products: dict[str, Callable[..., Array]] = {
+        "megablox": partial(_megablox_outer, kernel.interpret),
+        "batched": _batched_outer,
+        "loop": _looped_outer,
+    }
+    return sequential_vmap(products[kernel.name])(left, right, sizes)
 
 
 def tile_rows(rows: int, groups: int) -> int:
@@ -128,6 +144,81 @@ def _block(size: int, most: int) -> int:
     lanes = -(-size // LANES)
     blocks = -(-lanes // max(most // LANES, 1))
     return -(-lanes // blocks) * LANES
+
+
+class _Tiles(NamedTuple):
+    """Each group's rows, cut into full tiles and a last, partial one. The partial tiles are multiplied by the
+    matrices where those lie. Each full tile needs a copy of its matrix, and they are taken a few at a time.
+
+    An empty place holds the number of a row past the end.
+    """
+
+    partial: Array | None  # [groups, tile]: rows. None if a tile is one row
+    full: Array  # [turns, tiles a turn, tile]: rows
+    groups: Array  # [turns, tiles a turn]: each full tile's group
+    places: Array  # [rows]: where each row is, counting through `full` and then `partial`
+
+
+def batched_tile_rows(rows: int, groups: int) -> int:
+    """On a GPU. Longer tiles mean fewer copies of matrices, and more padding: at most as much as the rows
+    themselves, unless groups have under 16 rows. With very few rows, most matrices are better left unread."""
+    even = rows / groups
+    return 1 if 3 * even < 1 else min(16 * max(int(min(even, math.sqrt(_COPY_ROWS * even))) // 16, 1), rows)
+
+
+def _tiles(sizes: Array, rows: int, matrix_size: int) -> _Tiles:
+    tile, ends = batched_tile_rows(rows, len(sizes)), jnp.cumsum(sizes)
+    turns = math.ceil(rows // tile / max(_COPIED_NUMBERS // matrix_size, 1))
+    numbers = jnp.arange(math.ceil(rows // tile / turns) * turns)
+    counts, left = jnp.divmod(sizes, tile)
+    tile_ends, within = jnp.cumsum(counts), jnp.arange(tile)
+    # A row's place among the full tiles is its number, less the rows of earlier groups' partial tiles.
+    skipped = jnp.cumsum(left) - left
+
+    groups = jnp.searchsorted(tile_ends[:-1], numbers, "right", method="compare_all")
+    full = jnp.where(numbers < tile_ends[-1], numbers * tile + skipped[groups], rows)[:, None] + within
+    last = jnp.where(within < left[:, None], (ends - left)[:, None] + within, rows)
+
+    row = jnp.arange(rows)
+    group = jnp.searchsorted(ends[:-1], row, "right", method="compare_all")
+    past_full = row - (ends - left)[group]
+    places = jnp.where(past_full < 0, row - skipped[group], full.size + group * tile + past_full)
+    return _Tiles(
+        last if tile > 1 else None, full.reshape(turns, -1, tile), groups.reshape(turns, -1), places
+    )
+
+
+def _rows_of(x: Array, rows: Array) -> Array:
+    return x.at[rows].get(mode="fill", fill_value=0)
+
+
+def _batched(transposed: tuple[bool, ...], terms: Terms, sizes: Array) -> Array:
+    def products(rows: Array, groups: Array | slice) -> Array:
+        results = (
+            _einsum("tri,tio->tro" if flipped else "tri,toi->tro", _rows_of(x, rows), matrices[groups])
+            for (x, matrices), flipped in zip(terms, transposed, strict=True)
+        )
+        return reduce(jnp.add, results).astype(terms[0][0].dtype).reshape(rows.size, -1)
+
+    tiles = _tiles(sizes, len(terms[0][0]), math.prod(terms[0][1].shape[1:]))
+    results = lax.map(lambda turn: products(*turn), (tiles.full, tiles.groups)).reshape(tiles.full.size, -1)
+    if tiles.partial is not None:
+        results = jnp.concatenate([results, products(tiles.partial, slice(None))])
+    return results.at[tiles.places].get(mode="clip")
+
+
+def _batched_outer(left: Array, right: Array, sizes: Array) -> Array:
+    def products(rows: Array) -> Array:
+        return _einsum("trm,trn->tmn", _rows_of(left, rows), _rows_of(right, rows))
+
+    def add(out: Array, turn: tuple[Array, Array]) -> tuple[Array, None]:
+        rows, groups = turn
+        return out.at[groups].add(products(rows), indices_are_sorted=True), None
+
+    shape = (len(sizes), left.shape[1], right.shape[1])
+    tiles = _tiles(sizes, len(left), math.prod(shape[1:]))
+    start = jnp.zeros(shape, jnp.float32) if tiles.partial is None else products(tiles.partial)
+    return lax.scan(add, start, (tiles.full, tiles.groups))[0].astype(left.dtype)
 
 
 def _looped(transposed: tuple[bool, ...], terms: Terms, sizes: Array) -> Array:

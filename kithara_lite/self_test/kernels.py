@@ -12,6 +12,7 @@ from jax.sharding import AxisType, Mesh
 
 from kithara_lite.config.schema import MeshConfig
 from kithara_lite.ops.attention import Attention
+from kithara_lite.ops.cudnn import compute_capability, largest_head
 from kithara_lite.ops.delta_rule import DeltaInputs, delta_rule
 from kithara_lite.ops.loss import Head
 from kithara_lite.ops.quantization import dequantize, quantize
@@ -33,14 +34,16 @@ def attention(
     window: int | None = None,
     cap: float | None = None,
     has_sinks: bool = False,
+    fixed_loops: bool = False,
 ) -> Comparison:
     """On each host's first device: grouped heads, and a packed row whose examples cross the blocks' edges."""
-    _need(kernel, trial)
+    _need(kernel, trial, size)
     q, k, v, d_out = _normal(*((heads, length, size) for heads in (4, 2, 2, 4)))
     q *= 2.0 ** round(math.log2((cap or 4) / 2 / math.sqrt(size)))  # scores that reach the cap
     segments = np.searchsorted(length * np.array([0.55, 0.56, 0.97]), np.arange(length)).astype(np.int32)
     segments = (segments + 1) % 4  # the last part is padding
-    fused = _with_gradients(Attention(_one_device(), kernel, cap, long_examples=True), window)
+    attend = Attention(_one_device(), kernel, cap, long_examples=True, fixed_loops=fixed_loops)
+    fused = _with_gradients(attend, window)
     sinks = [np.array([7, 4, 8, 6], np.float32)] if has_sinks else []  # near the other scores' logsumexp
     found = trial.run(fused, *(x[None].astype(_dtype()) for x in (q, k, v, d_out)), segments[None], *sinks)
     expected = reference.attention(q, k, v, d_out, segments, window, cap, *sinks)
@@ -69,12 +72,14 @@ def skipped_blocks(trial: Trial, length: int, block: int | None = None) -> Compa
     return Comparison(_ATTENTION_PARTS, ours, right, TOLERANCE)
 
 
-def _need(kernel: str, trial: Trial) -> None:
+def _need(kernel: str, trial: Trial, size: int = 128) -> None:
     platform = jax.default_backend()
     if kernel == "cudnn" and platform != "gpu":
         raise Skipped("needs a GPU")
-    if kernel == "cudnn" and _compute_capability() < 8:
+    if kernel == "cudnn" and not largest_head(jax.local_devices()[0]):
         raise Skipped("needs an NVIDIA GPU of compute capability 8 or more")
+    if kernel == "cudnn" and size > largest_head(jax.local_devices()[0]):
+        raise Skipped("needs compute capability 9 or more")
     if kernel == "splash" and platform == "gpu":
         raise Skipped("needs a TPU")
     if kernel == "splash" and platform != "tpu":
@@ -162,13 +167,7 @@ def _normal(*shapes: tuple[int, ...]) -> list[np.ndarray]:
 
 
 def _dtype() -> Any:
-    return jnp.dtype("float16" if 0 < _compute_capability() < 8 else "bfloat16")
-
-
-def _compute_capability() -> int:
-    """An NVIDIA GPU's major version, and 0 for any other device."""
-    major = str(getattr(jax.local_devices()[0], "compute_capability", "")).partition(".")[0]
-    return int(major) if major.isdigit() else 0
+    return jnp.dtype("float16" if 0 < compute_capability(jax.local_devices()[0]) < 8 else "bfloat16")
 
 
 def _one_device() -> Mesh:

@@ -35,6 +35,14 @@ CHECKS: dict[str, Check] = {
     "splash: skipped blocks": partial(skipped_blocks, length=2048),
     "cuDNN, head 128: segments": partial(attention, kernel="cudnn", size=128, length=2048),
     "cuDNN, head 64: window": partial(attention, kernel="cudnn", size=64, length=1024, window=200),
+    "cuDNN, head 64: blocks, sinks": partial(attention, kernel="cudnn", size=64, length=4096, has_sinks=True),
+    "cuDNN, head 256: segments": partial(attention, kernel="cudnn", size=256, length=1024),
+    "GPU's XLA attention: cap": partial(
+        attention, kernel="xla", size=256, length=1500, window=600, cap=50.0, fixed_loops=True
+    ),
+    "GPU's XLA attention: sinks": partial(
+        attention, kernel="xla", size=64, length=1024, has_sinks=True, fixed_loops=True
+    ),
     "XLA attention: window, cap": partial(
         attention, kernel="xla", size=64, length=1024, window=200, cap=50.0
     ),
@@ -45,6 +53,7 @@ CHECKS: dict[str, Check] = {
     "int8 product": partial(quantized_product, scheme="int8"),
     "nf4 product": partial(quantized_product, scheme="nf4"),
     "grouped matmul by megablox": partial(grouped_product, kernel="megablox", inputs=2880, outputs=768),
+    "grouped matmul, batched": partial(grouped_product, kernel="batched", inputs=512, outputs=384),
     "grouped matmul by a loop": partial(grouped_product, kernel="loop", inputs=512, outputs=384),
     "updates on one device": one_device,
     "mesh: data": partial(mesh_axis, axis="data"),

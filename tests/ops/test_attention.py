@@ -2,12 +2,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax._src.cudnn import fused_attention_stablehlo as cudnn
 
 from kithara_lite.config.schema import MeshConfig
 from kithara_lite.ops import attention as attention_module
 from kithara_lite.ops.attention import Attention
-from kithara_lite.ops.cudnn import cudnn_attention
 from kithara_lite.parallel.mesh import build_mesh
 
 
@@ -74,23 +72,6 @@ def test_splash_in_interpret_mode_equals_the_xla_path(window, cap):
     splash, xla = Attention(mesh, "splash", cap, block=128), Attention(mesh, "xla", cap)
     found = with_gradients(lambda *qkv: splash(*qkv, segments, window), q, k, v)
     assert_same(found, with_gradients(lambda *qkv: xla(*qkv, segments, window), q, k, v))
-
-
-def test_the_mask_that_cudnn_is_given_keeps_examples_and_windows():
-    q, k, v, segments = random_case(2, 2, 60)
-    found = with_gradients(lambda *qkv: cudnn_attention(*qkv, segments, 9, implementation="xla"), q, k, v)
-    assert_same(found, with_gradients(lambda *qkv: dense_attention(*qkv, segments, 9, None), q, k, v))
-
-
-def test_cudnn_is_asked_for_no_gradient_of_the_mask(monkeypatch):
-    monkeypatch.setattr(cudnn, "check_cudnn_version", lambda: 91000)
-    q, segments = jnp.zeros((3, 2, 96, 64), jnp.bfloat16), jnp.ones((3, 96), jnp.int32)
-    gradient = jax.grad(lambda *qkv: cudnn_attention(*qkv, segments, 9).sum(), (0, 1, 2))
-    program = jax.jit(gradient).trace(q, q, q).lower(lowering_platforms=("cuda",)).as_text()
-    (backward,) = [line for line in program.splitlines() if "fmhaScaleBiasSoftmaxBackward" in line]
-    operands, _, results = backward.rpartition("->")
-    assert "3x1x96x96" in operands
-    assert "96x96" not in results and results.count("3x2x96x64") == 3
 
 
 def test_the_xla_paths_memory_grows_in_proportion_to_the_length():

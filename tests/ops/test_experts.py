@@ -1,22 +1,56 @@
 """The grouped matmul and the exchange of tokens, through the self-test's checks against NumPy."""
 
+import re
 from functools import partial
+from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 
 from kithara_lite.ops import dispatch, grouped_matmul
-from kithara_lite.self_test import experts
+from kithara_lite.self_test import experts, reference
 from kithara_lite.self_test.trial import run_check
 
 
-@pytest.mark.parametrize("kernel", ["loop", "megablox"])
+@pytest.mark.parametrize("kernel", ["loop", "batched", "megablox"])
 def test_each_group_takes_its_own_matrix_and_unused_rows_reach_nothing(kernel):
     row = run_check(
         kernel, partial(experts.grouped_product, kernel=kernel, inputs=640, outputs=208, rows=300)
     )
     assert row.status == "passed" and row.error < 0.01, row
+
+
+@pytest.mark.parametrize(("rows", "groups", "copied"), [(5, 32, 2), (7, 4, 1), (150, 3, 2), (200, 11, 5)])
+def test_a_gpus_fixed_tiles_hold_any_split_of_the_rows(rows, groups, copied, monkeypatch):
+    monkeypatch.setattr(grouped_matmul, "_COPIED_NUMBERS", copied * 6 * 8)
+    random = np.random.default_rng(rows)
+    x, matrices, d_out = (random.normal(size=one) for one in [(rows, 8), (groups, 8, 6), (rows, 6)])
+
+    @jax.jit
+    def run(sizes):
+        product = partial(grouped_matmul.grouped_matmul, grouped_matmul.Kernel("batched"), True, sizes=sizes)
+        out, backward = jax.vjp(product, x, matrices)
+        return out, *backward(d_out.astype(out.dtype))
+
+    splits = [random.multinomial(n, random.dirichlet([0.3] * groups)) for n in [rows, rows // 2, 1] * 10]
+    for sizes in (*splits, *(rows * np.eye(groups, dtype=int))):
+        used, (out, d_x, d_matrices) = sizes.sum(), jax.device_get(run(sizes))
+        expected = reference.grouped(x[:used], matrices.mT, d_out[:used], np.repeat(range(groups), sizes))
+        for ours, right in zip((out[:used], d_x[:used], d_matrices.mT), expected, strict=True):
+            np.testing.assert_allclose(ours, right, atol=1e-4)
+
+
+@pytest.mark.parametrize(("rows", "groups"), [(16384, 128), (8192, 32), (4096, 8), (131072, 128), (8, 128)])
+def test_a_gpu_multiplies_at_most_twice_the_rows_in_loops_of_known_length(rows, groups):
+    kernel = grouped_matmul.Kernel.for_device(SimpleNamespace(platform="gpu"), jnp.bfloat16)
+    shapes = [((rows, 64), "bfloat16"), ((groups, 256, 64), "bfloat16"), ((groups,), "int32")]
+    product = jax.jit(partial(grouped_matmul.grouped_matmul, kernel, False))
+    traced = product.trace(*(jax.ShapeDtypeStruct(*one) for one in shapes))
+    tiles = re.findall(r"f32\[(\d+),(\d+),256\] = dot_general", str(traced.jaxpr))
+    assert rows <= sum(int(count) * int(tile) for count, tile in tiles) <= 2 * rows
+    assert "while[" not in str(traced.jaxpr)
 
 
 def test_the_check_fails_if_a_group_takes_a_row_of_the_next(monkeypatch):

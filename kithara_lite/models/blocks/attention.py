@@ -3,7 +3,6 @@
 import math
 from collections import Counter
 from dataclasses import replace
-from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -103,9 +102,8 @@ class SelfAttention(Block):
             return self.cache.attend(q, context, self.cap, sinks)
         # Each position of padding is an example of its own, so that a row's empty part costs little.
         segments = jnp.where(context.segments > 0, context.segments, -jnp.arange(q.shape[2]))
-        kernel = partial(replace(context.attention, cap=self.cap), segments=segments, sinks=sinks)
-        choices = [partial(kernel, window=window) for window in context.windows]
-        return jax.lax.switch(context.window_choice, choices, q, k, v)
+        attend = replace(context.attention, cap=self.cap).with_one_of
+        return attend(context.windows, context.window_choice, q, k, v, segments=segments, sinks=sinks)
 
 
 def rotated(x: Array, context: Context, scale: float = 1.0) -> Array:
