@@ -25,8 +25,9 @@ if TYPE_CHECKING:
     from kithara_lite.errors import UserError
     from kithara_lite.launch.ray_cluster import train_on_ray
     from kithara_lite.reporting.events import Callback
+    from kithara_lite.run.client import TrainingClient
+    from kithara_lite.training.loop import Profiler
     from kithara_lite.training.objective import Objective
-    from kithara_lite.training.profiler import Profiler
 
 __version__ = "0.1.0"
 
@@ -45,6 +46,7 @@ __all__ = [
     "SFTDataset",
     "TextCompletionDataset",
     "Trainer",
+    "TrainingClient",
     "UserError",
     "evaluate",
     "train_on_ray",
@@ -60,11 +62,12 @@ _HOMES = {
     "Model": "api.model",
     "Objective": "training.objective",
     "PreferenceDataset": "data.datasets",
-    "Profiler": "training.profiler",
+    "Profiler": "training.loop",
     "PromptDataset": "data.datasets",
     "SFTDataset": "data.datasets",
     "TextCompletionDataset": "data.datasets",
     "Trainer": "api.trainer",
+    "TrainingClient": "run.client",
     "UserError": "errors",
     "evaluate": "api.evaluation",
     "train_on_ray": "launch.ray_cluster",

@@ -11,8 +11,8 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from kithara_lite.api.strategies import mesh_config
 from kithara_lite.checkpointing.files import describe
+from kithara_lite.config.loading import mesh_config
 from kithara_lite.config.schema import DistributedConfig
 from kithara_lite.console import warn
 from kithara_lite.data.datasets import Dataset
@@ -24,7 +24,7 @@ from kithara_lite.models.network import Weights
 from kithara_lite.parallel.hosts import start_runtime
 from kithara_lite.parallel.mesh import build_mesh
 from kithara_lite.training.compilation import keep_compiled_programs
-from kithara_lite.training.trainable import Trainable
+from kithara_lite.training.model import Trainable
 
 
 class CustomModel(Trainable):
@@ -37,7 +37,7 @@ class CustomModel(Trainable):
     Its own variables are sharded and updated in place, so it always holds the latest weights.
     """
 
-    _network: CustomNetwork
+    network: CustomNetwork
 
     def __init__(
         self, model: Any, sharding_strategy: str | Mapping[str, int] | None = None, *, trainable: Any = None
@@ -53,8 +53,8 @@ class CustomModel(Trainable):
                 "A custom model can't be split over a tensor axis or a context axis, nor by expert. "
                 "Use fsdp or data."
             )
-        self._network = CustomNetwork(self._module, mesh)
-        self._abstract_trained, self._abstract_frozen = self._network.abstract_weights()
+        self.network = CustomNetwork(self._module, mesh)
+        self._abstract_trained, self._abstract_frozen = self.network.abstract_weights()
         # For each name, the array that the user's variable was given, and ours, which may be more precise.
         self._placed: dict[str, tuple[Any, jax.Array]] = {}
 
@@ -90,12 +90,12 @@ class CustomModel(Trainable):
         self._module.write(name, weight)
         self._placed[name] = (self._module.read(name), weight)
 
-    def _identity(self) -> dict[str, Any]:
+    def identity(self) -> dict[str, Any]:
         """Checkpoints leave the frozen weights out, so those must be the same again."""
         checksums = sorted(describe(self.frozen).items())
         return {"the model's frozen weights": hashlib.sha256(repr(checksums).encode()).hexdigest()[:16]}
 
-    def _accept(self, dataset: Dataset, for_training: bool) -> None:
+    def accept(self, dataset: Dataset, for_training: bool) -> None:
         if dataset.packed:
             raise UserError(
                 "A custom model can't keep packed examples from seeing each other. Leave out "
@@ -108,15 +108,15 @@ class CustomModel(Trainable):
                 f"{jax.tree.map(jnp.shape, logits)}. It must return logits [rows, seq, vocab] alone."
             )
         self._vocab_size = logits.shape[-1]
-        self._check_ids(0, dataset.largest_token_id)
+        self.check_ids(0, dataset.largest_token_id)
         if for_training and self._module.has_own_losses:
             warn("The model's regularizers and add_loss terms are left out. Only the token loss is trained.")
         types = set(re.findall(r"\b(b?f16)\[", program))  # float16 anywhere calls for loss scaling
         precision = "mixed_float16" if "f16" in types else "mixed_bfloat16" if types else "float32"
-        self._network = replace(self._network, precision=precision, pairs=dataset.is_preference)
+        self.network = replace(self.network, precision=precision, pairs=dataset.is_preference)
         self.tokenizer = dataset.tokenizer
 
-    def _check_ids(self, smallest: int, largest: int) -> None:
+    def check_ids(self, smallest: int, largest: int) -> None:
         if largest >= self._vocab_size:
             raise UserError(
                 f"The data has token id {largest}, and the model has {self._vocab_size} logits. Use the "

@@ -18,9 +18,8 @@ from kithara_lite.data.batches.dataloader import Dataloader
 from kithara_lite.data.datasets import Dataset
 from kithara_lite.data.from_config import datasets_as_trained, format_changes
 from kithara_lite.errors import UserError
-from kithara_lite.evaluation import Evaluator
-from kithara_lite.evaluation import evaluate as evaluate_all
-from kithara_lite.evaluation.held_out_loss import HeldOutLoss
+from kithara_lite.evaluation.held_out_loss import Evaluator, HeldOutLoss
+from kithara_lite.evaluation.held_out_loss import evaluate as evaluate_all
 from kithara_lite.evaluation.task_metrics import TaskMetrics
 from kithara_lite.models.precision import not_finite
 from kithara_lite.objectives import objective_from_config
@@ -29,6 +28,7 @@ from kithara_lite.reporting.report import write_predictions
 from kithara_lite.run.outputs import RunOutputs
 from kithara_lite.scoring.scorers import load_scorers
 from kithara_lite.training.feed import SourceFailure
+from kithara_lite.training.model import FrozenModels
 from kithara_lite.training.rows import Rows
 
 
@@ -53,7 +53,7 @@ def evaluate(
     keys = {"metrics": metrics, "max_new_tokens": "auto" if max_new_tokens is None else max_new_tokens}
     settings = load_section(EvaluationConfig, keys, "evaluate")
     _check_new(predictions)
-    model._accept(dataset, for_training=False)
+    model.accept(dataset, for_training=False)
     for line in dataset.summary():  # it counts the rows that are left out
         say(line)
     return _answering(model, dataset, settings, predictions)()
@@ -75,9 +75,9 @@ def evaluate_run(
         data = RunOutputs(config).as_begun().data
     else:  # a held-out file is scored without reading the training data
         data = config.data.model_copy(update={"train": None})
-    objective = objective_from_config(config).for_run(model, latest_notes(config).get("identity", {}))
+    objective = objective_from_config(config).for_run(model.facts(), latest_notes(config).get("identity", {}))
     insisted = insisted_keys(config, overrides)
-    trained = format_changes(config.data, model._trained_format(), insisted)  # the training sources count too
+    trained = format_changes(config.data, model.text.trained_keys, insisted)  # the training sources count too
     config = config.model_copy(update={"data": data})
     _, _, held_out = datasets_as_trained(
         config,
@@ -85,19 +85,20 @@ def evaluate_run(
         objective.data,
         trained,
         insisted,
-        model._network.spec.max_positions,
+        model.network.spec.max_positions,
     )
     assert held_out is not None
     for line in held_out.summary():
         say(line)
     rows = Rows(model, Dataloader(held_out, config.train.per_device_batch_size, shuffle=False))
-    evaluators: list[Evaluator] = [HeldOutLoss(rows, objective)]
+    others = FrozenModels(model, objective.frozen_models)
+    evaluators: list[Evaluator] = [HeldOutLoss(rows, objective.with_models(model, others.models), others)]
     if settings.metrics or predictions:
         evaluators.append(_answering(model, held_out, settings, predictions))
     restore_run_or_base(model)
     scores = evaluate_all(evaluators)
     if not math.isfinite(scores.get("loss", 0.0)):
-        engine = model._engine()
+        engine = model.engine()
         raise not_finite("losses", engine.network, engine.weights)
     return scores
 
@@ -108,16 +109,16 @@ def evaluate_tasks(
     from kithara_lite.evaluation.harness import HarnessModel, Tasks
 
     tasks, model = Tasks(names, **options), open_run(config)
-    codec, tokenizer = model._codec(insisted=insisted_keys(config, overrides)), copy.copy(model.tokenizer)
+    codec, tokenizer = model.text.codec(insisted=insisted_keys(config, overrides)), copy.copy(model.tokenizer)
     tokenizer.chat_template = codec.template
     restore_run_or_base(model)
-    context, variables = model._network.spec.max_positions, codec.data.chat_template_args
-    return tasks.scores(HarnessModel(model._engine(), tokenizer, model._stop_ids(), context, variables))
+    context, variables = model.network.spec.max_positions, codec.data.chat_template_args
+    return tasks.scores(HarnessModel(model.engine(), tokenizer, model.text.stop_ids, context, variables))
 
 
 def _with_trained_template(model: Model) -> Any:
     tokenizer = copy.copy(model.tokenizer)
-    tokenizer.chat_template = model._chat_template or tokenizer.chat_template
+    tokenizer.chat_template = model.text.chat_template or tokenizer.chat_template
     return tokenizer
 
 

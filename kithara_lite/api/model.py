@@ -1,6 +1,5 @@
-"""A pretrained model on the mesh."""
+"""A pretrained model on the mesh: a network, its weights and its text format."""
 
-import math
 import os
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
@@ -11,41 +10,32 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from kithara_lite.api.strategies import AUTO, mesh_config
-from kithara_lite.config.loading import load_config
-from kithara_lite.config.schema import Config
+from kithara_lite.config.loading import load_config, mesh_config
+from kithara_lite.config.schema import Config, ModelConfig
 from kithara_lite.console import say, warn
-from kithara_lite.data.batches.dataloader import BatchPlan
-from kithara_lite.data.chat.template import Template
 from kithara_lite.data.datasets import Dataset
-from kithara_lite.data.from_config import format_changes
+from kithara_lite.data.example import Example
 from kithara_lite.data.tokenizer import load_tokenizer
 from kithara_lite.errors import UserError
 from kithara_lite.formats.adapter_choice import lora_from_config, mention_frozen_experts, open_model
 from kithara_lite.formats.export import Export
-from kithara_lite.formats.loading import load_adapter, load_weights
+from kithara_lite.formats.weights import DecoderWeights
 from kithara_lite.inference.engine import Engine
 from kithara_lite.inference.generation_config import read_processors
-from kithara_lite.inference.prompts import TextCodec, answer_limits
+from kithara_lite.inference.prompts import answer_limits
 from kithara_lite.inference.requests import Decoding, Request
 from kithara_lite.inference.sampling import Processors, choose_sampling, choose_seed
+from kithara_lite.inference.text_format import TextFormat
 from kithara_lite.locations import cache_folder
-from kithara_lite.models.blocks.adapter import changes_nothing, initial_factors
 from kithara_lite.models.decoder import Decoder
 from kithara_lite.models.families import UnknownFamily
 from kithara_lite.models.network import Weights
-from kithara_lite.models.spec import token_rows, untrained_tokens
 from kithara_lite.models.stored import lora_identity
-from kithara_lite.ops.block_tables import LONG_EXAMPLE
 from kithara_lite.parallel.hosts import start_runtime
 from kithara_lite.parallel.mesh import build_mesh
-from kithara_lite.parallel.sharding import shardings_of
+from kithara_lite.parallel.sharding import row_shards
 from kithara_lite.training.compilation import keep_compiled_programs
-from kithara_lite.training.frozen import NO_ADAPTER, frozen_config
-from kithara_lite.training.trainable import Trainable
-
-# Above this share of trained positions, sorting them to the front saves less than it costs.
-FEW_TRAINED_POSITIONS = 0.85
+from kithara_lite.training.model import NO_ADAPTER, ModelFacts, Trainable, frozen_config
 
 
 class Model(Trainable):
@@ -56,27 +46,21 @@ class Model(Trainable):
     model.save_in_hf_format("out", only_save_adapters=True)
     """
 
-    _network: Decoder
-
     def __init__(self, config: Config, notes: Mapping[str, Any] | None = None) -> None:
         """Reads `config.json` alone. The weights are fetched when they are first needed.
 
-        `notes` are the `_notes` of a checkpoint that it will take up.
+        `notes` are the model's `notes()` in a checkpoint that it will take up.
         """
         start_runtime(config.distributed)
         keep_compiled_programs(cache_folder(config.cache_dir))
         # A checkpoint without this note was trained with only the weights of its adapter, not its templates.
         self._takes_whole_adapter = not notes or notes.get("takes_whole_adapter", False)
-        self._config, self._source = open_model(config, self._takes_whole_adapter)
-        config, model = self._config, self._config.model
-        spec = self._source.spec
-        lora = lora_from_config(config, spec)
-        self._network = Decoder.from_config(model, spec, lora, build_mesh(config.first_mesh)).checked()
-        self._chooses_mesh = config.mesh == "auto"
-        self._first_network = self._network  # before data or a checkpoint adds token rows
-        self._chat_template: Template | None = None
-        self._trained_stop_ids: tuple[int, ...] = ()
-        self._prompt_format = self._source.prompt_format
+        self.config, self.source = config, source = open_model(config, self._takes_whole_adapter)
+        lora, mesh = lora_from_config(config, source.spec), build_mesh(config.first_mesh)
+        network = Decoder.from_config(config.model, source.spec, lora, mesh).checked()
+        self.weights = DecoderWeights(source, network, config.model.adapter, config.train.seed)
+        self.text = TextFormat(source, config.data, source.prompt_format)
+        self.chooses_mesh = config.mesh == "auto"
 
     @classmethod
     def from_preset(
@@ -100,11 +84,12 @@ class Model(Trainable):
         if not handle:
             raise UserError("from_preset needs a handle, such as hf://google/gemma-2-2b or a folder.")
         kithara_lora = {"rank": lora_rank, "alpha": lora_rank, "targets": "query-value"}
+        is_given = sharding_strategy not in (None, "auto")
         config = {
             "model": {"name": os.fspath(handle), "precision": precision, **settings},
             "lora": lora if lora_rank is None else kithara_lora | dict(lora or {}),
             "train": {"seed": seed},
-            "mesh": "auto" if sharding_strategy in AUTO else mesh_config(sharding_strategy).model_dump(),
+            "mesh": mesh_config(sharding_strategy).model_dump() if is_given else "auto",
         }
         try:
             model = cls(load_config(config))
@@ -116,36 +101,42 @@ class Model(Trainable):
         jax.block_until_ready((model.frozen, model.trained))
         return model
 
-    @cached_property
+    @property
+    def network(self) -> Decoder:  # type: ignore[override]
+        return self.weights.network
+
+    @property
+    def trained(self) -> Weights:
+        return self.weights.trained
+
+    @trained.setter
+    def trained(self, weights: Weights) -> None:
+        self.weights.trained = weights
+
+    @property
+    def frozen(self) -> Weights:  # type: ignore[override]
+        return self.weights.frozen
+
+    @property
     def tokenizer(self) -> Any:
-        return self._source.tokenizer()
+        return self.text.tokenizer
+
+    @tokenizer.setter
+    def tokenizer(self, tokenizer: Any) -> None:
+        self.text = replace(self.text, trained_tokenizer=tokenizer)
 
     @cached_property
     def logits_processors(self) -> Processors:
         """What `generate` takes from the model's generation_config.json, beside its stop tokens."""
-        return read_processors(self._source.generation_settings())
-
-    @cached_property
-    def frozen(self) -> Weights:  # type: ignore[override]
-        return load_weights(self._source, self._network.abstract_weights()[1]) if self._network.lora else {}
-
-    @cached_property
-    def trained(self) -> Weights:  # type: ignore[override]
-        first, adapter = self._first_network, self._config.model.adapter
-        abstract, _ = first.abstract_weights()
-        if not first.lora:
-            return load_weights(self._source, abstract)
-        if adapter:
-            return self._with_token_rows(first, load_adapter(adapter, abstract, self._source))
-        return self._with_token_rows(first, initial_factors(abstract, self._config.train.seed))
+        return read_processors(self.source.generation_settings())
 
     def logits(self, token_ids: Any) -> np.ndarray:
         """[rows, seq] -> [rows, seq, vocab], in float32."""
         tokens = np.asarray(token_ids)
         if tokens.ndim != 2:
             raise UserError(f"logits takes token ids of shape [rows, seq], not {tokens.shape}.")
-        self._check_ids(tokens.min(), tokens.max())
-        return self._engine().logits(tokens)
+        self.check_ids(tokens.min(), tokens.max())
+        return self.engine().logits(tokens)
 
     def generate(
         self,
@@ -184,19 +175,21 @@ class Model(Trainable):
             raise UserError("Pass tokenizer or tokenizer_handle, not both.")
         if isinstance(stop_token_ids, int | str) and stop_token_ids != "auto":
             raise UserError(f'stop_token_ids is {stop_token_ids!r}. Give a list of token ids, or "auto".')
-        text = self._codec(load_tokenizer(tokenizer_handle) if tokenizer_handle else tokenizer)
+        text = self.text.codec(load_tokenizer(tokenizer_handle) if tokenizer_handle else tokenizer)
         text = text.asking(chat, system, tools, stop)
-        prompts, context = text.encode(inputs, chat), self._network.spec.max_positions
-        self._check_ids(min(map(min, prompts)), max(map(max, prompts)))
+        prompts, context = text.encode(inputs, chat), self.network.spec.max_positions
+        self.check_ids(min(map(min, prompts)), max(map(max, prompts)))
         limits = answer_limits(prompts, max_length, max_new_tokens, context)
         stops = (
-            self._stop_ids() if stop_token_ids is None or isinstance(stop_token_ids, str) else stop_token_ids
+            self.text.stop_ids
+            if stop_token_ids is None or isinstance(stop_token_ids, str)
+            else stop_token_ids
         )
         sampling = choose_sampling(temperature, top_k, top_p)
         processors = self.logits_processors if use_generation_config else Processors()
         decoding = Decoding(stops, sampling, choose_seed(seed, sampling), 0, text.stops_after(), processors)
         results = []
-        for answer in self._engine().stream(map(Request, range(len(prompts)), prompts, limits), decoding):
+        for answer in self.engine().stream(map(Request, range(len(prompts)), prompts, limits), decoding):
             prompt, new = prompts[answer.index], answer.token_ids
             if answer.finish_reason == "length" and len(prompt + new) == context:
                 warn(f"Answer {answer.index + 1} ends at the model's context of {context:,} tokens.")
@@ -220,12 +213,12 @@ class Model(Trainable):
         `only_save_adapters` writes a PEFT adapter instead. `save_adapters_separately` writes the base model,
         and the adapter in `adapter/` inside it. `scores` are held-out figures for the model card.
         """
-        folder, export = os.fspath(output_dir), self._export(scores)
+        folder, export = os.fspath(output_dir), self.export(scores)
         if folder.startswith("hf://"):
             raise UserError(
                 f"Saving never uploads. Save to a folder, then run: hf upload {folder[5:]} FOLDER"
             )
-        if (only_save_adapters or save_adapters_separately) and not self._network.lora:
+        if (only_save_adapters or save_adapters_separately) and not self.network.lora:
             raise UserError("This model has no adapter to save. Give lora_rank, or save the whole model.")
         if only_save_adapters:
             if dtype not in ("auto", "float32"):
@@ -237,163 +230,106 @@ class Model(Trainable):
         else:
             export.write_model(folder, dtype)
 
-    def _as_decoder(self, method: str) -> Self:
-        return self
+    def engine(self) -> Engine:
+        return Engine(self.network, self.frozen | self.trained)
 
-    def _another(self, **named: Any) -> "Model":
-        """A frozen model beside this one, by `frozen_config`'s keys. No weight is read yet."""
-        other = Model(frozen_config(self._config, **named, precision=self._network.precision))
-        other._network = other._first_network = replace(
-            other._network, lora=other._network.lora or NO_ADAPTER
-        )
-        other._network.spec.check_split({**self._network.mesh.shape, "expert": 1})  # it may have none
-        other._chooses_mesh = True
-        other._move_to(self._network.mesh)
-        return other
-
-    def _engine(self) -> Engine:
-        return Engine(self._network, self.frozen | self.trained)
-
-    def _export(self, scores: Mapping[str, Any] | None = None) -> Export:
-        text = (self.tokenizer, self._chat_template, self._stop_ids())
-        export = Export(self._source, self.trained, self._network.lora, *text, self._prompt_format)
-        towers, dtype = self._config.model.export_towers, self._network.dtype.name
+    def export(self, scores: Mapping[str, Any] | None = None) -> Export:
+        text = (self.tokenizer, self.text.chat_template, self.text.stop_ids, self.text.prompt_format)
+        export = Export(self.source, self.trained, self.network.lora, *text)
+        towers, dtype = self.config.model.export_towers, self.network.dtype.name
         return replace(export, export_towers=towers, scores=scores or {}, computed_in=dtype)
 
-    def _stop_ids(self) -> tuple[int, ...]:
-        return tuple(dict.fromkeys(self._source.stop_token_ids() + self._trained_stop_ids))
+    def facts(self) -> ModelFacts:
+        network = self.network
+        # A mesh that is still to be chosen must not move the batch, so every device counts.
+        shards = network.mesh.size if self.chooses_mesh else row_shards(network.mesh)
+        return ModelFacts(network.spec, network.lora, self.weights.is_as_pretrained(), shards)
 
-    def _codec(self, tokenizer: Any = None, insisted: Collection[str] = ()) -> TextCodec:
-        data = self._config.data.model_copy(update={"train": None, "eval": None})
-        return TextCodec(
-            lambda: self.tokenizer if tokenizer is None else tokenizer,
-            data.model_copy(update=format_changes(data, self._trained_format(), insisted)),
-            self._chat_template,
-        )
+    def as_decoder(self, purpose: str) -> Self:
+        return self
 
-    def _trained_format(self) -> dict[str, Any]:
-        """As keys of `data`, where a null selects the trained chat template."""
-        return self._prompt_format | ({"chat_template": None} if self._chat_template else {})
+    def open_beside(self, named: ModelConfig) -> "Model":
+        """A frozen model on this one's mesh, and in its precision. No weight is read yet."""
+        other = Model(frozen_config(self.config, named, self.network.precision))
+        other.network.spec.check_split({**self.network.mesh.shape, "expert": 1})  # it may have no experts
+        network = replace(other.network, lora=other.network.lora or NO_ADAPTER).on(self.network.mesh)
+        other.weights = DecoderWeights(other.source, network, other.config.model.adapter, seed=0)
+        return other
 
-    def _identity(self) -> dict[str, Any]:
+    def move_to(self, mesh: Mesh) -> None:
+        if self.chooses_mesh:
+            self.weights.move_to(mesh)
+
+    def identity(self) -> dict[str, Any]:
         return {
-            "model": self._source.fingerprint(),
-            "model.quantize": self._network.quantize,
-            "model.new_tokens": self._config.model.new_tokens,
-            **lora_identity(self._network.lora),
+            "model": self.source.fingerprint(),
+            "model.quantize": self.network.quantize,
+            "model.new_tokens": self.config.model.new_tokens,
+            **lora_identity(self.network.lora),
         }
 
-    def _is_as_pretrained(self) -> bool:
-        return not self._config.model.adapter and changes_nothing(self.trained)
+    def notes(self) -> dict[str, Any]:
+        token_ids = self.network.lora.token_ids if self.network.lora else ()
+        return {"token_ids": token_ids, **self.text.notes(), "takes_whole_adapter": self._takes_whole_adapter}
 
-    def _notes(self) -> dict[str, Any]:
-        token_ids = self._network.lora.token_ids if self._network.lora else ()
-        return {
-            "token_ids": token_ids,
-            "chat_template": self._chat_template,
-            "stop_ids": self._trained_stop_ids,
-            "prompt_format": self._prompt_format,
-            "takes_whole_adapter": self._takes_whole_adapter,
-        }
-
-    def _adopt(self, notes: Mapping[str, Any]) -> Weights:
+    def adopt(self, notes: Mapping[str, Any]) -> Weights:
         if notes:
-            self._chat_template, self._trained_stop_ids = notes["chat_template"], tuple(notes["stop_ids"])
-            self._prompt_format = notes.get("prompt_format", {})
-        if notes and (lora := self._network.lora):
-            self._network = replace(self._network, lora=replace(lora, token_ids=tuple(notes["token_ids"])))
-        return super()._adopt(notes)
+            self.text = self.text.as_noted(notes)
+            self.weights.expect_rows(notes["token_ids"])
+        return super().adopt(notes)
 
-    def _network_for(self, plan: BatchPlan) -> Decoder:
-        rounded = math.ceil(plan.longest_example / 128) * 128  # so that similar data shares a program
-        return replace(
-            self._network,
-            attention=replace(self._network.attention, long_examples=plan.typical_example >= LONG_EXAMPLE),
-            longest_example=rounded,
-            few_trained_positions=plan.trained_share < FEW_TRAINED_POSITIONS,
-            distinct_positions=plan.distinct_positions,
-        )
-
-    def _move_to(self, mesh: Mesh) -> None:
-        if not self._chooses_mesh or mesh == self._network.mesh:
-            return
-        self._network, self._first_network = (
-            replace(network, mesh=mesh, attention=replace(network.attention, mesh=mesh))
-            for network in (self._network, self._first_network)
-        )
-        for kind, like in zip(("trained", "frozen"), self._network.abstract_weights(), strict=True):
-            loaded = vars(self).get(kind, {})
-            for name in loaded:  # one at a time and in place, as both layouts may not fit at once
-                loaded[name] = jax.block_until_ready(jax.device_put(loaded[name], shardings_of(like[name])))
-
-    def _accept(self, dataset: Dataset, for_training: bool) -> None:
-        self._check_ids(0, dataset.largest_token_id)
-        self._source.refuse_media(dataset.store.notes)
-        longest, limit = int(dataset.column("length").max()), self._network.spec.max_positions
+    def accept(self, dataset: Dataset, for_training: bool) -> None:
+        self.check_ids(0, dataset.largest_token_id)
+        self.source.refuse_media(dataset.store.notes)
+        longest, limit = int(dataset.column("length").max()), self.network.spec.max_positions
         if longest > limit:
             warn(f"An example has {longest:,} tokens, and the model was made for {limit:,} at most.")
-        if not for_training:
-            return
-        if self._network.lora:
-            mention_frozen_experts(self._network.spec, self._network.lora)
-            self._train_rows(self._tokens_to_learn(dataset), dataset.tokenizer)
-        self.tokenizer = dataset.tokenizer
-        # What earlier training taught still holds where this data has nothing to say.
-        self._chat_template = dataset.chat_template or self._chat_template
-        self._trained_stop_ids = tuple(dict.fromkeys((*dataset.stop_token_ids, *self._trained_stop_ids)))
-        self._prompt_format = dataset.prompt_format
+        if for_training:
+            self.text = self.text.trained_on(dataset)
+            self._learn_tokens(dataset.special_token_ids)
 
-    def _learn_stops_of(self, teacher: "Model") -> None:
-        """A student ends its answers as its teacher does, whatever ends them in the data."""
-        known = range(min(self._network.spec.vocab_size, len(self.tokenizer)))
-        if not (ids := [one for one in teacher._stop_ids() if one in known and one not in self._stop_ids()]):
-            return
-        say(f"Also stopping at the teacher's {', '.join(self.tokenizer.convert_ids_to_tokens(ids))}.")
-        self._trained_stop_ids += tuple(ids)
-        if self._network.lora:
-            self._train_rows(self._never_learned(ids), self.tokenizer)
+    def accept_examples(self, examples: Sequence[Example]) -> None:
+        """The same for the first examples of a loop, which are tokens alone."""
+        special = self.tokenizer.added_tokens_decoder if self.source.has_tokenizer else ()
+        self._learn_tokens({token for one in examples for token in one.tokens.tolist()}.intersection(special))
 
-    def _check_ids(self, smallest: int, largest: int) -> None:
-        size = self._network.spec.vocab_size
+    def check_ids(self, smallest: int, largest: int) -> None:
+        size = self.network.spec.vocab_size
         if smallest < 0 or largest >= size:
             raise UserError(
                 f"Token id {smallest if smallest < 0 else largest} is outside the model's embedding of "
                 f"{size} rows. Use the model's own tokenizer, and a chat template made of its tokens."
             )
 
-    def _tokens_to_learn(self, dataset: Dataset) -> set[int]:
-        """Tokens that an adapter alone could neither read nor write."""
-        asked = self._config.lora.train_tokens if self._config.lora else "auto"
-        vocabulary = dataset.tokenizer.get_vocab()
-        named = self._config.model.new_tokens + (asked if isinstance(asked, list) else [])
+    def _learn_tokens(self, special_ids: Collection[int]) -> None:
+        """Ready an adapter for training on data with these special tokens. It can neither read nor write one
+        that the base model never learned, so it takes those tokens' rows, and any that the config names."""
+        if not (lora := self.network.lora):
+            return
+        mention_frozen_experts(self.network.spec, lora)
+        asked = self.config.lora.train_tokens if self.config.lora else "auto"
+        named = self.config.model.new_tokens + (asked if isinstance(asked, list) else [])
+        vocabulary = self.tokenizer.get_vocab() if named else {}
         if unknown := [token for token in named if token not in vocabulary]:
             raise UserError(
                 f"lora.train_tokens: {unknown[0]!r} isn't one token of this tokenizer. Spell it as the "
                 "vocabulary does, or add it with model.new_tokens."
             )
-        return {vocabulary[token] for token in named} | self._never_learned(dataset.special_token_ids)
+        if ids := {vocabulary[token] for token in named} | self._never_learned(special_ids):
+            self.weights.train_rows(ids, self.tokenizer)
+
+    def learn_stop_ids(self, ids: tuple[int, ...]) -> None:
+        """End answers at a teacher's stop tokens too, whatever ends them in the data."""
+        known = range(min(self.network.spec.vocab_size, len(self.tokenizer)))
+        if new := [one for one in ids if one in known and one not in self.text.stop_ids]:
+            say(f"Also stopping at the teacher's {', '.join(self.tokenizer.convert_ids_to_tokens(new))}.")
+            self.text = replace(self.text, trained_stop_ids=(*self.text.trained_stop_ids, *new))
+            self.weights.train_rows(self._never_learned(new), self.tokenizer)
 
     def _never_learned(self, ids: Collection[int]) -> set[int]:
         """Those of them that `lora.train_tokens: auto` takes."""
-        is_auto = not self._config.lora or self._config.lora.train_tokens == "auto"
-        return untrained_tokens(self._network.spec, self.frozen, sorted(ids)) if is_auto and ids else set()
-
-    def _train_rows(self, ids: set[int], tokenizer: Any) -> None:
-        decoder, lora = self._network, self._network.lora
-        if lora is None or ids <= set(lora.token_ids):
-            return
-        weights, chosen = self.trained, sorted(ids | set(lora.token_ids))
-        say(f"Also training the embedding rows of {', '.join(tokenizer.convert_ids_to_tokens(chosen))}.")
-        self._network = replace(decoder, lora=replace(lora, token_ids=tuple(chosen)))
-        self.trained = self._with_token_rows(decoder, weights)
-
-    def _with_token_rows(self, earlier: Decoder, trained: Weights) -> Weights:
-        """`earlier`'s trained weights, with the rows that are trained now, as it has them."""
-        if (lora := self._network.lora) is None or lora == earlier.lora:
-            return trained
-        places = shardings_of(self._network.abstract_weights()[0])
-        rows = token_rows(earlier.spec, earlier.lora, self.frozen | trained, lora.token_ids)
-        return trained | {name: jax.device_put(rows[name], places[name]) for name in rows}
+        is_auto = not self.config.lora or self.config.lora.train_tokens == "auto"
+        return self.weights.never_learned(ids) if is_auto and self.network.lora else set()
 
 
 KerasHubModel = Model

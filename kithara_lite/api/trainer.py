@@ -1,34 +1,48 @@
 """The Trainer: a model, an optimizer and data in; a trained model out."""
 
 import os
+import re
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, Literal, Self
+from functools import cached_property, partial
+from typing import Any, Literal, Self, cast
 
 import jax
 
 from kithara_lite.api.custom_model import CustomModel
-from kithara_lite.api.from_config import NOT_TRAINER_SETTINGS, trainer_arguments
+from kithara_lite.api.from_config import open_training
+from kithara_lite.api.model import Model
 from kithara_lite.checkpointing.checkpointer import Checkpointer
+from kithara_lite.config.checks import dotted, unmet_needs
 from kithara_lite.config.evaluation_schema import EvaluationConfig
 from kithara_lite.config.loading import load_config, load_section
 from kithara_lite.config.methods import MethodSection
-from kithara_lite.config.objectives import OBJECTIVES, SECTIONS, USUAL_FOR_PAIRS, readers
+from kithara_lite.config.objectives import SECTIONS, USUAL_FOR_PAIRS
 from kithara_lite.config.schema import Config, TrainConfig
 from kithara_lite.data.batches.dataloader import Dataloader
 from kithara_lite.data.from_config import DATASETS
 from kithara_lite.data.shapes import Task
 from kithara_lite.errors import UserError
-from kithara_lite.objectives import named_objective
+from kithara_lite.objectives import named_objective, objective_from_config
 from kithara_lite.objectives.sft import SFT
 from kithara_lite.reporting.events import Callback, TrainResult
 from kithara_lite.reporting.sinks import WeightsAndBiases
 from kithara_lite.run.run import Run
-from kithara_lite.run.spec import RunSpec
+from kithara_lite.training.loop import Profiler
+from kithara_lite.training.model import Trainable
 from kithara_lite.training.objective import Objective
-from kithara_lite.training.profiler import Profiler
-from kithara_lite.training.trainable import Trainable
+from kithara_lite.training.spec import resolve_run
+
+# Keys of the `train` section that a script sets through other arguments, or on the Dataloader.
+_NOT_SETTINGS = {"eval_every", "per_device_batch_size", "batch_size", "check_memory"}
+# Config keys that Trainer has other names for. The rest only lose their section.
+_ARGUMENTS = {
+    "data.eval": "eval_dataloader",
+    "train.eval_every": "eval_steps_interval (or eval_epochs_interval)",
+    "checkpoint.keep_best": "a Checkpointer with keep_best",
+    "train.objective:": "the objective",
+}
 
 
 class Trainer:
@@ -68,74 +82,76 @@ class Trainer:
         eval_max_new_tokens: int | None = None,
         **settings: Any,
     ) -> None:
-        if hasattr(self, "loss_fn") or hasattr(self, "compute_loss"):  # how Kithara takes a custom loss
-            raise UserError("A subclass's loss_fn or compute_loss is never called. Pass loss= instead.")
         eval_steps_interval, max_eval_samples = (
             None if count == sys.maxsize else count  # Kithara's way to say no limit
             for count in (eval_steps_interval, max_eval_samples)
         )
-        if misplaced := sorted(settings.keys() & NOT_TRAINER_SETTINGS):
+        if misplaced := sorted(settings.keys() & _NOT_SETTINGS):
             raise UserError(
                 f"Trainer takes no {misplaced[0]}. Batch sizes belong to the Dataloader, evaluations are "
                 "spaced by eval_steps_interval, and memory is checked before loading only by from_config."
             )
-        for name, loader in {
-            "train_dataloader": train_dataloader,
-            "eval_dataloader": eval_dataloader,
-        }.items():
-            if not isinstance(loader, Dataloader) and (loader is not None or name == "train_dataloader"):
-                raise UserError(f"{name} is a {type(loader).__name__}. Wrap a data set: Dataloader(dataset).")
-        held_out_only = {
+        counts = {
+            "log_steps_interval": log_steps_interval,
             "eval_steps_interval": eval_steps_interval,
             "eval_epochs_interval": eval_epochs_interval,
             "max_eval_samples": max_eval_samples,
         }
-        for name, count in (held_out_only | {"log_steps_interval": log_steps_interval}).items():
+        for name, count in counts.items():
             if count is not None and not (isinstance(count, int) and count > 0):
                 raise UserError(f"Trainer's {name} is {count!r}. Give a whole number above zero.")
-        held_out_only["early_stopping"] = settings.get("early_stopping")
-        held_out_only["keep_best"] = checkpointer is not None and checkpointer.keep_best
-        held_out_only["metrics"] = bool(metrics)
-        scoring = {
-            "metrics": metrics,
-            "best_by": best_by,
-            "max_new_tokens": "auto" if eval_max_new_tokens is None else eval_max_new_tokens,
-        }
-        evaluation = load_section(EvaluationConfig, scoring, "Trainer")
-        if best_by != "eval_loss" and not (held_out_only["keep_best"] or held_out_only["early_stopping"]):
-            raise UserError("best_by needs early_stopping, or a Checkpointer with keep_best.")
-        if eval_dataloader is None and (idle := [name for name, value in held_out_only.items() if value]):
-            raise UserError(f"{idle[0]} needs held-out data. Pass eval_dataloader too.")
-        if held_out_only["early_stopping"] and not (eval_steps_interval or eval_epochs_interval):
-            raise UserError("early_stopping needs eval_steps_interval or eval_epochs_interval.")
         if eval_steps_interval and eval_epochs_interval:
             raise UserError("Give eval_steps_interval or eval_epochs_interval, not both.")
-        shapes = [_shape(one.dataset.task) for one in (train_dataloader, eval_dataloader) if one]
-        if len(set(shapes)) > 1:
-            odd = "preference pairs" if "preference" in shapes else "prompts alone"
-            raise UserError(f"One dataloader has {odd} and the other doesn't. Give both the same kind.")
+        if max_eval_samples and eval_dataloader is None:
+            raise UserError("max_eval_samples needs held-out data. Pass eval_dataloader too.")
+        shape = _data_shape(train_dataloader, eval_dataloader)
+
+        sections = {key: settings.pop(key) for key in SECTIONS if key in settings}
+        usual = next(iter(sections), USUAL_FOR_PAIRS if shape == "preference" else "sft")
+        name = objective if isinstance(objective, str) else usual if objective is None else "sft"
+        lengths = {"steps": steps, "epochs": epochs, "eval_every": eval_steps_interval}
+        train = load_section(TrainConfig, settings | lengths | {"objective": name}, "Trainer")
+        longest = "auto" if eval_max_new_tokens is None else eval_max_new_tokens
+        scoring = {"metrics": metrics, "best_by": best_by, "max_new_tokens": longest}
+        evaluation = load_section(EvaluationConfig, scoring, "Trainer")
+        others = {
+            "data.eval": eval_dataloader,
+            "train.eval_every": eval_steps_interval or eval_epochs_interval,
+            "checkpoint.keep_best": bool(checkpointer and checkpointer.keep_best),
+        }
+        for key, need, _ in unmet_needs(dotted(train=train, evaluation=evaluation) | others):
+            raise UserError(f"{_as_arguments(key)} needs {_as_arguments(need)}. Pass that, or leave it out.")
+        method = _with_loss(_choose_objective(objective, train, sections, shape), loss)
+
         if not isinstance(model, Trainable):
             unwrapped, model = model, CustomModel(model)
             if checkpointer and checkpointer.model is unwrapped:
                 checkpointer.model = model
-        lengths = {"steps": steps, "epochs": epochs, "eval_every": eval_steps_interval}
-        sections = {key: settings.pop(key) for key in SECTIONS if key in settings}
-        usual = next(iter(sections), USUAL_FOR_PAIRS if shapes[0] == "preference" else "sft")
-        name = objective if isinstance(objective, str) else usual
-        options = load_section(TrainConfig, settings | lengths | {"objective": name}, "Trainer")
-        method = _choose_objective(objective, options, sections, loss, shapes[0])
-        self.model = model
-        self.callbacks = list(callbacks)
-        if strangers := [one for one in self.callbacks if not isinstance(one, Callback)]:
-            raise UserError(f"callbacks has {strangers[0]!r}. Pass instances of kithara_lite.Callback.")
+        if checkpointer and checkpointer.model is None:
+            checkpointer.model = model
+        resolve = partial(
+            resolve_run,
+            objective=method,
+            optimizer=optimizer,
+            train=train_dataloader,
+            held_out=eval_dataloader,
+            settings=train,
+            evaluation=evaluation,
+            eval_epochs=eval_epochs_interval,
+            max_eval_examples=max_eval_samples,
+        )
+        reports = (profiler, log_steps_interval, tensorboard_dir)
+        self._set_up(model, partial(Run, model, resolve, checkpointer, *reports), callbacks)
         if wandb_project and jax.process_index() == 0:
             folder = checkpointer.checkpoint_dir if checkpointer else "wandb"
-            self.callbacks.append(WeightsAndBiases(wandb_project, folder, options.model_dump()))
-        data = (train_dataloader, eval_dataloader)
-        spec = RunSpec(
-            model, method, optimizer, *data, options, eval_epochs_interval, max_eval_samples, evaluation
-        )
-        self._run = Run(spec, log_steps_interval, tensorboard_dir, profiler, checkpointer)
+            self.callbacks.append(WeightsAndBiases(wandb_project, folder, train.model_dump()))
+
+    def _set_up(self, model: Trainable, begin: Callable[[], Run], callbacks: Sequence[Callback]) -> None:
+        if hasattr(self, "loss_fn") or hasattr(self, "compute_loss"):  # how Kithara takes a custom loss
+            raise UserError("A subclass's loss_fn or compute_loss is never called. Pass loss= instead.")
+        self.model, self._begin, self.callbacks = model, begin, list(callbacks)
+        if strangers := [one for one in self.callbacks if not isinstance(one, Callback)]:
+            raise UserError(f"callbacks has {strangers[0]!r}. Pass instances of kithara_lite.Callback.")
 
     @classmethod
     def from_config(
@@ -153,10 +169,15 @@ class Trainer:
             settled.train.objective != "sft" or not isinstance(objective, Objective)
         ):
             raise UserError("from_config takes an Objective of your own, in place of train.objective.")
-        arguments, outputs = trainer_arguments(settled, objective)
-        trainer = cls(**arguments, loss=loss, callbacks=callbacks)
-        trainer._run.outputs = outputs
+        method = objective or objective_from_config(settled)
+        trainer = cls.__new__(cls)
+        trainer._set_up(*open_training(settled, _with_loss(method, loss)), callbacks)
         return trainer
+
+    @cached_property
+    def run(self) -> Run:
+        """It is resolved at its first use, from the model and the checkpoints as they are then."""
+        return self._begin()
 
     def train(self) -> TrainResult:
         """Train, from the checkpointer's latest checkpoint if it has one.
@@ -164,11 +185,27 @@ class Trainer:
         After an interruption, calling this again goes on to the end. After the end, it trains as many steps
         again, unless the trainer came from a config: that run is finished until its length is raised.
         """
-        return self._run.train(self.callbacks)
+        return self.run.train(self.callbacks)
 
     def evaluate(self) -> float:
         """The loss on the held-out data."""
-        return self._run.evaluate()["loss"]
+        return self.run.held_out_loss()
+
+
+def _as_arguments(text: str) -> str:
+    return re.sub(r"\w+\.(\w+):?", lambda key: _ARGUMENTS.get(key[0], key[1]), text)
+
+
+def _data_shape(train: Any, held_out: Any) -> Task:
+    loaders = {"train_dataloader": train} | ({} if held_out is None else {"eval_dataloader": held_out})
+    for name, loader in loaders.items():
+        if not isinstance(loader, Dataloader):
+            raise UserError(f"{name} is a {type(loader).__name__}. Wrap a data set: Dataloader(dataset).")
+    shape, *others = shapes = {_shape(one.dataset.task) for one in loaders.values()}
+    if others:
+        odd = "preference pairs" if "preference" in shapes else "prompts alone"
+        raise UserError(f"One dataloader has {odd} and the other doesn't. Give both the same kind.")
+    return shape
 
 
 def _shape(task: Task) -> Task:
@@ -176,30 +213,23 @@ def _shape(task: Task) -> Task:
 
 
 def _choose_objective(
-    given: str | Objective | None,
-    options: TrainConfig,
-    sections: Mapping[str, Any],
-    loss: Callable[..., Any] | None,
-    shape: Task,
+    given: str | Objective | None, train: TrainConfig, sections: Mapping[str, Any], shape: Task
 ) -> Objective:
-    is_named = given is None or isinstance(given, str)
-    for key in sections.keys() - ({options.objective} if is_named else set()):
+    for key in sections.keys() - {train.objective}:
         raise UserError(f"{key} belongs to the objective {key}. Leave it out.")
-    for key, names in readers():
-        is_set = getattr(options, key) != TrainConfig.model_fields[key].default
-        if is_set and not (is_named and key in OBJECTIVES[options.objective]):
-            raise UserError(f"{key} belongs to the objective {' or '.join(names)}. Leave it out.")
-    objective = _named(options, sections.get(options.objective, {})) if is_named else given
+    objective = _named(train, sections.get(train.objective, {})) if isinstance(given, str | None) else given
     if not isinstance(objective, Objective):
         raise UserError(f"objective is {given!r}. Pass a name, or an instance of kithara_lite.Objective.")
     if (wanted := _shape(objective.data)) != shape:
-        kind = (
-            "an SFTDataset or a TextCompletionDataset"
-            if wanted == "sft"
-            else f"a {DATASETS[wanted].__name__}"
+        kind = "an SFTDataset or a TextCompletionDataset" if wanted == "sft" else None
+        raise UserError(
+            f"The objective {type(objective).__name__} trains on {kind or f'a {DATASETS[wanted].__name__}'}."
         )
-        raise UserError(f"The objective {type(objective).__name__} trains on {kind}.")
-    if loss and not (is_named and isinstance(objective, SFT)):
+    return objective
+
+
+def _with_loss(objective: Objective, loss: Callable[..., Any] | None) -> Objective:
+    if loss and not isinstance(objective, SFT):
         raise UserError("A custom loss is for sft. It can't be used with preference pairs or an objective.")
     return SFT(loss) if loss else objective
 
@@ -209,8 +239,10 @@ def _named(options: TrainConfig, keys: Any) -> Objective:
     name = options.objective
     if not isinstance(keys, Mapping):
         raise UserError(f"Trainer's {name} is {keys!r}. Give a dict of that section's keys.")
-    models = {key: one._as_decoder(name) for key, one in keys.items() if isinstance(one, Trainable)}
-    written = {**keys, **{key: one._config.model.name for key, one in models.items()}}
+    models = {
+        key: cast(Model, one.as_decoder(name)) for key, one in keys.items() if isinstance(one, Trainable)
+    }
+    written = {**keys, **{key: one.config.model.name for key, one in models.items()}}
     section = load_section(SECTIONS.get(name, MethodSection), written, f"Trainer's {name}")
     if problem := section.problem():
         raise UserError(problem)

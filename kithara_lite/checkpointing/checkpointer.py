@@ -82,7 +82,7 @@ class Checkpointer:
     def save(self, step: int, blocking: bool = False) -> None:
         """Save the model's trained weights: with LoRA, the adapter alone."""
         model = self._model()
-        notes = {"model": model._notes()} | self._first_notes([step])  # a trainer's notes of this step stay
+        notes = {"model": model.notes()} | self._first_notes([step])  # a trainer's notes of this step stay
         self._save(step, flatten({"weights": model.trained}), notes, None, {})
         if blocking:
             self.wait()
@@ -95,7 +95,7 @@ class Checkpointer:
             which = "to load" if step is None else f"of step {step}"
             raise UserError(f"There is no checkpoint {which} in {self.checkpoint_dir}. {found}")
         steps = steps if step is None else [step]
-        like = model._adopt(self._first_notes(steps).get("model", {}))
+        like = model.adopt(self._first_notes(steps).get("model", {}))
         self._loaded_step, tree, _ = self._restore({"weights": like}, steps)
         model.trained = tree["weights"]
         return self._loaded_step

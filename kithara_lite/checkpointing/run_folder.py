@@ -148,5 +148,14 @@ def check_same_run(stored: Mapping[str, Any], current: Mapping[str, Any]) -> Non
         )
 
 
+def check_same_model(stored: Mapping[str, Any], current: Mapping[str, Any]) -> None:
+    """The same for the model alone. An adapter trained over quantized weights may be used over whole ones."""
+    stored, current = (
+        {key: one[key] for key in one if key.startswith(("model", "lora")) and key != "model.quantize"}
+        for one in (stored, current)
+    )
+    check_same_run(stored, current)
+
+
 def _shown(value: Any) -> str:
     return "not set" if value is None else str(value)

@@ -46,11 +46,11 @@ def prepare(
     new_token_limit(args.max_new_tokens)
     sampling = choose_sampling(args.temperature, args.top_k, args.top_p)
     model = open_run(args.config)
-    codec = model._codec(insisted=insisted_keys(args.config, args.overrides))
+    codec = model.text.codec(insisted=insisted_keys(args.config, args.overrides))
     codec = codec.asking(chat, args.system, tools, stop)
     if own_ids := args.stop_token_id or []:
-        model._check_ids(min(own_ids), max(own_ids))
-    stop_ids = sorted({*model._stop_ids(), *own_ids})
+        model.check_ids(min(own_ids), max(own_ids))
+    stop_ids = sorted({*model.text.stop_ids, *own_ids})
     processors = Processors() if args.no_generation_config else model.logits_processors
     seed = choose_seed(args.seed, sampling)
     return model, codec, Decoding(stop_ids, sampling, seed, 0, codec.stops_after(), processors)

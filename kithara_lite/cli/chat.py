@@ -47,15 +47,13 @@ def run(args: argparse.Namespace) -> Iterator[dict[str, Any]]:
         elif typed.strip():
             try:
                 [ids] = codec.encode(turns := [*messages, {"role": "user", "content": typed}], chat=True)
-                limit = within_context(
-                    ids, args.max_new_tokens, model._network.spec.max_positions, "The chat"
-                )
-                model._check_ids(0, max(ids))
+                limit = within_context(ids, args.max_new_tokens, model.network.spec.max_positions, "The chat")
+                model.check_ids(0, max(ids))
             except UserError as error:
                 warn(f"{error} That message is left out; /reset forgets the earlier ones too.")
                 continue
             turn = replace(decoding, seed=choose_seed(args.seed, decoding.sampling), step=len(messages))
-            answer, text = _answer(model._engine(), codec, turn, ids, limit)
+            answer, text = _answer(model.engine(), codec, turn, ids, limit)
             messages = [*turns, {"role": "assistant", "content": text}]
             yield {"text": text, "token_ids": answer.token_ids, "finish_reason": answer.finish_reason}
 

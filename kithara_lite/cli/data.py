@@ -28,11 +28,12 @@ def run(args: argparse.Namespace) -> Iterator[dict[str, Any]] | None:
         raise UserError("There is no data to show. Set data.train, as in data.train=rows.jsonl.")
 
     from kithara_lite.data import inspection
-    from kithara_lite.data.batches.batch_size import choose_epochs, choose_layout
     from kithara_lite.data.batches.dataloader import Dataloader
     from kithara_lite.data.from_config import datasets_as_trained
-    from kithara_lite.formats.adapter_choice import open_model
+    from kithara_lite.formats.adapter_choice import lora_from_config, open_model
     from kithara_lite.objectives import objective_from_config
+    from kithara_lite.training.model import ModelFacts
+    from kithara_lite.training.spec import resolve_config
 
     (config, model), objective = open_model(config), objective_from_config(config)
     _, train, held_out = datasets_as_trained(
@@ -43,14 +44,10 @@ def run(args: argparse.Namespace) -> Iterator[dict[str, Any]] | None:
     if not args.json:
         inspection.show_examples(shown, _EXAMPLES_SHOWN if args.limit is None else args.limit)
 
-    settings = config.train
-    epochs = choose_epochs(shown) if settings.passes == "auto" else settings.passes
-    if objective.rollout:
-        rows = objective.rollout.prompts_of(settings.batch_size)
-    else:
-        layout = choose_layout(shown, held_out, settings.rows or settings.rows_at_once, epochs or 1)
-        rows, train = layout.rows, train and layout.applied_to(train)
-        held_out = held_out and layout.applied_to(held_out, is_held_out=True)
+    facts = ModelFacts(model.spec, lora_from_config(config, model.spec))
+    spec = resolve_config(facts, {}, config=config, objective=objective, train=shown, held_out=held_out)
+    settings, rows, epochs = config.train, spec.batch_size, spec.settings.epochs
+    train, held_out = train and spec.train.dataset, spec.held_out.dataset if spec.held_out else None
     for title, dataset in (("Training data", train), ("Evaluation data", held_out)):
         if dataset is None:
             continue

@@ -30,7 +30,7 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
     from kithara_lite.run.outputs import RunOutputs
 
     model = open_run(args.config)
-    config, step = model._config, restore_run(model)
+    config, step = model.config, restore_run(model)
     kind = args.format or ("adapter" if config.lora or config.model.adapter else "merged")
     if step is None and not config.model.adapter:
         raise UserError(
@@ -39,7 +39,7 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
     dtype = args.dtype or ("auto" if kind == "adapter" else config.output_dtype)
     scores = {} if step is None else RunOutputs(config).checkpointer().scores(step)
     if kind == "keras-hub":
-        model._export(scores).write_keras_hub(args.to, dtype)
+        model.export(scores).write_keras_hub(args.to, dtype)
     else:
         model.save_in_hf_format(args.to, dtype, only_save_adapters=kind == "adapter", scores=scores)
     say(f"Wrote {args.to}")

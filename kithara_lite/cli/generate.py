@@ -58,15 +58,15 @@ def run(args: argparse.Namespace) -> Iterator[dict[str, Any]]:
 
     if args.samples > 1 and not decoding.sampling:
         warn("Greedy answers to a prompt are all alike. For --samples that differ, give --temperature.")
-    limits = (args.samples, args.max_new_tokens, model._network.spec.max_positions)
+    limits = (args.samples, args.max_new_tokens, model.network.spec.max_positions)
     with failing_together():
         questions = Questions(_prompts(args, row, codec), *limits, cache_folder(args.config.cache_dir))
         if not questions.load.answers:
             raise UserError(f"--input {args.input} has no rows to answer.")
-        model._check_ids(0, questions.largest_id)
+        model.check_ids(0, questions.largest_id)
 
     def lines(done: int = 0) -> Iterator["Line"]:
-        return questions.answered(model._engine(), codec, decoding, not args.special_tokens, done)
+        return questions.answered(model.engine(), codec, decoding, not args.special_tokens, done)
 
     with closing(questions):
         if args.output is not None:
@@ -136,7 +136,7 @@ def _write(
         held.enter_context(output_optional())
         done = from_first_host(open_file)
         restore_run_or_base(model)
-        origin = Origin.of(model.trained, model._identity(), model._network.precision, settings)
+        origin = Origin.of(model.trained, model.identity(), model.network.precision, settings)
         from_first_host(lambda: files[0].start(origin))
         if done:
             say(f"{args.output} already has {done:,} of the {total:,} answers.")

@@ -39,6 +39,6 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
 
     if not args.compile and args.dump_hlo is None:
         return plan(args.config, args.tpu, None, None, args.price, args.read_data)
-    from kithara_lite.api.planned import compile_planned_step
+    from kithara_lite.planning.compiler import compile_planned_step
 
     return plan(args.config, args.tpu, compile_planned_step, args.dump_hlo, args.price, reads_all=True)

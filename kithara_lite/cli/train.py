@@ -18,13 +18,13 @@ def run(args: argparse.Namespace) -> Iterator[dict[str, Any]]:
 
     check_training_files(args.config)  # before the seconds that importing JAX takes
 
-    from kithara_lite.api.trainer import Trainer
+    from kithara_lite.api.from_config import open_training
+    from kithara_lite.objectives import objective_from_config
     from kithara_lite.training.loop import PAUSED
     from kithara_lite.training.stopping import process_start
 
-    trainer = Trainer.from_config(args.config)
-    trainer._run.started, trainer._run.model_is_wanted = process_start(), False
-    result = trainer.train()
+    _, begin = open_training(args.config, objective_from_config(args.config))
+    result = begin().train([], started=process_start(), wants_model=False)
     yield {
         "steps": result.steps,
         "stop_reason": result.stop_reason,

@@ -1,59 +1,69 @@
 """Combinations of keys that can't work, or in which one key would silently do nothing."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
 
 from kithara_lite import storage
 from kithara_lite.config.objectives import SECTIONS, readers
 from kithara_lite.config.schema import Config
+from kithara_lite.config.section import Section
 
 MOST_TOKENS_AN_UPDATE = 2**26
 
-_Need = tuple[str, str, Callable[[Config], object]]  # a key, what it needs, and whether that is there
+Values = Mapping[str, Any]  # by dotted keys
+_Need = tuple[str, str, Callable[[Values], object]]  # a key, what it needs, and whether that is there
 
 
-def _optimizers(key: str, *names: str) -> _Need:
-    return f"optimizer.{key}", f"optimizer.name: {' or '.join(names)}", lambda c: c.optimizer.name in names
+def _needs_set(key: str, need: str) -> _Need:
+    """`need` names keys, joined by `and` or by `or`."""
+    return key, need, lambda v: (all if " and " in need else any)(v[one] for one in need.split()[::2])
 
 
-def _objectives(key: str, names: list[str]) -> _Need:
-    return f"train.{key}", f"train.objective: {' or '.join(names)}", lambda c: c.train.objective in names
+def _needs_value(key: str, other: str, names: Sequence[str]) -> _Need:
+    return key, f"{other}: {' or '.join(names)}", lambda v: v[other] in names
 
 
 NEEDS: list[_Need] = [
-    ("model.quantize", "lora or model.adapter", lambda c: c.lora or c.model.adapter),
-    (
-        "model.attention_block",
-        "model.attention: auto or splash",
-        lambda c: c.model.attention in ("auto", "splash"),
-    ),
-    ("model.offload_activations", "a model.remat other than none", lambda c: c.model.remat != "none"),
-    *(_objectives(key, names) for key, names in readers()),
-    ("train.eval_every", "data.eval", lambda c: c.data.eval),
-    ("train.early_stopping", "data.eval and train.eval_every", lambda c: c.data.eval and c.train.eval_every),
-    ("checkpoint.keep_best", "data.eval", lambda c: c.data.eval),
-    ("evaluation.metrics", "data.eval", lambda c: c.data.eval),
-    (
-        "evaluation.best_by",
-        "checkpoint.keep_best or train.early_stopping",
-        lambda c: c.checkpoint.keep_best or c.train.early_stopping,
-    ),
-    ("report.profile_after", "report.profile_steps", lambda c: c.report.profile_steps),
-    _optimizers("b1", "adamw", "lion", "sgd"),
-    _optimizers("b2", "adamw", "lion"),
-    _optimizers("eps", "adamw"),
-    _optimizers("momentum_dtype", "adamw", "lion", "sgd"),
+    _needs_set("model.quantize", "lora or model.adapter"),
+    _needs_value("model.attention_block", "model.attention", ("auto", "splash")),
+    ("model.offload_activations", "a model.remat other than none", lambda v: v["model.remat"] != "none"),
+    *(_needs_value(f"train.{key}", "train.objective", names) for key, names in readers()),
+    _needs_set("train.eval_every", "data.eval"),
+    _needs_set("train.early_stopping", "data.eval and train.eval_every"),
+    _needs_set("checkpoint.keep_best", "data.eval"),
+    _needs_set("evaluation.metrics", "data.eval"),
+    _needs_set("evaluation.best_by", "checkpoint.keep_best or train.early_stopping"),
+    _needs_set("report.profile_after", "report.profile_steps"),
+    _needs_value("optimizer.b1", "optimizer.name", ("adamw", "lion", "sgd")),
+    _needs_value("optimizer.b2", "optimizer.name", ("adamw", "lion")),
+    _needs_value("optimizer.eps", "optimizer.name", ("adamw",)),
+    _needs_value("optimizer.momentum_dtype", "optimizer.name", ("adamw", "lion", "sgd")),
 ]
+
+
+def dotted(**sections: Any) -> dict[str, Any]:
+    """Each section under its name, and its values under their dotted keys."""
+    inner = {name: one for name, one in sections.items() if isinstance(one, Section)}
+    return sections | {f"{name}.{key}": value for name, one in inner.items() for key, value in one}
+
+
+def unmet_needs(values: Values) -> Iterator[tuple[str, str, Any]]:
+    """Each key that is set and would do nothing, with what it needs and its default.
+
+    A config gives all its values, and `Trainer` those that its arguments stand for.
+    """
+    for key, need, is_met in NEEDS:
+        section, name = key.split(".")
+        default = Config.model_fields[section].annotation.model_fields[name].default  # type: ignore[union-attr]
+        if values.get(key, default) != default and not is_met(values):
+            yield key, need, default
 
 
 def conflicts(config: Config) -> Iterator[tuple[str, str]]:
     """Each key at fault, with the cause and the fix."""
-    for key, need, is_met in NEEDS:
-        section_name, name = key.split(".")
-        section = getattr(config, section_name)
-        default = type(section).model_fields[name].default
-        if getattr(section, name) != default and not is_met(config):
-            undo = "null" if default is None else str(default).lower()
-            yield key, f"{key} works only with {need}. Set that, or remove the key ({key}={undo})."
+    for key, need, default in unmet_needs(dotted(**dict(config))):
+        undo = "null" if default is None else str(default).lower()
+        yield key, f"{key} works only with {need}. Set that, or remove the key ({key}={undo})."
     for name, kind in SECTIONS.items():
         if name != config.train.objective and getattr(config, name) != kind():
             yield name, f"{name} works only with train.objective: {name}. Set that, or remove its keys."

@@ -14,7 +14,7 @@ from kithara_lite import storage
 from kithara_lite.config import keys, yaml_tree
 from kithara_lite.config.checks import conflicts
 from kithara_lite.config.keys import Schema
-from kithara_lite.config.schema import Config
+from kithara_lite.config.schema import Config, MeshConfig
 from kithara_lite.config.values import SectionT, as_meant, locate, validate
 from kithara_lite.config.yaml_tree import Text
 from kithara_lite.console import warn
@@ -23,6 +23,7 @@ from kithara_lite.locations import recipes_folder
 
 _Setting = tuple[tuple[Text, ...], Any]  # a key's path, and its value as it was written
 
+_STRATEGIES = {"auto": {}, "fsdp": {}, "data": {"data": -1, "fsdp": 1}, "tensor": {"fsdp": 1, "tensor": -1}}
 _HEADING: dict[Text, Any] = {}  # as a section's value, it keeps the keys that the section has
 _RIVALS: dict[Any, Any] = {("train", "steps"): ("train", "epochs"), ("train", "epochs"): ("train", "steps")}
 
@@ -56,6 +57,19 @@ def load_config(
 def load_section(kind: type[SectionT], values: Mapping[str, Any], caller: str) -> SectionT:
     """One section from the arguments of a Python call, checked as a file's would be."""
     return validate(kind, yaml_tree.from_python(values, caller), caller)
+
+
+def mesh_config(sharding_strategy: str | Mapping[str, int] | None) -> MeshConfig:
+    """Kithara's `sharding_strategy` as a mesh."""
+    if isinstance(sharding_strategy, Mapping):
+        return load_section(MeshConfig, sharding_strategy, "sharding_strategy")
+    name = sharding_strategy or "fsdp"
+    if not isinstance(name, str) or name not in _STRATEGIES:
+        raise UserError(
+            f"sharding_strategy is {name!r}. Weights are sharded by their logical axes, so give a name or "
+            f"the mesh's sizes, such as {{'fsdp': -1, 'tensor': 2}}. {suggest(str(name), _STRATEGIES)}"
+        )
+    return MeshConfig(**_STRATEGIES[name])
 
 
 def dump_config(config: Config) -> str:

@@ -6,18 +6,18 @@ from kithara_lite.config.schema import ReportConfig
 from kithara_lite.data.datasets import Dataset
 from kithara_lite.inference.requests import Answer, Decoding, Request
 from kithara_lite.reporting.events import Sample
+from kithara_lite.training.model import Trainable
 from kithara_lite.training.stopping import abandon_if_signalled
-from kithara_lite.training.trainable import Trainable
 
 
 def greedy_answers(
     model: Trainable, dataset: Dataset, prompts: Sequence[list[int]], limits: Sequence[int]
 ) -> Iterator[tuple[str, Answer]]:
     """Each with its text, which leaves out the stop token."""
-    decoder = model._as_decoder("Answering")
-    stops, codec = decoder._stop_ids() + dataset.stop_token_ids, decoder._codec(dataset.tokenizer)
+    decoder = model.as_decoder("Answering")
+    stops, codec = decoder.text.stop_ids + dataset.stop_token_ids, decoder.text.codec(dataset.tokenizer)
     requests = map(Request, range(len(prompts)), prompts, limits)
-    answers = decoder._engine().stream(requests, Decoding(stops, between_calls=abandon_if_signalled))
+    answers = decoder.engine().stream(requests, Decoding(stops, between_calls=abandon_if_signalled))
     for prompt, answer in zip(prompts, answers, strict=True):
         yield codec.decode(prompt, [one for one in answer.token_ids if one not in stops], True, False), answer
 

@@ -25,8 +25,8 @@ from kithara_lite.scoring.built_in import OVER_LABELS
 from kithara_lite.scoring.calling import Caller
 from kithara_lite.scoring.scorers import load_scorers, summarise
 from kithara_lite.scoring.watchdog import Oversight
+from kithara_lite.training.model import Trainable
 from kithara_lite.training.stopping import on_each_host
-from kithara_lite.training.trainable import Trainable
 
 _SPARE_TOKENS = 4
 _FREE_ANSWER_TOKENS = 256
@@ -36,7 +36,7 @@ class TaskMetrics:
     """Each call answers every prompt greedily. `predictions` then has a record for each answer."""
 
     def __init__(self, model: Trainable, dataset: Dataset, settings: EvaluationConfig) -> None:
-        context = model._as_decoder("A task metric")._network.spec.max_positions
+        context = model.as_decoder("A task metric").network.spec.max_positions
         self._model, self._dataset, self._prompts = model, dataset, _as_trained(dataset)
         with failing_together():
             self._scorers = load_scorers(settings.metrics, "evaluation.metrics")

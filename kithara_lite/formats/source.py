@@ -119,6 +119,10 @@ class ModelSource:
     def prompt_format(self) -> dict[str, Any]:
         return _settings(self.folder_with(PROMPT_FORMAT), PROMPT_FORMAT)
 
+    @property
+    def has_tokenizer(self) -> bool:
+        return not self.folder_with(*_VOCABULARIES).names.isdisjoint(_VOCABULARIES)
+
     def tokenizer(self) -> Any:
         """The model's transformers tokenizer, with the new tokens added."""
         return self._tokenizer
@@ -190,7 +194,7 @@ class ModelSource:
 
     def _tokenizer_folder(self) -> Path:
         folder = self.folder_with(*_VOCABULARIES)
-        if folder.names.isdisjoint(_VOCABULARIES):
+        if not self.has_tokenizer:
             raise folder.lacks("tokenizer (tokenizer.json)")
         for name in sorted(folder.names):
             if any(fnmatchcase(name, pattern) for pattern in _TOKENIZER_FILES):

@@ -160,7 +160,9 @@ class Decoder:
         exchanges = any(expert_owners(one.count, self.mesh.shape) for one in self.spec.blocks(Experts))
         if self.mesh.shape["data"] == 1 or exchanges:
             return None
-        mesh = replica_mesh(self.mesh)
+        return self.on(replica_mesh(self.mesh))
+
+    def on(self, mesh: Mesh) -> "Decoder":
         return replace(self, mesh=mesh, attention=replace(self.attention, mesh=mesh))
 
     def flops_per_token(self) -> float:

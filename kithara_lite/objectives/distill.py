@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 from kithara_lite.config.methods import DistillConfig
+from kithara_lite.config.schema import ModelConfig
 from kithara_lite.data.batches.rollouts import RolloutConfig, answer_example
 from kithara_lite.data.datasets import Dataset
 from kithara_lite.data.example import Example
@@ -14,17 +15,18 @@ from kithara_lite.errors import UserError
 from kithara_lite.models.decoder import at_temperature, divergence
 from kithara_lite.models.network import Batch
 from kithara_lite.training.feed import BatchSource
+from kithara_lite.training.model import FrozenModel, ModelFacts, Trainable
 from kithara_lite.training.objective import Forward, Objective, Sums
 from kithara_lite.training.rollouts import Rollout, Rollouts
 from kithara_lite.training.rows import Rows
-from kithara_lite.training.trainable import Trainable
 
 
 @dataclass(frozen=True)
 class Distill(Objective):
     settings: DistillConfig
-    frozen_models: Mapping[str, Any] = field(default_factory=dict)
-    student: Any = None
+    frozen_models: Mapping[str, FrozenModel] = field(default_factory=dict)
+    stop_ids: tuple[tuple[int, ...], tuple[int, ...]] = ((), ())  # the student's, and the teacher's
+    teacher_vocab: int | None = None
     keeps_own_stops: bool = True  # but in a stored run that began by learning the teacher's stop tokens
 
     def sums(self, model: Forward, batch: Batch) -> Sums:
@@ -32,8 +34,7 @@ class Distill(Objective):
             at_temperature(one, self.settings.temperature)
             for one in (model.frozen_model("teacher", batch), model(batch))
         )
-        stops = (one._stop_ids() for one in (self.student, self.frozen_models["teacher"]))
-        return {"loss": divergence(student, teacher, self.settings.divergence, *stops)}
+        return {"loss": divergence(student, teacher, self.settings.divergence, *self.stop_ids)}
 
     @property
     def data(self) -> Task:  # type: ignore[override]
@@ -44,29 +45,28 @@ class Distill(Objective):
         settings = self.settings
         return RolloutConfig(settings.max_new_tokens, settings.temperature) if settings.on_policy else None
 
-    def check(self, dataset: Dataset) -> None:
-        theirs, used = self.frozen_models["teacher"].tokenizer, dataset.store.token_ids
-        check_shared_tokenizer(dataset.tokenizer, theirs, "distill.teacher", used)
-
-    def adapt(self, model: Trainable) -> None:
-        if not self.keeps_own_stops:
-            self.student._learn_stops_of(self.frozen_models["teacher"])
-
-    def batches(self, rows: Rows) -> BatchSource:
-        teacher = self.frozen_models["teacher"]
-        teacher.frozen  # noqa: B018 - it is loaded before the cache is sized from the free memory
-        return _OwnAnswers(rows, teacher._network.spec.vocab_size) if self.rollout else rows
-
-    def for_run(self, model: Trainable, stored: Mapping[str, Any]) -> Self:
-        student, named = (
-            model._as_decoder("Distillation"),
-            self.settings.model_dump(include={"revision", "adapter", "quantize"}),
-        )
+    def for_run(self, model: ModelFacts, stored: Mapping[str, Any]) -> Self:
+        model.decoder_spec("Distillation")
+        named = self.settings.model_dump(include={"revision", "adapter", "quantize"})
         if self.frozen_models and any(named.values()):
             raise UserError("The teacher is a Model already. Give its revision, adapter or quantize there.")
-        teacher = self.frozen_models.get("teacher") or student._another(name=self.settings.teacher, **named)
+        teacher = self.frozen_models.get("teacher") or ModelConfig(name=str(self.settings.teacher), **named)
         keeps = not stored or bool(stored.get("train.keeps_own_stops"))
-        return replace(self, frozen_models={"teacher": teacher}, student=student, keeps_own_stops=keeps)
+        return replace(self, frozen_models={"teacher": teacher}, keeps_own_stops=keeps)
+
+    def check(self, dataset: Dataset, others: Mapping[str, Trainable]) -> None:
+        theirs, used = others["teacher"].tokenizer, dataset.store.token_ids
+        check_shared_tokenizer(dataset.tokenizer, theirs, "distill.teacher", used)
+
+    def with_models(self, model: Trainable, others: Mapping[str, Trainable]) -> Self:
+        student, teacher = (one.as_decoder("Distillation") for one in (model, others["teacher"]))
+        if not self.keeps_own_stops:
+            student.learn_stop_ids(teacher.text.stop_ids)
+        stop_ids = (student.text.stop_ids, teacher.text.stop_ids)
+        return replace(self, stop_ids=stop_ids, teacher_vocab=teacher.network.spec.vocab_size)
+
+    def batches(self, rows: Rows) -> BatchSource:
+        return _OwnAnswers(rows, self.teacher_vocab) if self.rollout and self.teacher_vocab else rows
 
     def identity(self) -> dict[str, Any]:
         """The teacher is known by its weights, wherever it lies."""

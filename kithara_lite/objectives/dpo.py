@@ -12,15 +12,15 @@ from kithara_lite.errors import UserError
 from kithara_lite.models.network import Batch
 from kithara_lite.objectives.pairs import PairObjective
 from kithara_lite.training.feed import BatchSource
+from kithara_lite.training.model import ModelFacts
 from kithara_lite.training.objective import Forward, Sums
 from kithara_lite.training.rows import Rows
-from kithara_lite.training.trainable import Trainable
 
 
 @dataclass(frozen=True)
 class DPO(PairObjective):
-    """A `base` reference is the model with its adapter off. The `start` is gone after one update, so it
-    scores every pair beforehand, and the batches carry those scores."""
+    """The reference model is `base`, the model with its adapter off, or `start`, the model before its first
+    update. No copy of the start is held: it scores every pair beforehand, and batches carry those scores."""
 
     beta: float
     reference: str
@@ -47,12 +47,12 @@ class DPO(PairObjective):
 
         return _WithReference(rows, rows.kept("reference", score)) if self.batch_fields else rows
 
-    def for_run(self, model: Trainable, stored: Mapping[str, Any]) -> Self:
-        if model._network.without_adapter() is None:
+    def for_run(self, model: ModelFacts, stored: Mapping[str, Any]) -> Self:
+        if model.lora is None:
             if self.reference == "base":
                 raise UserError("train.reference=base switches the adapter off, and there is none.")
             return self
-        starts_as_base = not stored.get("train.reference") if stored else model._is_as_pretrained()
+        starts_as_base = not stored.get("train.reference") if stored else model.is_as_pretrained
         return replace(self, has_adapter=True, reference="base" if starts_as_base else self.reference)
 
     def identity(self) -> dict[str, Any]:

@@ -15,10 +15,9 @@ from kithara_lite.models.network import Batch, Predictions
 from kithara_lite.objectives.rewards import RewardedRollouts
 from kithara_lite.scoring.scorers import known_as
 from kithara_lite.training.feed import BatchSource
-from kithara_lite.training.frozen import StartingModel
+from kithara_lite.training.model import FrozenModel, ModelFacts
 from kithara_lite.training.objective import Forward, Objective, Sums
 from kithara_lite.training.rows import Rows
-from kithara_lite.training.trainable import Trainable
 
 
 @dataclass(frozen=True)
@@ -26,7 +25,8 @@ class GRPO(Objective):
     """A token carries its answer's advantage, and in `shares` its own weight in the update's loss."""
 
     settings: GrpoConfig
-    frozen_models: Mapping[str, Any] = field(default_factory=dict)  # without `start`, the bare base is that
+    # The reference model of the KL term. Without one here, it is the model with its adapter off.
+    frozen_models: Mapping[str, FrozenModel] = field(default_factory=dict)
 
     data = "prompts"
     default_rates = (3e-4, 1e-5)
@@ -73,21 +73,16 @@ class GRPO(Objective):
         return RolloutConfig(**self.settings.model_dump(include=keys))
 
     def batches(self, rows: Rows) -> BatchSource:
-        for start in self.frozen_models.values():
-            start.trained  # noqa: B018 - the copy is taken now
         return RewardedRollouts(rows, self.settings)
 
     def evaluator(self, rows: Rows) -> Callable[[], dict[str, float]]:
         return RewardedRollouts(rows, self.settings).evaluate
 
-    def for_run(self, model: Trainable, stored: Mapping[str, Any]) -> Self:
-        model._as_decoder("GRPO")
-        if not self.settings.beta:
-            return self
-        is_base = model._network.without_adapter() is not None and (
-            "the frozen model start" not in stored if stored else model._is_as_pretrained()
-        )
-        return self if is_base else replace(self, frozen_models={"start": StartingModel(model)})
+    def for_run(self, model: ModelFacts, stored: Mapping[str, Any]) -> Self:
+        model.decoder_spec("GRPO")
+        is_base = "the frozen model start" not in stored if stored else model.is_as_pretrained
+        needs_copy = self.settings.beta and not (model.lora and is_base)
+        return replace(self, frozen_models={"start": "start"}) if needs_copy else self
 
     def identity(self) -> dict[str, Any]:
         settings = self.settings.model_dump(exclude={"reward_timeout"})

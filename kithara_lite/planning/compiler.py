@@ -1,6 +1,6 @@
 """Asks the real TPU compiler about the step that `train` would run. No TPU is needed, and none is used."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -9,13 +9,15 @@ from unittest.mock import patch
 from jax._src.cudnn import fused_attention_stablehlo as cudnn
 from jax.experimental import topologies
 
+from kithara_lite.config.schema import Config
 from kithara_lite.errors import UserError
 from kithara_lite.models.decoder import Decoder
 from kithara_lite.parallel.machine import has_libtpu
 from kithara_lite.planning.fitting import DoesNotFit, compile_to_fit
 from kithara_lite.planning.hardware import Slice
+from kithara_lite.planning.step import planned_step
+from kithara_lite.planning.workload import Workload
 from kithara_lite.training.batch_shape import BatchShape
-from kithara_lite.training.step import TrainStep
 
 CUDNN_VERSION = (9, 10, 2)  # that described GPUs are taken to have
 
@@ -28,8 +30,8 @@ class Verdict:
     hlo: str | None  # None if the compiler refused
 
 
-def compile_for(step_on: Callable[[list[Any]], TrainStep], tpu: Slice) -> Verdict:
-    step = step_on(_described_devices(tpu))
+def compile_planned_step(config: Config, workload: Workload, tpu: Slice) -> Verdict:
+    step = planned_step(config, workload, _described_devices(tpu))
     try:
         step, compiled = compile_to_fit(step)
     except DoesNotFit as refusal:

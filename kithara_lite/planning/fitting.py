@@ -10,7 +10,6 @@ from jax.sharding import Mesh
 
 from kithara_lite.config.schema import Config, MeshConfig
 from kithara_lite.console import format_bytes, say
-from kithara_lite.data.batches.dataloader import BatchPlan
 from kithara_lite.errors import UserError
 from kithara_lite.models.decoder import Decoder
 from kithara_lite.parallel.hosts import gather_from_hosts
@@ -23,8 +22,8 @@ from kithara_lite.planning.job import Frozen, Job
 from kithara_lite.planning.layout import choose_layout
 from kithara_lite.planning.memory import AUTO_LEVELS, estimate, with_remat_chosen
 from kithara_lite.planning.timing import step_time
+from kithara_lite.training.batch_shape import BatchProfile
 from kithara_lite.training.compilation import compile_step, first_line, is_out_of_memory
-from kithara_lite.training.frozen import StartingModel
 from kithara_lite.training.step import TrainStep
 
 _GENERAL_ADVICE = "Lower the rows a device or their length, or use more devices."
@@ -57,13 +56,13 @@ def refuse_if_too_large(config: Config, decoder: Decoder) -> None:
 
 
 def fastest_layout(
-    step: TrainStep, plan: BatchPlan, chooses_mesh: bool, chooses_micro_batch: bool
+    step: TrainStep, batch: BatchProfile, chooses_mesh: bool, chooses_micro_batch: bool
 ) -> tuple[Mesh, int]:
     """The mesh, and the rows on a device at once. Only the decoder on a TPU has a model of its time."""
     decoder, devices = step.network, sorted(step.network.mesh.devices.flat, key=lambda device: device.id)
     if not isinstance(decoder, Decoder) or (tpu := slice_of(devices)) is None:
         return decoder.mesh, step.shape.rows_per_device
-    job = _job_of(step, decoder).with_data(plan)
+    job = _job_of(step, decoder).with_data(batch)
     if chooses_mesh:  # an earlier run may have moved the model
         job = replace(job.on(MeshConfig(), job.devices, job.platform, job.slices), chooses_mesh=True)
     if chooses_micro_batch:
@@ -72,12 +71,12 @@ def fastest_layout(
     return build_mesh(MeshConfig(**job.mesh), devices) if chooses_mesh else decoder.mesh, job.rows_per_device
 
 
-def planned_seconds(step: TrainStep, plan: BatchPlan) -> float | None:
+def planned_seconds(step: TrainStep, batch: BatchProfile) -> float | None:
     """Of an update, as `plan` models it."""
     decoder, tpu = step.network, slice_of(list(step.network.mesh.devices.flat))
     if not isinstance(decoder, Decoder) or tpu is None:
         return None
-    return step_time(_job_of(step, decoder).with_data(plan), tpu).seconds
+    return step_time(_job_of(step, decoder).with_data(batch), tpu).seconds
 
 
 def passes_beside(step: TrainStep) -> float:
@@ -165,10 +164,8 @@ def _advice(job: Job, capacity: int, needed: int) -> str:
 def _job_of(step: TrainStep, decoder: Decoder) -> Job:
     state, shape, pairs = step.abstract_state, step.shape, step.objective.data == "preference"
     state_bytes = sum(array.size * array.dtype.itemsize for array in jax.tree.leaves(state.optimizer))
-    held = step.objective.frozen_models.values()
-    others = [one for one in held if not isinstance(one, StartingModel)]
-    decoders = [one._network for one in others if isinstance(one._network, Decoder)]
-    custom = [one._abstract_weights() for one in others if not isinstance(one._network, Decoder)]
+    decoders = [one for one in step.others.values() if isinstance(one, Decoder)]
+    custom = [one.abstract_weights() for one in step.others.values() if one and not isinstance(one, Decoder)]
     return Job(
         spec=decoder.spec,
         lora=decoder.lora,
@@ -186,7 +183,7 @@ def _job_of(step: TrainStep, decoder: Decoder) -> Job:
         seq_len=shape.row_length // (2 if pairs else 1),
         pairs=pairs,
         others=tuple(Frozen(one.spec, one.lora, one.quantize) for one in decoders),
-        keeps_start=len(others) < len(held),
+        keeps_start=None in step.others.values(),
         second_model_bytes=bytes_per_device(custom),
         reference_passes=step.objective.reference_passes,
         slices=slice_count(list(decoder.mesh.devices.flat)),

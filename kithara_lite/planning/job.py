@@ -4,11 +4,10 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, NamedTuple, cast
+from typing import NamedTuple
 
-from kithara_lite.config.schema import Config, MeshConfig, OptimizerConfig
-from kithara_lite.data.batches.dataloader import BatchPlan
-from kithara_lite.data.batches.rollouts import RolloutPlan, RolloutSize
+from kithara_lite.config.schema import Config, MeshConfig, ModelConfig, OptimizerConfig
+from kithara_lite.data.batches.rollouts import RolloutSize
 from kithara_lite.formats.adapter_choice import lora_from_config
 from kithara_lite.models.blocks.base import LoraSpec
 from kithara_lite.models.remat import unrolls
@@ -17,7 +16,9 @@ from kithara_lite.objectives import objective_from_config
 from kithara_lite.parallel.mesh import mesh_shape
 from kithara_lite.parallel.sharding import ROWS
 from kithara_lite.planning.published import spec_for_planning
-from kithara_lite.training.frozen import NO_ADAPTER, StartingModel, frozen_config
+from kithara_lite.training.batch_shape import BatchProfile
+from kithara_lite.training.model import NO_ADAPTER, ModelFacts, frozen_config
+from kithara_lite.training.objective import Objective
 
 _SMALLEST_FACTORED = 128  # optax's Adafactor keeps a whole moment for a narrower matrix
 
@@ -30,29 +31,22 @@ class Frozen(NamedTuple):
     quantize: str | None
 
 
-@dataclass(frozen=True)
-class _AtStart:
-    """All that an objective asks of a model and its network, known without either."""
+def planned_facts(config: Config, spec: ModelSpec, lora: LoraSpec | None, row_shards: int = 1) -> ModelFacts:
+    """Of a model that is about to be trained."""
+    return ModelFacts(spec, lora, not config.model.adapter, row_shards)
 
-    config: Config
-    lora: LoraSpec | None
 
-    @property
-    def _network(self) -> "_AtStart":
-        return self
-
-    def without_adapter(self) -> "_AtStart | None":
-        return self if self.lora else None
-
-    def _is_as_pretrained(self) -> bool:
-        return not self.config.model.adapter
-
-    def _as_decoder(self, method: str) -> "_AtStart":
-        return self
-
-    def _another(self, **named: Any) -> Frozen:
-        config, spec = spec_for_planning(frozen_config(self.config, **named))
-        return Frozen(spec, lora_from_config(config, spec) or NO_ADAPTER, config.model.quantize)
+def frozen_configs(config: Config, objective: Objective) -> dict[str, tuple[ModelConfig, Frozen]]:
+    """The other decoders that an objective names, each with its sizes."""
+    found = {}
+    for name, named in objective.frozen_models.items():
+        if isinstance(named, ModelConfig):
+            other, spec = spec_for_planning(frozen_config(config, named, config.model.precision))
+            found[name] = (
+                other.model,
+                Frozen(spec, lora_from_config(other, spec) or NO_ADAPTER, named.quantize),
+            )
+    return found
 
 
 @dataclass(frozen=True)
@@ -93,8 +87,8 @@ class Job:
         named = config.lora.train_tokens if config.lora and config.lora.train_tokens != "auto" else []
         if lora and not lora.token_ids:  # with no tokenizer, only their number is known
             lora = replace(lora, token_ids=tuple(range(len({*model.new_tokens, *named}))))
-        objective = objective.for_run(cast(Any, _AtStart(config, lora)), {})
-        held: list[Any] = list(objective.frozen_models.values())
+        objective = objective.for_run(planned_facts(config, spec, lora), {})
+        held = objective.frozen_models
         job = cls(
             spec=spec,
             lora=lora,
@@ -112,8 +106,8 @@ class Job:
             seq_len=config.data.first_seq_len,
             pairs=objective.data == "preference",
             reference_passes=objective.reference_passes,
-            others=tuple(one for one in held if isinstance(one, Frozen)),
-            keeps_start=any(isinstance(one, StartingModel) for one in held),
+            others=tuple(other for _, other in frozen_configs(config, objective).values()),
+            keeps_start="start" in held.values(),
             chooses_mesh=config.mesh == "auto" and not held,
             chooses_micro_batch=train.per_device_batch_size == "auto",
         )
@@ -133,10 +127,10 @@ class Job:
             return replace(placed, rows_per_device=min(self.rows_per_device, share))
         return placed
 
-    def with_data(self, plan: BatchPlan) -> "Job":
-        job = replace(self, longest_example=plan.longest_example, typical_example=plan.typical_example)
-        job = job.with_rollout(plan.size) if isinstance(plan, RolloutPlan) else job
-        return replace(job, head_share=plan.trained_share)
+    def with_data(self, batch: BatchProfile) -> "Job":
+        job = replace(self, longest_example=batch.longest_example, typical_example=batch.typical_example)
+        job = job.with_rollout(batch.rollout) if batch.rollout else job
+        return replace(job, head_share=batch.trained_share)
 
     def with_rollout(self, size: RolloutSize) -> "Job":
         return replace(self, rollout=size, rows=size.rows, seq_len=size.row_length)

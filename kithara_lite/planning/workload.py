@@ -5,21 +5,21 @@ import os
 import tempfile
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from kithara_lite import storage
 from kithara_lite.config.schema import Config
 from kithara_lite.console import format_bytes, say
-from kithara_lite.data.batches.batch_size import USUAL_ROWS, choose_epochs, choose_layout
-from kithara_lite.data.batches.dataloader import BatchPlan, Dataloader
-from kithara_lite.data.batches.rollouts import RolloutLoader
+from kithara_lite.data.batches.batch_size import USUAL_ROWS
 from kithara_lite.data.datasets import Dataset
 from kithara_lite.data.from_config import datasets_as_trained
 from kithara_lite.data.readers.sources import locate
 from kithara_lite.errors import TemporaryError, UserError
 from kithara_lite.formats.adapter_choice import open_model
 from kithara_lite.objectives import objective_from_config
-from kithara_lite.planning.job import Job
+from kithara_lite.planning.job import Job, planned_facts
 from kithara_lite.planning.published import is_out_of_reach
+from kithara_lite.training.spec import resolve_config
 
 MOST_BYTES_READ = 32 * 2**20  # tokenising this takes seconds
 _SAMPLE_BYTES, _SAMPLE_PLACES = 8 * 2**20, 64
@@ -64,10 +64,10 @@ def read_data(config: Config) -> tuple[Config, Dataset, Dataset | None]:
     if not config.data.train:
         raise UserError("data.train is not set.")
     _, source = open_model(config)
-    source.config  # noqa: B018 - without access to the model, this fails sooner than its tokenizer does
-    shape = objective_from_config(config).data
+    # Without access to the model, reading its context fails sooner than reading its tokenizer does.
+    context, shape = source.spec.max_positions, objective_from_config(config).data
     config, train, held_out = datasets_as_trained(
-        config, source.tokenizer(), shape, source.prompt_format, context=source.spec.max_positions
+        config, source.tokenizer(), shape, source.prompt_format, context=context
     )
     assert train is not None
     return config, train, held_out
@@ -75,20 +75,16 @@ def read_data(config: Config) -> tuple[Config, Dataset, Dataset | None]:
 
 def _workload(config: Config, job: Job, train: Dataset, held_out: Dataset | None, scale: float) -> Workload:
     """`scale` is how many times larger the whole data is than `train`."""
-    settings = config.train
-    epochs = choose_epochs(train, scale) if settings.passes == "auto" else settings.passes or 1
-    if job.rollout:
-        plan: BatchPlan = RolloutLoader(Dataloader(train), job.rollout.config).plan(job.rollout.prompts)
-        return Workload(job.with_data(plan), settings.steps, epochs, round(plan.row_count * scale))
     # Where the devices decide the rows, a slice of the usual size stands in for them.
-    layout = choose_layout(train, held_out, settings.rows or USUAL_ROWS * job.rows_per_device, epochs, scale)
-    if settings.rows == "auto":
-        at_once = 1 if job.chooses_micro_batch else job.rows_per_device * train.max_seq_len // layout.seq_len
-        job = replace(job, rows=layout.rows, rows_per_device=at_once, has_auto_batch=True)
-    job, train = replace(job, seq_len=layout.seq_len), layout.applied_to(train)
-    plan = Dataloader(train).plan(1)
-    rows_an_epoch = None if config.data.streaming else round(plan.row_count * scale)
-    return Workload(job.with_data(plan), config.train.steps, epochs, rows_an_epoch)
+    model = planned_facts(config, job.spec, job.lora, 1 if config.train.rows else USUAL_ROWS)
+    data: dict[str, Any] = {"train": train, "held_out": held_out, "scale": scale}
+    run = resolve_config(model, {}, config=config, objective=objective_from_config(config), **data)
+    job = replace(job, seq_len=run.train.dataset.max_seq_len).with_data(run.batch)
+    if config.train.rows == "auto" and not run.batch.rollout:
+        at_once = 1 if job.chooses_micro_batch else run.batch.rows_per_device
+        job = replace(job, rows=run.batch.rows, rows_per_device=at_once, has_auto_batch=True)
+    rows_an_epoch = None if train.stream else round(run.train.plan(run.batch_size).row_count * scale)
+    return Workload(job, config.train.steps, int(run.settings.epochs or 1), rows_an_epoch)
 
 
 def _sampled(config: Config, folder: Path) -> tuple[Config, float]:

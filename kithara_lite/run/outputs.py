@@ -20,8 +20,9 @@ from kithara_lite.reporting.events import Callback, Record, TrainResult
 from kithara_lite.reporting.records import is_number
 from kithara_lite.reporting.report import Report, read_predictions, write_predictions
 from kithara_lite.reporting.sinks import MetricsFile, RolloutsFile, WeightsAndBiases, read_metrics
-from kithara_lite.run.spec import RunSpec
 from kithara_lite.training.feed import BatchSource, LiveSource
+from kithara_lite.training.spec import RunSpec
+from kithara_lite.training.step import TrainStep
 
 
 class _StopIfLost(Callback):
@@ -84,18 +85,18 @@ class RunOutputs:
     def history(self, up_to_step: int) -> list[Record]:
         return read_metrics(self.path / "metrics.jsonl", up_to_step) if up_to_step else []
 
-    def begin(self, spec: RunSpec, source: BatchSource) -> list[Callback]:
+    def begin(self, spec: RunSpec, step: TrainStep, source: BatchSource) -> list[Callback]:
         """Write the config, and return the callbacks that fill the folder. Host 0 alone has any."""
-        config, network, train = self.config, spec.model._network, spec.train
+        config, network, train = self.config, step.network, spec.train
         model = config.model.model_copy(update={"precision": network.precision})
         settled = {"model": model, "optimizer": spec.optimizer}
         settled["mesh"] = _as_config(network.mesh.shape) if config.mesh == "auto" else config.mesh
         # The row length stays as it was given, since other data that is read with this config could be cut.
-        chosen = f"# An update has {spec.rows} row(s), with a seq_len of {train.dataset.max_seq_len}.\n"
+        chosen = f"# An update has {spec.batch_size} row(s), with a seq_len of {train.dataset.max_seq_len}.\n"
         sizes = {"epochs": spec.settings.epochs}
         # With both given as numbers, rows are neither shortened nor left part empty.
         if config.data.seq_len in ("auto", None if train.dataset.fill_limit else train.dataset.max_seq_len):
-            sizes |= {"batch_size": spec.rows, "per_device_batch_size": train.per_device_batch_size}
+            sizes |= {"batch_size": spec.batch_size, "per_device_batch_size": step.shape.rows_per_device}
         settled["train"] = config.train.model_copy(update=sizes)
         resolved = config.model_copy(update=settled)
         text = chosen + dump_config(resolved)

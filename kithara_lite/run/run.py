@@ -1,10 +1,9 @@
-"""One training run from start to end: plan it, resume it, loop, and hand over the result."""
+"""One training run from start to end: resolve it, resume it, loop, and hand over the result."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import asdict, dataclass, replace
-from functools import cached_property, partial
+from dataclasses import asdict, replace
 from operator import itemgetter
 from typing import Any
 
@@ -16,377 +15,333 @@ from kithara_lite.checkpointing.format import run_notes, tally_fields
 from kithara_lite.console import output_optional, say, warn
 from kithara_lite.data.batches.dataloader import Dataloader
 from kithara_lite.errors import UserError
-from kithara_lite.evaluation import Evaluator, evaluate
 from kithara_lite.evaluation.answers import Samples
 from kithara_lite.evaluation.held_out_loss import HeldOutLoss
 from kithara_lite.evaluation.task_metrics import TaskMetrics
 from kithara_lite.interrupts import never_losing_ctrl_c
 from kithara_lite.models.network import Batch
 from kithara_lite.models.precision import not_finite
-from kithara_lite.planning.fitting import compile_to_fit, explaining_out_of_memory
+from kithara_lite.planning.fitting import explaining_out_of_memory
+from kithara_lite.planning.step import build_step
 from kithara_lite.reporting.events import Callback, Record, TrainResult
 from kithara_lite.reporting.progress import Progress
 from kithara_lite.reporting.sinks import TensorBoard
+from kithara_lite.run.client import TrainingClient
+from kithara_lite.run.evaluations import Evaluations, rescore
 from kithara_lite.run.outputs import RunOutputs
-from kithara_lite.run.rescoring import rescore
-from kithara_lite.run.spec import RunSpec
 from kithara_lite.run.summary import run_info, warn_of_waste, with_speed
+from kithara_lite.training.balancing import router_weight
 from kithara_lite.training.divergence import DivergenceWatch, are_finite
 from kithara_lite.training.feed import Feed, LiveSource
 from kithara_lite.training.history import History, Tally, evaluation_record
-from kithara_lite.training.loop import PAUSED, Loop
-from kithara_lite.training.objective import frozen_weights
-from kithara_lite.training.profiler import Profiler
+from kithara_lite.training.loop import PAUSED, Loop, Profiler
+from kithara_lite.training.model import FrozenModels, ModelFacts, Trainable
 from kithara_lite.training.rows import Rows
-from kithara_lite.training.state import TrainState, initial_state
-from kithara_lite.training.step import Metrics, TrainStep
+from kithara_lite.training.spec import RunSpec, check_resumable
+from kithara_lite.training.state import TrainState
+from kithara_lite.training.step import TrainStep
 from kithara_lite.training.stopping import Abandoned, StopRequests
 
 
-@dataclass
 class Run:
-    request: RunSpec
-    log_every: int | None
-    tensorboard_dir: str | os.PathLike[str] | None
-    profiler: Profiler | None
-    checkpointer: Checkpointer | None
-    outputs: RunOutputs | None = None
-    started: float | None = None  # when the time limit began, if before train()
-    model_is_wanted: bool = True  # after train(), even if the run had already finished
+    """It goes through three stages, each only when it is needed:
 
-    def __post_init__(self) -> None:
-        self.model, self.settings, self.history = self.request.model, self.request.settings, History()
-        self._state: TrainState | None = None
-        self._last_step, self._is_over = 0, False
-        self._best_by = self.history.best_by = self.request.evaluation.criterion
-        self._predictions: dict[int, list[Record]] = {}  # of step 0, the best step and the latest
-        if self.checkpointer:
-            self.checkpointer.best_by = self._best_by
-        if self.checkpointer and self.checkpointer.model is None:
-            self.checkpointer.model = self.model
+    making one     resolves the spec, and refuses a checkpoint of another run
+    `prepare`      readies the models for the data, and builds the step and the evaluations
+    `_start`       compiles the step, and makes or restores the optimizer's state
+    """
 
-    def train(self, callbacks: Sequence[Callback]) -> TrainResult:
+    def __init__(
+        self,
+        model: Trainable,
+        resolve: Callable[[ModelFacts, Mapping[str, Any]], RunSpec],
+        checkpointer: Checkpointer | None = None,
+        profiler: Profiler | None = None,
+        log_every: int | None = None,
+        tensorboard_dir: str | os.PathLike[str] | None = None,
+        outputs: RunOutputs | None = None,
+    ) -> None:
+        self.model, self.checkpointer, self.outputs = model, checkpointer, outputs
+        self._profiler, self._log_every, self._tensorboard_dir = profiler, log_every, tensorboard_dir
+        self._notes = (checkpointer.latest_notes() or {}) if checkpointer else {}
+        self.spec = spec = resolve(model.facts(), self._notes.get("identity", {}))
+        if not spec.steps:
+            raise UserError("Streamed data has no known epoch. Give the run's length in steps.")
+        self._others = FrozenModels(model, spec.objective.frozen_models)
+        spec.objective.check(spec.train.dataset, self._others.models)
+        own = spec.identity(keeps_best=bool(checkpointer and checkpointer.keep_best))
+        self._identity = model.identity() | own | self._others.identity()
+        if (balance := router_weight(spec.settings.router_loss, model.network)) is not None:
+            self._identity["train.router_loss"] = balance
+        check_resumable(self._notes, self._identity, spec.settings.resume_on_changed_data)
+        if checkpointer:
+            checkpointer.best_by = spec.evaluation.criterion
+        self.history = History(best_by=spec.evaluation.criterion)
+        self._last_step, self._is_started, self._is_over = spec.steps, False, False
+        self._step: TrainStep | None = None
+
+    def prepare(self) -> TrainStep:
+        """The step, with the model on its mesh. Another run may have moved the model since the last call."""
+        spec, model = self.spec, self.model
+        if self._step:
+            model.move_to(self._step.network.mesh)
+            return self._step
+        metrics = self._task_metrics()  # a mistake in them shows before the weights are read
+        model.accept(spec.train.dataset, for_training=True)
+        self._others.accept(spec.train.dataset)
+        objective = spec.objective.with_models(model, self._others.models)
+        # The layout is chosen only now, since the data may have added token rows to the adapter.
+        networks = (model.network, self._others.networks())
+        step = build_step(replace(spec, objective=objective), *networks, model.chooses_mesh)
+        model.move_to(step.network.mesh)
+        self._evaluations: Evaluations | None = None
+        if held_out := spec.held_out:
+            loss = HeldOutLoss(self._rows(held_out, spec.max_eval_examples), objective, self._others)
+            samples = Samples(model, held_out.dataset, self.outputs.config.report) if self.outputs else None
+            self._evaluations = Evaluations(loss, metrics, samples, self.outputs)
+        self._step = step
+        return step
+
+    def train(
+        self, callbacks: Sequence[Callback], started: float | None = None, wants_model: bool = True
+    ) -> TrainResult:
+        """`started` is when the time limit began, by `time.monotonic()`. Without `wants_model`, a run that
+        had already finished loads no weights."""
         with ExitStack() as stack:
             stack.enter_context(output_optional())
             if self.outputs:
                 stack.enter_context(self.outputs.folder.claim())
                 if finished := self.outputs.finished_result(self.spec.steps):
-                    return self._recall(finished)
-            stack.enter_context(explaining_out_of_memory(lambda: self._step))
+                    return self._recall(finished, wants_model)
+            stack.enter_context(explaining_out_of_memory(self.prepare))
             with never_losing_ctrl_c():
-                self.model._move_to(self._step.network.mesh)  # another run may have moved it since
-            if self._state is None:
-                with never_losing_ctrl_c():
-                    self._set_up()
-            elif self._is_over and not self.outputs:
+                step = self.prepare()
+                if not self._is_started:
+                    step = self._step = self._start(step)
+            if self._is_over and not self.outputs:  # a script's second `train()` goes on for as long again
                 self._last_step = self.history.tally.step + self.spec.steps
-                self.history.tally.evaluations_since_best = 0
-            self._forget_failure()
-            self.history.callbacks = [*self._sinks(), *callbacks]
-            info = run_info(self.spec, self._step, self.history.tally.step, self._last_step)
+                self.history.tally.evaluations_since_best, self._is_over = 0, False
+            self._forget_failure(step)
+            self.history.callbacks = [*self._sinks(step), *callbacks]
+            info = run_info(
+                self.spec, step, self.history.tally.step, self._last_step, self.model.chooses_mesh
+            )
             for callback in self.history.callbacks:
                 stack.callback(callback.close)
                 callback.on_start(info)
             # Signals are held through the export too: a scheduler's warning must not end a run so near done.
-            stop = stack.enter_context(StopRequests(self.settings.time_limit_minutes, self.started))
-            self.started = None
-            return self._finish(with_speed(self._loop(stop), info))
+            stop = stack.enter_context(StopRequests(self.spec.settings.time_limit_minutes, started))
+            return self._finish(with_speed(self._loop(step, stop), info))
 
-    def evaluate(self, *others: Evaluator) -> dict[str, float]:
-        if not self._evaluators:
+    def held_out_loss(self) -> float:
+        if self.spec.held_out:
+            self.prepare()
+        if not self.spec.held_out or not self._evaluations:
             raise UserError("There is no held-out data. Pass eval_dataloader, or set data.eval.")
-        self.model._move_to(self._step.network.mesh)
-        return evaluate([*self._evaluators, *others])
+        return self._evaluations.loss()["loss"]
 
-    def _evaluate_with_metrics(self, step: int | None = None) -> dict[str, float]:
-        tally = self.history.tally
-        if self._metrics is None:
-            return self.evaluate()
-        step = tally.step if step is None else step
-        scores = self.evaluate(partial(self._metrics, step, self._last_step))
-        if tally.evaluations_since_best:
-            self._predictions.pop(tally.evaluated_step or -1, None)
-        else:
-            self._predictions = {
-                one: kept for one, kept in self._predictions.items() if one in (0, tally.evaluated_step)
-            }
-        self._predictions[step] = self._metrics.predictions
-        return scores
-
-    @cached_property
-    def _notes(self) -> dict[str, Any]:
-        return (self.checkpointer.latest_notes() or {}) if self.checkpointer else {}
-
-    @cached_property
-    def spec(self) -> RunSpec:
-        spec = self.request.resolved(self._notes)
-        spec.objective.check(spec.train.dataset)
-        self._identity = spec.identity(self._notes, bool(self.checkpointer and self.checkpointer.keep_best))
-        return spec
-
-    @cached_property
-    def _step(self) -> TrainStep:
-        return self.spec.build_step()
+    def _task_metrics(self) -> TaskMetrics | None:
+        held_out, most = self.spec.held_out, self.spec.max_eval_examples
+        if held_out is None or not self.spec.evaluation.metrics:
+            return None
+        dataset = held_out.dataset.sample(most, held_out.seed) if most else held_out.dataset
+        return TaskMetrics(self.model, dataset, self.spec.evaluation)
 
     def _rows(self, loader: Dataloader, max_examples: int | None = None) -> Rows:
-        self._step  # noqa: B018 - the training data may add token rows to the model
-        folder = self.checkpointer.checkpoint_dir if self.checkpointer else None
-        return Rows(
-            self.model, loader, max_examples, folder, bool(self._notes), self.settings.seed, self.spec.steps
-        )
+        folder, seed = self.checkpointer and self.checkpointer.checkpoint_dir, self.spec.settings.seed
+        return Rows(self.model, loader, max_examples, folder, bool(self._notes), seed, self.spec.steps)
 
-    @cached_property
-    def _evaluators(self) -> list[Evaluator]:
-        spec = self.spec
-        if spec.held_out is None:
-            return []
-        return [HeldOutLoss(self._rows(spec.held_out, spec.max_eval_examples), spec.objective)]
-
-    @cached_property
-    def _metrics(self) -> TaskMetrics | None:
-        spec = self.spec
-        if spec.held_out is None or not spec.evaluation.metrics:
-            return None
-        dataset, most = spec.held_out.dataset, spec.max_eval_examples
-        return TaskMetrics(
-            self.model, dataset.sample(most, spec.held_out.seed) if most else dataset, spec.evaluation
-        )
-
-    def _set_up(self) -> None:
-        self._metrics  # noqa: B018 - a mistake in them shows before the weights are read
-        self._last_step = self.spec.steps
-        # The objective may ask the first weights about the rows, so both come before any checkpoint is read.
-        rows = self._rows(self.spec.train)
-        self._source, _ = self.spec.objective.batches(rows), self._evaluators
-        warn_of_waste(self._step, self.spec, rows.plan)
-        self._step, self._compiled = compile_to_fit(self._step)
-        restored = self.checkpointer and self.checkpointer.restore_state(self._step.abstract_state)
-        self._state, notes = restored or (
-            initial_state(self._step.optimizer, self.model.trained, self._step.abstract_state),
-            {},
-        )
-        self._divergence = DivergenceWatch(self._state.weights, self.settings.max_skipped_updates)
+    def _start(self, step: TrainStep) -> TrainStep:
+        # The objective may ask the first weights about the rows, so this comes before a checkpoint is read.
+        self._others.load()
+        rows = self._rows(self.spec.train.replace(per_device_batch_size=step.shape.rows_per_device))
+        self._source = step.objective.batches(rows)
+        warn_of_waste(step, self.spec, rows.plan)
+        self.client = TrainingClient(self.model, step.optimizer)
+        step = self.client.compile_update(step, self._others)
+        restored = self.checkpointer and self.checkpointer.restore_state(step.abstract_state)
+        state, notes = restored or (self.client.state, {})
+        self._divergence = DivergenceWatch(state.weights, step.max_skipped)
         if restored:
-            self._resume(Tally(**tally_fields(notes)), notes["last_step"])
+            self._resume(state, Tally(**tally_fields(notes)), notes["last_step"])
             if isinstance(self._source, LiveSource):
                 self._source.restore(notes.get("source"), self.history.tally.step)
-        assert self._state is not None
-        self.model.trained = self._state.weights
+        self._is_started = True
+        return step
 
-    def _forget_failure(self) -> None:
-        """A run that stopped for skipped updates, or on a callback's word, may go on."""
-        assert self._state is not None
-        if int(skipped := self._state.skipped_in_a_row) >= self.settings.max_skipped_updates:
-            self._state = replace(self._state, skipped_in_a_row=skipped * 0)
-        self.history.stop_asked, self.history.skipped_in_a_row = False, 0
-        self._divergence.begin(self.history.records)
-
-    def _resume(self, tally: Tally, planned_steps: int) -> None:
+    def _resume(self, state: TrainState, tally: Tally, planned_steps: int) -> None:
         if tally.step > self._last_step:
-            self._state = None
             raise UserError(
                 f"The checkpoint is at step {tally.step}, past this run's {self._last_step} steps. Raise "
                 "train.steps or train.epochs, or choose another output_dir."
             )
-        assert self._state is not None
-        if not self._divergence.approves(self._state.weights, tally.step, self._trial_loss):
-            self._state = None
+        if not self._divergence.approves(state.weights, tally.step, self._trial_loss):
             raise UserError(
                 f"The checkpoint of step {tally.step} is of a run that had diverged: "
                 f"{self._divergence.failure}. Delete its folder, and run again."
             )
+        self.client.state = state
         change = f", which was {planned_steps} steps long" if planned_steps != self._last_step else ""
         say(f"Resuming from step {tally.step} of {self._last_step}{change}.")
         if change:  # a run that stopped early is given new patience along with its new length
             tally.evaluations_since_best = 0
-        if self._notes.get("identity", {}).get("evaluation.best_by", "eval_loss") != self._best_by:
+        if self._notes.get("identity", {}).get("evaluation.best_by", "eval_loss") != self.history.best_by:
             tally.best_eval_loss, tally.evaluations_since_best = None, 0
         if tally.step:  # step 0 is evaluated afresh
-            records = self.outputs.history(tally.step) if self.outputs else []
-            self.history = History(tally, records, best_by=self._best_by)
+            self.history.tally = tally
+            self.history.records = self.outputs.history(tally.step) if self.outputs else []
 
-    def _sinks(self) -> list[Callback]:
-        sinks = self.outputs.begin(self.spec, self._source) if self.outputs else []
+    def _forget_failure(self, step: TrainStep) -> None:
+        """A run that stopped for skipped updates, or on a callback's word, may go on."""
+        state = replace(self.client.state, weights=self.model.trained)
+        if int(state.skipped_in_a_row) >= step.max_skipped:
+            state = replace(state, skipped_in_a_row=state.skipped_in_a_row * 0)
+        self.client.state = state
+        self.history.stop_asked, self.history.skipped_in_a_row = False, 0
+        self._divergence.begin(self.history.records)
+
+    def _sinks(self, step: TrainStep) -> list[Callback]:
+        sinks = self.outputs.begin(self.spec, step, self._source) if self.outputs else []
         if jax.process_index() == 0:
-            sinks.append(Progress(self.log_every))
-            sinks += [TensorBoard(self.tensorboard_dir)] if self.tensorboard_dir else []
+            sinks.append(Progress(self._log_every))
+            sinks += [TensorBoard(self._tensorboard_dir)] if self._tensorboard_dir else []
         return sinks
 
-    def _loop(self, stop: StopRequests) -> TrainResult:
-        with stop.abandoning(self._rescue if self.checkpointer else None):
-            try:
-                self._begin_evaluating()
-            except Abandoned:  # nothing has been trained since the last save
-                if self.checkpointer:
-                    self.checkpointer.wait()
-                return TrainResult(self.history.tally.step, "signal", list(self.history.records))
-            return self._train(stop)
-
-    def _begin_evaluating(self) -> None:
-        tally, checkpointer = self.history.tally, self.checkpointer
-        if not self._evaluators:
-            return
-        if tally.step and checkpointer and (checkpointer.keep_best or self.settings.early_stopping):
-            rescore(checkpointer, self.history, self._scores_of)
-        if tally.step == 0 or self._missed_evaluation():
-            self.history.add_evaluation(self._evaluate_with_metrics())
-            if tally.step == 0:
-                tally.answers_before = self._samples.answers() if self._samples else None
-                if self.outputs:
-                    self.outputs.keep_answers("before", self._predictions.get(0, []))
-            if checkpointer and checkpointer.keep_best:  # no later step may beat it
-                self._save()
-
-    def _scores_of(self, step: int) -> Record | None:
-        """Of a checkpoint's weights, which stand in for the live ones meanwhile."""
-        assert self.checkpointer is not None
-        if (weights := self.checkpointer.weights_of(step, self._step.network.abstract_weights()[0])) is None:
-            return None
-        live, self.model.trained = self.model.trained, weights
-        try:
-            return self.evaluate(*[partial(self._metrics, step, self._last_step)] if self._metrics else [])
-        finally:
-            self.model.trained = live
-
-    def _rescue(self) -> str:
-        assert self.checkpointer is not None and self._state is not None
-        self.model.trained = self._state.weights  # a checkpoint's may be standing in
-        self._save()
-        self.checkpointer.wait()
-        return "" if self._divergence.failure else f"Step {self.history.tally.step} is saved."
-
-    def _train(self, stop: StopRequests) -> TrainResult:
-        tally, checkpointer, settings = self.history.tally, self.checkpointer, self.settings
-        feed, began = Feed(self._source, self._step.shape), tally.seconds
+    def _loop(self, step: TrainStep, stop: StopRequests) -> TrainResult:
+        tally, evaluations = self.history.tally, self._evaluations
+        feed, began = Feed(self._source, step.shape), tally.seconds
         loop = Loop(
-            dispatch=self._dispatch,
-            evaluate=self._evaluate_with_metrics if self._evaluators else None,
+            dispatch=self.client.update,
+            evaluate=(lambda: evaluations.take(tally, tally.step, self._last_step)) if evaluations else None,
             save=self._save,
             feed=feed,
             history=self.history,
             stop=stop,
             divergence=self._divergence,
-            checkpointer=checkpointer,
-            profiler=self.profiler,
+            checkpointer=self.checkpointer,
+            profiler=self._profiler,
             last_step=self._last_step,
             eval_every=self.spec.settings.eval_every,
-            early_stopping=settings.early_stopping,
-            evaluates_slowly=bool(self._evaluators and (self._metrics or self.spec.objective.rollout)),
+            early_stopping=self.spec.settings.early_stopping,
+            evaluates_slowly=bool(evaluations and (evaluations.metrics or step.objective.rollout)),
         )
-        if (reason := loop.run()) == "diverged":
-            raise self._diverged()
+        with stop.abandoning(self._rescue if self.checkpointer else None):
+            try:
+                if evaluations:
+                    self._evaluate_first(evaluations)
+            except Abandoned:  # nothing has been trained since the last save
+                if self.checkpointer:
+                    self.checkpointer.wait()
+                return TrainResult(tally.step, "signal", list(self.history.records))
+            if (reason := loop.run()) == "diverged":
+                raise self._diverged(step)
         waited = feed.seconds_waited / (tally.seconds - began) if tally.seconds > began else 0.0
         return TrainResult(tally.step, reason, list(self.history.records), data_wait_fraction=waited)
 
-    def _missed_evaluation(self) -> bool:
-        """Whether the run was saved at this step, and then ended before its evaluation did."""
-        tally, every = self.history.tally, self.spec.settings.eval_every
-        is_due = tally.step == self._last_step or (every is not None and tally.step % every == 0)
-        return is_due and tally.evaluated_step not in (None, tally.step)
+    def _evaluate_first(self, evaluations: Evaluations) -> None:
+        """Step 0, or a step at which the run was saved and then ended before its evaluation did."""
+        tally, checkpointer, every = self.history.tally, self.checkpointer, self.spec.settings.eval_every
+        if tally.step and checkpointer and (checkpointer.keep_best or self.spec.settings.early_stopping):
+            rescore(checkpointer, self.history, self._scores_of)
+        was_due = tally.step == self._last_step or (every is not None and tally.step % every == 0)
+        if tally.step == 0 or (was_due and tally.evaluated_step not in (None, tally.step)):
+            self.history.add_evaluation(evaluations.take(tally, tally.step, self._last_step))
+            if tally.step == 0:
+                evaluations.keep_answers_before(tally)
+            if checkpointer and checkpointer.keep_best:  # no later step may beat it
+                self._save()
 
-    def _dispatch(self, batches: Batch, steps: int) -> Metrics:
-        assert self._state is not None
-        state = replace(self._state, weights=self.model.trained)
-        frozen = frozen_weights(self.spec.objective, self.model)
-        self._state, metrics = self._compiled(state, frozen, batches, np.int32(steps))
-        self.model.trained = self._state.weights  # the old ones were donated
-        return metrics
+    def _scores_of(self, step: int) -> Record | None:
+        """Of a checkpoint's weights, which stand in for the live ones meanwhile."""
+        assert self.checkpointer and self._evaluations
+        if (weights := self.checkpointer.weights_of(step, self.model.trained)) is None:
+            return None
+        self.model.trained = weights
+        try:
+            return self._evaluations.scores(step, self._last_step)
+        finally:
+            self.model.trained = self.client.state.weights
+
+    def _rescue(self) -> str:
+        assert self.checkpointer
+        self.model.trained = self.client.state.weights  # a checkpoint's may be standing in
+        self._save()
+        self.checkpointer.wait()
+        return "" if self._divergence.failure else f"Step {self.history.tally.step} is saved."
 
     def _trial_loss(self, batches: Batch, index: int) -> float:
-        return float(np.asarray(self._dispatch(batches, -index)["loss"])[index])
+        return float(np.asarray(self.client.update(batches, -index)["loss"])[index])
 
-    def _diverged(self) -> UserError:
+    def _diverged(self, step: TrainStep) -> UserError:
         if all(record.get("skipped") for record in self.history.records if "loss" in record):
-            for name, model in {"": self.model, **self.spec.objective.frozen_models}.items():
+            for name, model in {"": self.model, **self._others.models}.items():
                 if not are_finite(weights := model.frozen | model.trained):  # before any update was applied
-                    error = not_finite("losses", self._step.network, weights)
+                    error = not_finite("losses", step.network, weights)
                     return UserError(
                         f"{f'The {name} is at fault. ' if name else ''}{error} Nothing was exported."
                     )
-        step = self.checkpointer.amend_notes({"diverged": True}) if self.checkpointer else None
-        where = (
-            "It starts afresh; in Python, load the model again"
-            if step is None
-            else f"It resumes from step {step}"
-        )
+        saved = self.checkpointer.amend_notes({"diverged": True}) if self.checkpointer else None
+        afresh = "It starts afresh; in Python, load the model again"
         return UserError(
             f"Training diverged: {self._divergence.failure}. Nothing was exported. Lower "
-            f"optimizer.learning_rate, or in float16 set model.precision to float32, and run again. {where}."
+            "optimizer.learning_rate, or in float16 set model.precision to float32, and run again. "
+            f"{afresh if saved is None else f'It resumes from step {saved}'}."
         )
 
     def _save(self) -> None:
+        tally = self.history.tally
         if self.outputs:
             self.outputs.before_saving()
-        is_usable = self._divergence.approves(self.model.trained, self.history.tally.step, self._trial_loss)
-        if self.checkpointer and is_usable:
-            notes = run_notes(
-                self._identity, asdict(self.history.tally), self._last_step, self.model._notes()
-            )
+        if self._divergence.approves(self.model.trained, tally.step, self._trial_loss) and self.checkpointer:
+            notes = run_notes(self._identity, asdict(tally), self._last_step, self.model.notes())
             if isinstance(self._source, LiveSource):
                 notes["source"] = self._source.state()
             scores = self.history.current_scores()
             loss = scores.pop("loss", None)
-            self.checkpointer.save_state(self.history.tally.step, self._state, notes, loss, scores)
+            self.checkpointer.save_state(tally.step, self.client.state, notes, loss, scores)
 
     def _load_result(self, best: bool) -> int:
-        assert self.checkpointer is not None
-        like, _ = self._step.network.abstract_weights()
+        assert self.checkpointer
+        like, _ = self.prepare().network.abstract_weights()
         if not (found := self.checkpointer.restore_weights(like, best)):
             raise UserError(f"{self.checkpointer.checkpoint_dir} has no checkpoint left to load.")
         step, self.model.trained, _ = found
         return step
 
-    def _recall(self, finished: TrainResult) -> TrainResult:
+    def _recall(self, finished: TrainResult, wants_model: bool) -> TrainResult:
         say(f"This run finished at step {finished.steps}, and left {finished.export_dir}.")
         say("Nothing was changed. To train on, raise train.steps or train.epochs.")
-        if self._state is None and self.model_is_wanted:
-            self._evaluators  # noqa: B018 - they may need the first weights
+        if wants_model and not self._is_started:
             self._load_result(best=finished.best_step is not None)
         return finished
 
     def _finish(self, result: TrainResult) -> TrainResult:
-        is_over, result.best_by = result.stop_reason not in PAUSED, self._best_by
+        is_over, result.best_by = result.stop_reason not in PAUSED, self.history.best_by
         self._is_over = result.stop_reason in ("finished", "early_stopping")
-        if is_over and self.checkpointer and self.checkpointer.keep_best:
-            step = result.best_step = self._load_result(best=True)
-            name = "loss" if self._best_by == "eval_loss" else self._best_by.removeprefix("-")
-            best, moved = ("highest", "raised") if name == self._best_by else ("lowest", "lowered")
-            say(f"Keeping the weights of step {step}, the checkpoint with the {best} held-out {name}.")
-            # An earlier process took it, and kept no log or had other metrics.
-            if result.eval_loss is None or (self._metrics and self._metrics.names - result.scores.keys()):
-                kept = [one for one in result.history if one["step"] != step or "eval_loss" not in one]
-                kept.append(evaluation_record(step, self._evaluate_with_metrics(step)))
-                result.history = sorted(kept, key=itemgetter("step"))
-            if step == 0:
-                warn(f"Training never {moved} the held-out {name}, so the result is the model as it began.")
+        if is_over and self._evaluations and self.checkpointer and self.checkpointer.keep_best:
+            self._keep_best(result, self._evaluations)
         if self.outputs:
             result.output_dir = os.fspath(self.outputs.path)
             result.export_dir = self.outputs.export(self.model, result.scores) if is_over else None
-        if is_over:
-            self._add_predictions(result)
-        if is_over and self._samples:
-            result.samples = self._samples.compared_with(self.history.tally.answers_before or [])
+        if is_over and self._evaluations:
+            self._evaluations.add_answers(result, self.history.tally, self._last_step)
+        if is_over and self.outputs:
+            self.outputs.keep_answers("after", result.predictions)
         for callback in self.history.callbacks:
             callback.on_end(result)
         if self.outputs and self._is_over:
             self.outputs.mark_finished(result, self._last_step)
         return result
 
-    def _add_predictions(self, result: TrainResult) -> None:
-        if self._metrics:
-            if result.saved_step not in self._predictions:  # an earlier process made them
-                self._evaluate_with_metrics(result.saved_step)
-            result.predictions = self._predictions[result.saved_step]
-            result.predictions_before = self._predictions.get(0) or (
-                self.outputs.answers("before") if self.outputs else []
-            )
-            for line in self._metrics.remarks(result.predictions):
-                say(line)
-        if self.outputs:
-            self.outputs.keep_answers("after", result.predictions)
-
-    @cached_property
-    def _samples(self) -> Samples | None:
-        if self.outputs is None or self.spec.held_out is None:
-            return None
-        return Samples(self.model, self.spec.held_out.dataset, self.outputs.config.report)
+    def _keep_best(self, result: TrainResult, evaluations: Evaluations) -> None:
+        step = result.best_step = self._load_result(best=True)
+        name = "loss" if result.best_by == "eval_loss" else result.best_by.removeprefix("-")
+        best, moved = ("highest", "raised") if name == result.best_by else ("lowest", "lowered")
+        say(f"Keeping the weights of step {step}, the checkpoint with the {best} held-out {name}.")
+        # An earlier process took it, and kept no log or had other metrics.
+        if result.eval_loss is None or (evaluations.metrics and evaluations.metrics.names - {*result.scores}):
+            kept = [one for one in result.history if one["step"] != step or "eval_loss" not in one]
+            kept.append(evaluation_record(step, evaluations.take(self.history.tally, step, self._last_step)))
+            result.history = sorted(kept, key=itemgetter("step"))
+        if step == 0:
+            warn(f"Training never {moved} the held-out {name}, so the result is the model as it began.")

@@ -16,20 +16,20 @@ from kithara_lite.planning.fitting import passes_beside, planned_seconds
 from kithara_lite.planning.hardware import chip_for_device_kind
 from kithara_lite.planning.needed import needed_flops_per_token
 from kithara_lite.reporting.events import RunInfo, TrainResult
-from kithara_lite.run.spec import RunSpec
+from kithara_lite.training.spec import RunSpec
 from kithara_lite.training.step import TrainStep
 
 LARGE_ARRAY_BYTES = 64 * 2**20
 FEW_UPDATES = 20
 
 
-def run_info(spec: RunSpec, step: TrainStep, first_step: int, last_step: int) -> RunInfo:
+def run_info(spec: RunSpec, step: TrainStep, first_step: int, last_step: int, chose_mesh: bool) -> RunInfo:
     mesh = step.network.mesh
     chip = chip_for_device_kind(first_device(mesh).device_kind)
     data = _titled("Training data", spec.train) + _titled("Held-out data", spec.held_out)
     peak_flops = chip.flops * mesh.size if chip else None
     summary = _summary(step, last_step)
-    summary["Mesh"] += " (auto)" if spec.model._chooses_mesh else ""
+    summary["Mesh"] += " (auto)" if chose_mesh else ""
     if isinstance(spec.optimizer, OptimizerConfig):
         epochs = f", over {spec.settings.epochs} epoch(s)" if spec.settings.epochs else ""
         summary["Learning rate"] = f"{spec.optimizer.learning_rate:g}, {spec.optimizer.schedule}{epochs}"
@@ -37,12 +37,12 @@ def run_info(spec: RunSpec, step: TrainStep, first_step: int, last_step: int) ->
     if rollout := spec.objective.rollout:
         summary["Batch"] = f"up to {summary['Batch']}"
         summary["Answers"] = (
-            f"{rollout.generations} to each of {spec.rows} prompts, of up to {rollout.max_new_tokens:,} "
-            f"tokens, for every {rollout.iterations} update(s)"
+            f"{rollout.generations} to each of {spec.batch_size} prompts, of up to "
+            f"{rollout.max_new_tokens:,} tokens, for every {rollout.iterations} update(s)"
         )
     else:
         flops = needed_flops_per_token(step.network, spec.train.dataset, passes_beside(step))
-    planned = planned_seconds(step, spec.train.plan(spec.rows)) if chip else None
+    planned = planned_seconds(step, spec.batch) if chip else None
     return RunInfo(first_step, last_step, summary, data, flops, peak_flops, planned)
 
 
@@ -103,7 +103,7 @@ def warn_of_waste(step: TrainStep, spec: RunSpec, plan: BatchPlan) -> None:
             f"is the same; a batch size that is a multiple of {shape.rows_per_micro_batch} wastes no time."
         )
     if spec.settings.steps is None and spec.steps < FEW_UPDATES:
-        fix = "Set train.batch_size=auto, or raise" if spec.rows > 1 else "Add data, or raise"
+        fix = "Set train.batch_size=auto, or raise" if spec.batch_size > 1 else "Add data, or raise"
         warn(f"This run makes only {spec.steps} update(s), seldom enough to learn. {fix} train.epochs.")
     dataset = spec.train.dataset
     rows_with_data = plan.row_count / (plan.steps_per_epoch * shape.rows) if plan.steps_per_epoch else 1

@@ -1,14 +1,24 @@
-"""How an update's rows are laid over micro-batches and devices."""
+"""What a compiled program must know of its batches, and how their rows are laid over the devices."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from kithara_lite.data.batches.dataloader import BatchPlan, Dataloader
+from kithara_lite.data.batches.rollouts import RolloutPlan, RolloutSize
+from kithara_lite.models.decoder import Decoder
+from kithara_lite.models.network import Batch, Network
+from kithara_lite.ops.block_tables import LONG_EXAMPLE
 from kithara_lite.parallel.sharding import ROWS, row_shards
 
+# Above this share of trained positions, sorting them to the front saves less than it costs.
+FEW_TRAINED_POSITIONS = 0.85
 FIELDS = {
     "tokens": jnp.int32,
     "positions": jnp.int32,
@@ -21,11 +31,11 @@ FIELDS = {
 @dataclass(frozen=True)
 class BatchShape:
     mesh: Mesh
-    rows: int  # an update's, over all devices
+    rows: int  # the global batch: an update's rows, over all devices
     rows_per_device: int  # at once
     row_length: int
     steps_per_dispatch: int = 1
-    extra_fields: tuple[str, ...] = ()  # float32, from the objective
+    extra_fields: tuple[str, ...] = ()  # float32, from the data or the objective
     has_sources: bool = False  # see data/batches/collator.py
 
     @property
@@ -44,3 +54,52 @@ class BatchShape:
         fields = FIELDS | dict.fromkeys(self.extra_fields, jnp.float32)
         fields |= {"sources": jnp.int32} if self.has_sources else {}
         return {name: jax.ShapeDtypeStruct(shape, dtype, sharding=sharding) for name, dtype in fields.items()}
+
+    def place(self, arrays: Mapping[str, np.ndarray]) -> Batch:
+        """Put arrays of those shapes on the devices. A host's devices read only their own rows."""
+        return {
+            name: jax.make_array_from_callback(like.shape, like.sharding, arrays[name].__getitem__)
+            for name, like in self.abstract().items()
+        }
+
+
+@dataclass(frozen=True)
+class BatchProfile:
+    """What batches are like, on any mesh. The statistics only let the network skip work."""
+
+    rows: int  # of an update
+    rows_per_device: int  # at once
+    row_length: int
+    longest_example: int
+    typical_example: float  # the length of the example that a token is in, on average
+    trained_share: float  # of the positions
+    rollout: RolloutSize | None = None  # where the model writes the answers
+    fields: tuple[str, ...] = ()  # the data's own
+
+    @classmethod
+    def of(cls, loader: Dataloader, plan: BatchPlan) -> Self:
+        sizes = (plan.rows_per_step, loader.per_device_batch_size, plan.row_length)
+        statistics = (plan.longest_example, plan.typical_example, plan.trained_share)
+        return cls(*sizes, *statistics, plan.size if isinstance(plan, RolloutPlan) else None)
+
+    @property
+    def distinct_positions(self) -> int | None:
+        return self.rollout.distinct_positions if self.rollout else None
+
+    def shape(self, mesh: Mesh, objective_fields: tuple[str, ...] = ()) -> BatchShape:
+        shape = BatchShape(mesh, self.rows, self.rows_per_device, self.row_length)
+        return replace(
+            shape, extra_fields=self.fields + objective_fields, has_sources=bool(self.distinct_positions)
+        )
+
+    def tuned(self, network: Network) -> Network:
+        """The network, set up for rows like these."""
+        if not isinstance(network, Decoder):
+            return network
+        return replace(
+            network,
+            attention=replace(network.attention, long_examples=self.typical_example >= LONG_EXAMPLE),
+            longest_example=math.ceil(self.longest_example / 128) * 128,  # similar data shares a program
+            few_trained_positions=self.trained_share < FEW_TRAINED_POSITIONS,
+            distinct_positions=self.distinct_positions,
+        )

@@ -73,10 +73,7 @@ class Feed:
             rows = self.source.batch(step, self._my_rows)
             for name, array in arrays.items():
                 array[offset].reshape(-1, self.shape.row_length)[self._my_rows] = rows[name]
-        return {
-            name: jax.make_array_from_callback(array.shape, self._abstract[name].sharding, array.__getitem__)
-            for name, array in arrays.items()
-        }
+        return self.shape.place(arrays)
 
     def prefetched(self, spans: Iterable[Span]) -> Generator[tuple[Span, Batch], None, None]:
         if isinstance(self.source, LiveSource):

@@ -1,18 +1,20 @@
 """The host's side of training: keep the device fed, and pause it only to evaluate, save or stop."""
 
+import os
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import closing
 from dataclasses import dataclass
 
+import jax
+
 from kithara_lite.checkpointing.checkpointer import Checkpointer
-from kithara_lite.console import warn
-from kithara_lite.errors import TemporaryError
+from kithara_lite.console import say, warn
+from kithara_lite.errors import TemporaryError, UserError
 from kithara_lite.models.network import Batch
 from kithara_lite.training.divergence import DivergenceWatch
 from kithara_lite.training.feed import Feed, SourceFailure, Span
 from kithara_lite.training.history import History
-from kithara_lite.training.profiler import Profiler
 from kithara_lite.training.step import Metrics
 from kithara_lite.training.stopping import Abandoned, Decision, StopRequests
 
@@ -30,7 +32,7 @@ class Loop:
     stop: StopRequests
     divergence: DivergenceWatch
     checkpointer: Checkpointer | None
-    profiler: Profiler | None
+    profiler: "Profiler | None"
     last_step: int
     eval_every: int | None
     early_stopping: int | None
@@ -55,7 +57,7 @@ class Loop:
             raise SourceFailure(f"{failure}\n{saved}") from failure
         finally:
             if self.profiler:
-                self.profiler._stop()
+                self.profiler.stop()
         if self.history.skipped_in_a_row == self.last_step:
             self.divergence.give_up("every update was skipped, as its loss or gradient was not finite")
         try:
@@ -143,7 +145,7 @@ class Loop:
 
     def _profile(self, steps_made: int) -> None:
         if self.profiler:
-            self.profiler._reach(steps_made)
+            self.profiler.reach(steps_made)
 
     def _saves_at(self, step: int) -> bool:
         return self.checkpointer is not None and _divides(self.checkpointer.save_interval_steps, step)
@@ -157,6 +159,48 @@ class Loop:
             self.early_stopping is not None
             and self.history.tally.evaluations_since_best >= self.early_stopping
         )
+
+
+class Profiler:
+    """Traces `max_profile_steps` updates, after `skip_first_n_steps` of them.
+
+    Trainer(..., profiler=Profiler("trace", max_profile_steps=3)).train()   # then: xprof trace
+    """
+
+    def __init__(
+        self,
+        output_path: str | os.PathLike[str] = "profiler",
+        max_profile_steps: int = 5,
+        skip_first_n_steps: int = 5,
+        *,
+        mode: str = "xplane",
+        optional_postfix: str = "",
+    ) -> None:
+        if mode != "xplane":
+            raise UserError(
+                "Profiler writes XProf traces alone. For Nsight, run the script under nsys profile."
+            )
+        if max_profile_steps < 1 or skip_first_n_steps < 0:
+            raise UserError(
+                "Profiler: max_profile_steps must be 1 or more, and skip_first_n_steps 0 or more."
+            )
+        self.output_path = os.path.join(output_path, optional_postfix).rstrip("/")
+        self.window = (skip_first_n_steps, skip_first_n_steps + max_profile_steps)
+        self._tracing = False
+
+    def reach(self, steps_made: int) -> None:
+        """Called with the device idle."""
+        if steps_made == self.window[0]:
+            jax.profiler.start_trace(self.output_path)
+            self._tracing = True
+        elif steps_made == self.window[1]:
+            self.stop()
+
+    def stop(self) -> None:
+        if self._tracing:
+            jax.profiler.stop_trace()
+            self._tracing = False
+            say(f"Wrote an XProf trace to {self.output_path}")
 
 
 def _divides(period: int | None, step: int) -> bool:

@@ -15,9 +15,8 @@ from kithara_lite.data.shapes import Task
 from kithara_lite.errors import UserError
 from kithara_lite.models.network import Batch, Network, Predictions, Weights
 from kithara_lite.training.feed import BatchSource
-from kithara_lite.training.frozen import StartingModel
+from kithara_lite.training.model import FrozenModel, ModelFacts, Trainable
 from kithara_lite.training.rows import Rows
-from kithara_lite.training.trainable import Trainable
 
 Sums = dict[str, Array]
 
@@ -28,8 +27,8 @@ class Forward:
 
     network: Network
     trained: Weights
-    frozen: Weights  # from `Objective.frozen_weights`
-    frozen_models: Mapping[str, Trainable]
+    frozen: Weights  # from `FrozenModels.weights`
+    others: Mapping[str, Network | None]  # from `FrozenModels.networks`
     dropout_keys: Array | None = None
     predictions: list[Predictions] = field(default_factory=list)  # of each call, for the router's loss
 
@@ -45,10 +44,10 @@ class Forward:
         return network.predict(self.frozen["own"], batch)
 
     def frozen_model(self, name: str, batch: Batch) -> Predictions:
-        other, weights = self.frozen_models[name], self.frozen["others"][name]
-        if isinstance(other, StartingModel):
+        weights = self.frozen["others"][name]
+        if (other := self.others[name]) is None:
             return self.network.predict(self.frozen["own"] | weights, batch)
-        return other._network.predict(weights, batch)
+        return other.predict(weights, batch)
 
 
 class Objective(ABC):
@@ -63,7 +62,7 @@ class Objective(ABC):
     """
 
     data: ClassVar[Task] = "sft"  # or "preference", or "prompts" for one that has a `rollout`
-    frozen_models: Mapping[str, Trainable] = {}  # by the names that `model.frozen_model` takes
+    frozen_models: Mapping[str, FrozenModel] = {}  # by the names that `model.frozen_model` takes
     default_rates: ClassVar[tuple[float, float]] = (2e-3, 5e-4)  # with LoRA, for a 135M and an 8B model
 
     @abstractmethod
@@ -105,38 +104,22 @@ class Objective(ABC):
         """Where batch n comes from. It is called while the model still has its first weights."""
         return rows
 
-    def for_run(self, model: Trainable, stored: Mapping[str, Any]) -> Self:
+    def for_run(self, model: ModelFacts, stored: Mapping[str, Any]) -> Self:
         """Settled for this model. `stored` is the `identity` of the run being resumed, or empty."""
         return self
 
-    def check(self, dataset: Dataset) -> None:  # noqa: B027 - most have nothing to refuse
-        """Refuse the training data, after `for_run` and before any weight is read."""
+    def check(self, dataset: Dataset, others: Mapping[str, Trainable]) -> None:  # noqa: B027 - seldom needed
+        """Refuse the training data, or the opened `frozen_models`, before any weight is read."""
 
-    def adapt(self, model: Trainable) -> None:  # noqa: B027 - most teach nothing that the data lacks
-        """Ready the model for what the method teaches it beyond the data, before the step is built."""
+    def with_models(self, model: Trainable, others: Mapping[str, Trainable]) -> Self:
+        """With what it needs of the opened models, once they have accepted the data."""
+        return self
 
     def identity(self) -> dict[str, Any]:
         """What a resumed run must share with its checkpoint."""
         settings = {name: one for name, one in vars(self).items() if isinstance(one, str | int | float)}
-        return (
-            {"train.objective": type(self).__name__.lower()}
-            | {f"train.{name}": value for name, value in settings.items()}
-            | {
-                f"the frozen model {key}": one._identity_as_frozen()
-                for key, one in self.frozen_models.items()
-            }
-        )
-
-
-def frozen_weights(objective: Objective, model: Trainable) -> Weights:
-    """All that the step reads and never changes."""
-    others = {name: one.frozen | one.trained for name, one in objective.frozen_models.items()}
-    return {"own": model.frozen, "others": others}
-
-
-def abstract_frozen_weights(objective: Objective, network: Network) -> Weights:
-    others = {name: one._abstract_weights() for name, one in objective.frozen_models.items()}
-    return {"own": network.abstract_weights()[1], "others": others}
+        name = {"train.objective": type(self).__name__.lower()}
+        return name | {f"train.{key}": value for key, value in settings.items()}
 
 
 def checked_sums(objective: Objective, model: Forward, batch: Batch) -> Sums:
@@ -148,6 +131,11 @@ def checked_sums(objective: Objective, model: Forward, batch: Batch) -> Sums:
     if taken := sorted(sums.keys() & _LOGGED_BY_THE_RUN):
         raise UserError(f"{type(objective).__name__}.sums returns {taken[0]}, which the run logs. Rename it.")
     return {name: jnp.asarray(one, jnp.float32) for name, one in sums.items()}
+
+
+def divisors(counts: Mapping[str, Any]) -> Sums:
+    """An update with nothing to count has sums of zero, which stay zero."""
+    return {name: jnp.where(count > 0, count, 1) for name, count in counts.items()}
 
 
 def means(objective: Objective, sums: Mapping[str, Any], counts: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,7 +1,5 @@
 """The config's optimizer and schedule, in optax."""
 
-import math
-from collections.abc import Mapping
 from typing import Any
 
 import jax.numpy as jnp
@@ -9,31 +7,8 @@ import optax
 from jax import Array
 
 from kithara_lite.config.schema import OptimizerConfig
-from kithara_lite.models.blocks.base import LoraSpec
 from kithara_lite.models.network import Weights
 from kithara_lite.models.stored import is_stacked
-
-SMALL_WIDTH, LARGE_WIDTH = 576, 4096  # the hidden sizes of SmolLM2-135M and Llama 3.1 8B
-
-
-def default_rate(rates: tuple[float, float], width: int, lora: LoraSpec | None) -> float:
-    """The peak rate for a model of this hidden size: a power law through a method's two `default_rates`.
-
-    Those are for LoRA at an alpha of 32, with any rank. The product of the two factors grows with alpha times
-    the square of the rate, so the rate makes up for another alpha by its square root.
-    """
-    (small, large), width = rates, min(max(width, SMALL_WIDTH), 2 * LARGE_WIDTH)
-    rate = small * (large / small) ** math.log(width / SMALL_WIDTH, LARGE_WIDTH / SMALL_WIDTH)
-    return float(f"{rate * math.sqrt(32 / (lora.scale * lora.rank)) if lora else rate / 10:.2g}")
-
-
-def resolve_optimizer(
-    config: OptimizerConfig, total_steps: int, rate: float, stored: Mapping[str, Any]
-) -> OptimizerConfig:
-    """The same, with numbers in place of `auto`. A resumed run takes them from its `stored` identity."""
-    numbers = {"learning_rate": rate, "warmup_steps": min(100, total_steps * 3 // 100)}
-    unset = (key for key in numbers if getattr(config, key) == "auto")
-    return config.model_copy(update={key: stored.get(f"optimizer.{key}", numbers[key]) for key in unset})
 
 
 def build_schedule(config: OptimizerConfig, total_steps: int) -> optax.Schedule:

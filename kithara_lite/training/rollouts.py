@@ -88,15 +88,15 @@ class Rollouts(LiveSource):
 
     def groups(self, number: int, step: int, temperature: float) -> Iterator[list[Rollout]]:
         """Each prompt's answers in a round, as they are finished. A temperature of 0 is greedy."""
-        model = self._rows.model._as_decoder("Answering prompts")
+        model = self._rows.model.as_decoder("Answering prompts")
         prompts = [self._dataset.all_prompts[n] for n in self._plan.examples(number)]
         limits = self._limits(prompts)
         samples = range(self._config.generations)
         requests = [Request(n, one.ids, limits[n], samples) for n, one in enumerate(prompts)]
-        stop_ids = tuple(dict.fromkeys(model._stop_ids() + self._dataset.stop_token_ids))
+        stop_ids = tuple(dict.fromkeys(model.text.stop_ids + self._dataset.stop_token_ids))
         sampling = choose_sampling(temperature, None, None)
         decoding = Decoding(stop_ids, sampling, self._rows.seed, step, between_calls=abandon_if_signalled)
-        engine, codec = model._engine(), model._codec(self._dataset.tokenizer)
+        engine, codec = model.engine(), model.text.codec(self._dataset.tokenizer)
         self._shape = self._shape or engine.shape_for(self._load)
         group = []
         for answer in engine.stream(requests, decoding, self._shape):

@@ -12,9 +12,9 @@ from kithara_lite.data.batches.dataloader import Dataloader
 from kithara_lite.inference.engine import Engine
 from kithara_lite.parallel.hosts import from_first_host
 from kithara_lite.parallel.sharding import row_shards
-from kithara_lite.training.batch_shape import BatchShape
+from kithara_lite.training.batch_shape import BatchProfile
 from kithara_lite.training.feed import Feed
-from kithara_lite.training.trainable import Trainable
+from kithara_lite.training.model import Trainable
 
 
 @dataclass
@@ -28,19 +28,16 @@ class Rows:
     last_step: int = 0
 
     def __post_init__(self) -> None:
-        mesh, at_once = self.model._network.mesh, self.loader.per_device_batch_size
-        asked = self.loader.batch_size
-        rows = asked if isinstance(asked, int) else at_once * row_shards(mesh)
-        self.plan = plan = self.loader.plan(rows, self.max_examples)
-        self.network = self.model._network_for(plan)
-        self.shape = BatchShape(
-            mesh, plan.rows_per_step, at_once, plan.row_length, has_sources=bool(plan.distinct_positions)
-        )
+        mesh, asked = self.model.network.mesh, self.loader.batch_size
+        rows = asked if isinstance(asked, int) else self.loader.per_device_batch_size * row_shards(mesh)
+        self.plan = self.loader.plan(rows, self.max_examples)
+        profile = BatchProfile.of(self.loader, self.plan)
+        self.network, self.shape = profile.tuned(self.model.network), profile.shape(mesh)
 
     def batch(self, step: int, rows: np.ndarray) -> dict[str, np.ndarray]:
         batch = self.plan.batch(step, rows)
         if self.loader.dataset.stream:  # only its first window is seen before the run
-            self.model._check_ids(0, batch["tokens"].max())
+            self.model.check_ids(0, batch["tokens"].max())
         return batch
 
     def sequence_log_probs(self) -> np.ndarray:

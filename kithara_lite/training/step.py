@@ -1,6 +1,6 @@
 """The jitted program: several updates a dispatch, each over its micro-batches."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import Any
@@ -17,12 +17,13 @@ from kithara_lite.parallel.replicas import on_each_replica
 from kithara_lite.parallel.sharding import replicated, shardings_of
 from kithara_lite.training import balancing
 from kithara_lite.training.batch_shape import BatchShape
+from kithara_lite.training.model import abstract_frozen_weights
 from kithara_lite.training.objective import (
     Forward,
     Objective,
     Sums,
-    abstract_frozen_weights,
     checked_sums,
+    divisors,
     means,
 )
 from kithara_lite.training.optimizers import last_learning_rate
@@ -40,6 +41,7 @@ class TrainStep:
     optimizer: optax.GradientTransformation
     objective: Objective
     shape: BatchShape
+    others: Mapping[str, Network | None] = field(default_factory=dict)  # from `FrozenModels.networks`
     seed: int = 0
     offload_optimizer: bool = False
     compiler_options: Mapping[str, Any] = field(default_factory=dict)
@@ -50,19 +52,25 @@ class TrainStep:
         self, state: TrainState, frozen: Weights, batch: Batch, is_trial: Array
     ) -> tuple[TrainState, Metrics]:
         """One update, from a batch [micro_batches, rows, seq]. A trial only gives the metrics."""
-        scales_loss = self.network.precision == "mixed_float16"
-        scale = state.loss_scale.value if scales_loss else 1.0
-        counts = {name: jnp.maximum(count, 1) for name, count in self.objective.counts(batch).items()}
-        gradients, sums = self._gradients(state, frozen, batch, scale, counts)
+        counts, tokens = divisors(self.objective.counts(batch)), jnp.count_nonzero(batch["segments"])
+        gradients, sums = self.gradients(state, frozen, batch, counts, jnp.maximum(tokens, 1))
         logged = means(self.objective, sums, counts)
         if self.router_loss is not None:
-            logged |= balancing.router_metrics(sums, _real_tokens(batch))
+            logged |= balancing.router_metrics(sums, jnp.maximum(tokens, 1))
+        state, metrics = self.apply(state, gradients, logged["loss"], is_trial)
+        return state, logged | metrics | {"tokens": tokens}
+
+    def apply(
+        self, state: TrainState, gradients: Weights, loss: Array, is_trial: Array
+    ) -> tuple[TrainState, Metrics]:
+        """The optimizer's step. It is skipped if the loss or the gradient isn't finite."""
+        scales_loss, scale = self.network.precision == "mixed_float16", self._loss_scale(state)
         if scales_loss:
             gradients = optax.tree.scale(1 / scale, gradients)
         grad_norm = optax.tree.norm(gradients)
-        finite = jnp.isfinite(grad_norm) & jnp.isfinite(logged["loss"])
+        finite = jnp.isfinite(grad_norm) & jnp.isfinite(loss)
         # An overflow that a smaller scale may cure is how the scale is found, and no sign of trouble.
-        is_trouble = ~jnp.isfinite(logged["loss"]) | (scale <= 1)
+        is_trouble = ~jnp.isfinite(loss) | (scale <= 1)
         is_made = ~is_trial & (state.skipped_in_a_row < self.max_skipped)
 
         apply = self._apply_offloaded if self.offload_optimizer else self._apply
@@ -75,16 +83,18 @@ class TrainStep:
         step, loss_scale, skipped_in_a_row = optax.tree.where(
             is_made, counters, (state.step, state.loss_scale, state.skipped_in_a_row)
         )
-        metrics = logged | {
+        metrics = {
             "grad_norm": grad_norm,
             "learning_rate": learning_rate,
-            "tokens": jnp.count_nonzero(batch["segments"]),
             "made": is_made,
             "skipped": ~finite,
             "skipped_in_a_row": skipped_in_a_row,
         }
         new_state = TrainState(step, weights, optimizer, loss_scale, skipped_in_a_row)
         return new_state, metrics | ({"loss_scale": scale} if scales_loss else {})
+
+    def _loss_scale(self, state: TrainState) -> Array | float:
+        return state.loss_scale.value if self.network.precision == "mixed_float16" else 1.0
 
     def _apply(self, gradients: Weights, weights: Weights, optimizer: Any, finite: Array) -> _Applied:
         changes, after = self.optimizer.update(gradients, optimizer, weights)
@@ -111,26 +121,36 @@ class TrainStep:
             optimizer = jax.tree.map_with_path(partial(take, name), optimizer, new_optimizer, places)
         return weights, optimizer, learning_rate
 
-    def _gradients(
-        self, state: TrainState, frozen: Weights, batch: Batch, scale: Array | float, counts: Sums
+    def gradients(
+        self,
+        state: TrainState,
+        frozen: Weights,
+        batch: Batch,
+        counts: Sums,
+        tokens: Array,
+        first_row: Array | int = 0,
     ) -> tuple[Weights, Sums]:
-        """Of `scale` times the loss, added up in float32 over the micro-batches."""
-        micro_batches, rows = batch["tokens"].shape[:2]
+        """Of the loss times float16's loss scale, added up in float32 over the micro-batches.
+
+        `counts` divide the objective's sums, and `tokens` the router's loss. A row's dropout follows from
+        the seed, the step and its number in the update, which starts at `first_row`.
+        """
+        (micro_batches, rows), scale = batch["tokens"].shape[:2], self._loss_scale(state)
         step_key = jax.random.fold_in(jax.random.key(self.seed), state.step)
-        keys = jax.vmap(jax.random.fold_in, (None, 0))(step_key, jnp.arange(micro_batches * rows))
+        keys = jax.vmap(jax.random.fold_in, (None, 0))(step_key, first_row + jnp.arange(micro_batches * rows))
         keys = keys.reshape(micro_batches, rows)
         # Replicas add up their own gradients, and exchange them after the last micro-batch.
-        replica = self.network.replica() if micro_batches > 1 and not self.objective.frozen_models else None
+        replica = self.network.replica() if micro_batches > 1 and not self.others else None
         network, places = replica or self.network, shardings_of(self.abstract_state.weights)
 
         def loss(weights: Weights, micro_batch: Batch, keys: Array) -> tuple[Array, Sums]:
-            model = Forward(network, weights, frozen, self.objective.frozen_models, keys)
+            model = Forward(network, weights, frozen, self.others, keys)
             sums = checked_sums(self.objective, model, micro_batch)
             total = means(self.objective, sums, counts)["loss"]
             if self.router_loss is not None:
                 sums |= balancing.router_sums(model.predictions[0])
             if self.router_loss:
-                total += self.router_loss * sums[balancing.LOSS] / _real_tokens(batch)
+                total += self.router_loss * sums[balancing.LOSS] / tokens
             return scale * total, sums
 
         def of_rows(micro_batch: Batch, keys: Array) -> tuple[Weights, Sums]:
@@ -187,21 +207,53 @@ class TrainStep:
         return {name: value for name, value in options.items() if value is not None}
 
     def lower(self) -> jax.stages.Lowered:
+        places = (shardings_of(self.abstract_state), replicated(self.network.mesh))
+        return self._lower(self.dispatch, places, self.abstract_state, self._scalar(jnp.int32))
+
+    def _scalar(self, dtype: Any) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct((), dtype, sharding=replicated(self.network.mesh))
+
+    def _lower(self, function: Any, places: Any, donated: Any, *others: Any) -> jax.stages.Lowered:
+        """`function(donated, frozen weights, batches, *others)`, whose results have these shardings."""
         mesh = self.network.mesh
-        steps = jax.ShapeDtypeStruct((), jnp.int32, sharding=replicated(mesh))
-        program = jax.jit(
-            self.dispatch,
-            out_shardings=(shardings_of(self.abstract_state), replicated(mesh)),
-            donate_argnums=0,
-            compiler_options=self.all_compiler_options(),
-        )
+        options = self.all_compiler_options()
+        program = jax.jit(function, out_shardings=places, donate_argnums=0, compiler_options=options)
         with matmul_precision(self.network.precision, mesh):
-            frozen = abstract_frozen_weights(self.objective, self.network)
-            return program.lower(self.abstract_state, frozen, self.shape.abstract(), steps)
+            frozen = abstract_frozen_weights(self.network, self.others)
+            return program.lower(donated, frozen, self.shape.abstract(), *others)
 
 
-def _real_tokens(batch: Batch) -> Array:
-    return jnp.maximum(jnp.count_nonzero(batch["segments"]), 1)
+class AccumulatingStep(TrainStep):
+    """The same update in two programs, for a loop that doesn't know its batch beforehand: `accumulate` for
+    each micro-batch, and then the optimizer's step. `lower()` gives the first."""
+
+    def accumulate(
+        self, total: Weights, frozen: Weights, batches: Batch, state: TrainState, call: Sums
+    ) -> tuple[Weights, Array]:
+        """Add a micro-batch [1, 1, rows, seq] to `total`, the summed loss's gradient, and give its loss.
+
+        `call` has the loss `mask` and the `tokens` of all the examples that it came with. The pass is of
+        their mean loss, since a sum would overflow float16.
+        """
+        batch, counts = _take(batches, 0), {"loss": call["mask"]}
+        gradients, sums = self.gradients(state, frozen, batch, counts, call["tokens"], call["first_row"])
+        return optax.tree.add_scale(total, call["mask"], gradients), sums["loss"]
+
+    def jit_finish(self) -> Callable[[TrainState, Weights, Any, Any], tuple[TrainState, Metrics]]:
+        """The optimizer's step, given the total gradient, the total loss mask and the mean loss."""
+
+        def finish(state: TrainState, total: Weights, mask: Array, loss: Array) -> tuple[TrainState, Metrics]:
+            with matmul_precision(self.network.precision, self.network.mesh):
+                return self.apply(state, optax.tree.scale(1 / mask, total), loss, jnp.bool(False))
+
+        places = (shardings_of(self.abstract_state), replicated(self.network.mesh))
+        return jax.jit(finish, out_shardings=places, donate_argnums=0)
+
+    def lower(self) -> jax.stages.Lowered:
+        state, number = self.abstract_state, self._scalar(jnp.float32)
+        call = {"mask": number, "tokens": number, "first_row": self._scalar(jnp.int32)}
+        places = (shardings_of(state.weights), replicated(self.network.mesh))
+        return self._lower(self.accumulate, places, state.weights, state, call)
 
 
 def _take(batch: Batch, index: Array | int) -> Batch:

@@ -9,7 +9,7 @@ from kithara_lite.data.batches import batch_size
 from kithara_lite.formats.source import ModelSource
 from kithara_lite.models.blocks.base import LoraSpec
 from kithara_lite.objectives.sft import SFT
-from kithara_lite.training.optimizers import default_rate
+from kithara_lite.training.spec import default_rate
 from tests.support.data import write_jsonl
 from tests.support.tiny_models import tiny_model
 from tests.support.training import curve, make_trainer, on_devices, uneven_rows
@@ -50,8 +50,8 @@ def test_a_stored_run_keeps_its_batch_and_a_wasteful_one_is_warned_of(model, tmp
     )
     warnings = capsys.readouterr().err
     assert "only 3 update(s)" in warnings and "% empty" in warnings and "batch_size=auto" in warnings
-    spec = make_trainer(tmp_path, model, ROWS, AUTO | {"train.epochs": 40})._run.spec
-    assert (spec.rows, spec.train.dataset.max_seq_len, spec.steps) == (32, 384, 40)
+    spec = make_trainer(tmp_path, model, ROWS, AUTO | {"train.epochs": 40}).run.spec
+    assert (spec.batch_size, spec.train.dataset.max_seq_len, spec.steps) == (32, 384, 40)
 
 
 def unset(folder, model, rows, overrides=(), devices=1, **arguments):
@@ -62,8 +62,8 @@ def unset(folder, model, rows, overrides=(), devices=1, **arguments):
 
 
 def chosen(trainer):
-    spec = trainer._run.spec
-    return spec.rows, spec.train.dataset.max_seq_len, spec.settings.epochs, spec.optimizer.learning_rate
+    spec = trainer.run.spec
+    return spec.batch_size, spec.train.dataset.max_seq_len, spec.settings.epochs, spec.optimizer.learning_rate
 
 
 @pytest.mark.parametrize(
@@ -98,16 +98,16 @@ def test_a_run_keeps_its_choices_when_the_rules_change(model, tmp_path, monkeypa
     rows = [*LABELS, {"prompt": "a" * 900, "completion": " odd"}]
     first = unset(tmp_path, model, rows, callbacks=[StopAtOnce()])
     first.train()
-    limit, steps = first._run.spec.train.dataset.fill_limit, first._run.spec.steps
+    limit, steps = first.run.spec.train.dataset.fill_limit, first.run.spec.steps
     assert chosen(first) == (1, 1024, 3, 2e-3) and limit < 256 and steps > 20
     elsewhere = Trainer.from_config(tmp_path / "run/config.yaml", {"output_dir": str(tmp_path / "other")})
-    assert (chosen(elsewhere), elsewhere._run.spec.steps) == (chosen(first), steps)
+    assert (chosen(elsewhere), elsewhere.run.spec.steps) == (chosen(first), steps)
 
     for name, value in {"FEWEST_EXAMPLES": 64, "SHORTEST_ROW": 2048, "MOST_EPOCHS": 9}.items():
         monkeypatch.setattr(batch_size, name, value)
     monkeypatch.setattr(SFT, "default_rates", (1.0, 1.0))
     resumed = unset(tmp_path, model, rows)
-    assert (chosen(resumed), resumed._run.spec.steps) == (chosen(first), steps)
+    assert (chosen(resumed), resumed.run.spec.steps) == (chosen(first), steps)
 
 
 @pytest.mark.parametrize("name", sorted(recipes().keys() - {"tiny"}))
@@ -138,8 +138,8 @@ def test_a_run_goes_on_over_changed_data_only_when_told_to(model, tmp_path, caps
     with pytest.raises(UserError, match=r"(?s)data: was.*resume_on_changed_data=true"):
         make_trainer(tmp_path, model, ROWS[:40], AUTO).train()
     told = AUTO | {"train.resume_on_changed_data": True}
-    spec = make_trainer(tmp_path, model, ROWS[:40], told)._run.spec
-    assert (spec.rows, spec.train.dataset.max_seq_len) == (1, 192)
+    spec = make_trainer(tmp_path, model, ROWS[:40], told).run.spec
+    assert (spec.batch_size, spec.train.dataset.max_seq_len) == (1, 192)
     assert "other tokens in data" in capsys.readouterr().err
     with pytest.raises(UserError, match=r"(?s)train.seed: was.*afresh.$"):
         make_trainer(tmp_path, model, ROWS[:40], told | {"train.seed": 1}).train()

@@ -194,13 +194,13 @@ def test_bfloat16_variables_are_trained_in_float32_and_assignments_are_taken_up(
 @pytest.mark.parametrize("policy", ["float32", "mixed_bfloat16", "mixed_float16"])
 def test_the_precision_is_read_from_the_model(policy, data):
     model = CustomModel(keras_model(keras.layers.Dense(8, dtype=policy)))
-    model._accept(data, for_training=True)
-    assert model._network.precision == policy
+    model.accept(data, for_training=True)
+    assert model.network.precision == policy
 
 
 def test_losses_that_are_left_out_are_reported(data, capsys):
     for head in ({"kernel_regularizer": "l2"}, {"activity_regularizer": "l2"}):
-        CustomModel(keras_model(**head))._accept(data, for_training=True)
+        CustomModel(keras_model(**head)).accept(data, for_training=True)
         assert "left out" in capsys.readouterr().err
 
 

@@ -20,20 +20,20 @@ def folder(tmp_path):
 
 
 def test_chat_tokens_that_the_model_never_learned_get_trained_rows(folder, tmp_path, capsys):
-    assert make_trainer(tmp_path, folder, ROWS, CHAT_LORA)._run._step.network.lora.token_ids == ()
+    assert make_trainer(tmp_path, folder, ROWS, CHAT_LORA).run.prepare().network.lora.token_ids == ()
     tensors = load_file(folder / "model.safetensors")
     tensors["lm_head.weight"][4] = tensors["lm_head.weight"][280]
     save_file(tensors, folder / "model.safetensors")
 
     trainer = make_trainer(tmp_path, folder, ROWS, CHAT_LORA)
-    assert trainer._run._step.network.lora.token_ids == (4,)
+    assert trainer.run.prepare().network.lora.token_ids == (4,)
     assert "embedding rows of <|im_end|>" in capsys.readouterr().out
     assert trainer.model.trained["lm_head.rows"].tolist() == [tensors["lm_head.weight"][4].tolist()]
 
 
 def test_token_ids_past_the_embedding_are_refused(folder, tmp_path):
     trainer = make_trainer(tmp_path, folder, [{"prompt": "a", "completion": "b"}])
-    trainer._run.request.train.dataset.store.token_ids = [2, 288]
+    trainer.run.spec.train.dataset.store.token_ids = [2, 288]
     with pytest.raises(UserError, match="Token id 288 is outside the model's embedding of 288 rows"):
         trainer.train()
 
@@ -58,10 +58,10 @@ def test_the_summary_and_the_warning_of_a_large_unsharded_array(
     mesh, warns, folder, tmp_path, monkeypatch, capsys
 ):
     monkeypatch.setattr("kithara_lite.run.summary.LARGE_ARRAY_BYTES", 288 * 48 * 4)
-    run = make_trainer(tmp_path, folder, ROWS, {"mesh": mesh}, devices=math.prod(mesh.values()))._run
-    warn_of_waste(run._step, run.spec, run.spec.train.plan(4))
+    run = make_trainer(tmp_path, folder, ROWS, {"mesh": mesh}, devices=math.prod(mesh.values())).run
+    warn_of_waste(run.prepare(), run.spec, run.spec.train.plan(4))
     assert ("2 large array(s) are left unsharded" in capsys.readouterr().err) == warns
     count = sum(tensor.size for tensor in load_file(folder / "model.safetensors").values())
-    summary = run_info(run.spec, run._step, 0, 6).summary
+    summary = run_info(run.spec, run.prepare(), 0, 6, chose_mesh=False).summary
     assert summary["Parameters"] == f"{count:,} trained, 0 frozen"
     assert f"{count * (1 if mesh['fsdp'] == 4 else 4) / 1024:.2f} KiB trained" in summary["Bytes a device"]

@@ -31,5 +31,7 @@ def test_the_run_ends_saved_and_exported(failing_step, tmp_path, monkeypatch, ca
     assert (tmp_path / "run/checkpoints/5").is_dir() and (tmp_path / "run/model/config.json").exists()
 
     resumed = make_trainer(tmp_path, model, uneven_rows(2), overrides | {"train.steps": 6})
-    monkeypatch.setattr("kithara_lite.api.model.load_weights", None)  # a resume needs no pretrained weights
+    monkeypatch.setattr(
+        "kithara_lite.formats.weights.load_weights", None
+    )  # a resume needs no pretrained weights
     assert resumed.train().steps == 6

@@ -225,7 +225,7 @@ def test_a_function_is_a_tool(model):
             city: Where.
         """
 
-    codec = model._codec().asking(False, None, [weather], None)
+    codec = model.text.codec().asking(False, None, [weather], None)
     assert '"description": "Where."' in model.tokenizer.decode(codec.encode("Rain?", False)[0])
     with pytest.raises(UserError, match="Can't use the tools"):
         model.generate("Rain?", tools=[lambda: None])

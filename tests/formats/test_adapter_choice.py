@@ -28,5 +28,5 @@ def test_an_existing_adapter_keeps_its_shape_and_says_so(tmp_path, capsys):
 )
 def test_experts_that_stay_frozen_are_named(family, targets, is_said, tmp_path, capsys):
     model = Model.from_preset(tiny_model(tmp_path, family), lora={"targets": targets, "train_tokens": []})
-    model._accept(SFTDataset([{"prompt": "Q", "completion": "A"}], model.tokenizer), for_training=True)
+    model.accept(SFTDataset([{"prompt": "Q", "completion": "A"}], model.tokenizer), for_training=True)
     assert ("add experts.gate_up_proj and experts.down_proj" in capsys.readouterr().out) == is_said

@@ -121,10 +121,10 @@ def test_a_row_with_an_image_is_refused_for_a_model_that_can_see(row, tmp_path):
     for family in ("ministral3", "gemma3_text"):
         whole_model(tmp_path / family, family=family)
     model, text_only = Model.from_preset(tmp_path / "ministral3"), chat("Q", "A") | {"images": []}
-    model._accept(SFTDataset([text_only], model.tokenizer), for_training=True)
+    model.accept(SFTDataset([text_only], model.tokenizer), for_training=True)
     data = SFTDataset([text_only, row], model.tokenizer)
     with pytest.raises(UserError, match=r"row 2: it has an image.*only the text model"):
-        model._accept(data, for_training=True)
+        model.accept(data, for_training=True)
     with pytest.raises(UserError, match="it has an image"):
         ModelSource(tmp_path / "gemma3_text").refuse_media(data.store.notes)
     assert "which the model isn't shown: 1 (row 2)" in summary(data)

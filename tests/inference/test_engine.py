@@ -43,12 +43,12 @@ def model(folder):
 @pytest.fixture(scope="module")
 def shape(model):
     """Far fewer rows than answers, and halved at the end."""
-    return replace(model._engine().shape_for(Load.of(REQUESTS)), rows=8, fewest_rows=4, width=128)
+    return replace(model.engine().shape_for(Load.of(REQUESTS)), rows=8, fewest_rows=4, width=128)
 
 
 @pytest.fixture(scope="module")
 def answers(model, shape):
-    return list(model._engine().stream(iter(REQUESTS), DECODING, shape))
+    return list(model.engine().stream(iter(REQUESTS), DECODING, shape))
 
 
 def assert_same(answers, others):
@@ -77,14 +77,12 @@ def test_refilled_rows_give_the_log_probabilities_of_whole_passes(model, answers
 def test_keys_as_an_accelerator_keeps_them_give_the_same_answers(model, shape, answers, monkeypatch):
     monkeypatch.setattr(StateInfo, "is_turned", lambda *_: False)
     unseen = replace(shape, rows=6, fewest_rows=6)  # so that no compiled program is used again
-    assert_same(list(model._engine().stream(REQUESTS, DECODING, unseen)), answers)
+    assert_same(list(model.engine().stream(REQUESTS, DECODING, unseen)), answers)
 
 
 def test_the_mesh_changes_no_answer(folder, answers, monkeypatch):
     monkeypatch.setattr(layout, "COPY_BYTES", 100_000)
-    engine = Model.from_preset(
-        folder, precision="float32", sharding_strategy={"data": 2, "fsdp": 4}
-    )._engine()
+    engine = Model.from_preset(folder, precision="float32", sharding_strategy={"data": 2, "fsdp": 4}).engine()
     assert [engine._decoder().mesh.shape[axis] for axis in ("data", "context", "tensor")] == [2, 2, 2]
     shape = replace(engine.shape_for(Load.of(REQUESTS)), rows=16)
     assert_same(list(engine.stream(REQUESTS, DECODING, shape)), answers)
@@ -97,7 +95,7 @@ def test_prompts_that_begin_alike_are_prefilled_together_and_answered_as_before(
         replace(one, prompt=start[: 90 - n % 7 * n] + one.prompt[:9]) for n, one in enumerate(REQUESTS[:15])
     ]
     with on_devices(devices):
-        engine = Model.from_preset(folder, precision="float32")._engine()
+        engine = Model.from_preset(folder, precision="float32").engine()
     shape = engine.shape_for(replace(Load.of(requests), answers=64))
     assert 99 <= shape.distinct < 0.7 * shape.width
     alone = replace(shape, distinct=None)
@@ -114,16 +112,16 @@ def test_weights_too_large_to_copy_are_used_where_they_lie(folder, monkeypatch):
     monkeypatch.setattr(layout, "COPY_BYTES", 0)
     engine = Model.from_preset(
         folder, precision="mixed_bfloat16", sharding_strategy={"fsdp": 4, "tensor": 2}
-    )._engine()
+    ).engine()
     assert places(layout.laid_out(engine._decoder(), engine.weights)) == places(engine.weights)
 
 
 def test_other_weights_steps_and_requests_compile_nothing(model, shape, answers, caplog):
-    changed = Engine(model._network, jax.tree.map(lambda one: one * 1.1, model.trained))
+    changed = Engine(model.network, jax.tree.map(lambda one: one * 1.1, model.trained))
     with jax.log_compiles():
         others = list(changed.stream(REQUESTS[:3], DECODING, shape))
-        later = list(model._engine().stream(REQUESTS, replace(DECODING, step=8), shape))
-        last = list(model._engine().stream([replace(REQUESTS[-1], samples=range(2, 3))], DECODING, shape))
+        later = list(model.engine().stream(REQUESTS, replace(DECODING, step=8), shape))
+        last = list(model.engine().stream([replace(REQUESTS[-1], samples=range(2, 3))], DECODING, shape))
     assert "Compiling" not in caplog.text
     assert others[0].log_probs != answers[0].log_probs
     assert sum(one.token_ids == other.token_ids for one, other in zip(later, answers, strict=True)) < 3
@@ -134,7 +132,7 @@ def test_requests_are_read_as_rows_come_free_and_prefilled_once(model, shape):
     endless = (Request(index, [7] * 10, 3, range(4)) for index in itertools.count())
     with mock.patch.object(programs, "prefill", wraps=programs.prefill) as prefill:
         list(
-            itertools.islice(model._engine().stream(endless, Decoding(sampling=DECODING.sampling), shape), 40)
+            itertools.islice(model.engine().stream(endless, Decoding(sampling=DECODING.sampling), shape), 40)
         )
     assert sum(np.count_nonzero(call.args[4]["segments"]) for call in prefill.call_args_list) == 10 * 10
     assert next(endless).index <= 10 + shape.rows
@@ -147,17 +145,17 @@ def test_free_memory_limits_the_rows_and_a_window_the_cache(model, monkeypatch):
         monkeypatch.setattr(
             layout, "_free_bytes", lambda mesh, rows=rows: 1.01 * rows * row / layout.FREE_SHARE
         )
-        assert (shape := model._engine().shape_for(load)).rows == rows
-    assert bytes_per_device(model._network.abstract_state(16, shape.paging)) == 16 * row
+        assert (shape := model.engine().shape_for(load)).rows == rows
+    assert bytes_per_device(model.network.abstract_state(16, shape.paging)) == 16 * row
     monkeypatch.setattr(layout, "_free_bytes", lambda mesh: row - 1)
     with pytest.raises(UserError, match="cache for a text of 1,024 tokens"):
-        model._engine().shape_for(load)
+        model.engine().shape_for(load)
 
 
 def test_decode_moves_no_weight_and_copies_no_cache(folder):
     model = Model.from_preset(folder, precision="float32", sharding_strategy={"fsdp": 8})
-    found = decode_step.findings(*decode_step.compiled_step(model._network, 8192))
+    found = decode_step.findings(*decode_step.compiled_step(model.network, 8192))
     assert decode_step.is_sound(found), found
     name = "layers.mlp.up_proj.weight"  # as training uses it, which the check must notice
-    gather = jax.jit(lambda one: one + 1, out_shardings=replicated(model._network.mesh))
+    gather = jax.jit(lambda one: one + 1, out_shardings=replicated(model.network.mesh))
     assert decode_step.collectives_off_the_rows(gather.lower(model.trained[name]).compile().as_text())

@@ -40,7 +40,7 @@ def test_log_probs_are_the_trained_targets_own(model):
     batch["positions"][:], batch["segments"][:], batch["weights"][:, 3:] = np.arange(12), 1, 1
     every = jax.nn.log_softmax(model.logits(batch["tokens"]))
     expected = np.take_along_axis(every, batch["targets"][..., None], -1)[..., 0] * batch["weights"]
-    np.testing.assert_allclose(model._engine().log_probs(batch), expected, atol=1e-4)
+    np.testing.assert_allclose(model.engine().log_probs(batch), expected, atol=1e-4)
 
 
 def test_stops_limits_and_other_lengths_reuse_the_program(model):
@@ -90,10 +90,10 @@ def test_tokens_are_drawn_at_their_tempered_rates(top_k, top_p):
 
 
 def test_a_text_stays_within_the_context(model, monkeypatch, capsys):
-    engine = model._engine()  # so that its programs serve
+    engine = model.engine()  # so that its programs serve
     monkeypatch.setattr(model, "_engine", lambda: engine)
     monkeypatch.setattr(
-        model, "_network", replace(model._network, spec=replace(model._network.spec, max_positions=24))
+        model, "_network", replace(model.network, spec=replace(model.network.spec, max_positions=24))
     )
     assert list(map(len, new_ids(model, PROMPTS))) == [3, 12, 12]
     assert "Answer 1 ends at the model's context of 24" in capsys.readouterr().err

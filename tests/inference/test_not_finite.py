@@ -42,7 +42,7 @@ def test_generation_and_scoring_name_the_weight(tensor, value, options, named, t
     with pytest.raises(UserError, match=f"among the weights, in {named}\\. Download"):
         model.generate("Hi", max_new_tokens=2, **options)
     with pytest.raises(UserError, match=named):
-        continuation_scores(model._engine(), [[5, 6, 7]], [1])
+        continuation_scores(model.engine(), [[5, 6, 7]], [1])
 
 
 def test_an_overflow_is_told_from_a_damaged_weight(tmp_path):

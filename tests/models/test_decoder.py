@@ -43,7 +43,7 @@ def logits_of(decoder):
 
 def test_packed_examples_never_see_each_other(folder):
     model, batch = load(folder), packed([[70, 30, 40]])
-    logits = logits_of(model._network)
+    logits = logits_of(model.network)
     before = logits(model.trained, batch)
     np.testing.assert_allclose(before[:, 70:100], model.logits(batch["tokens"][:, 70:100]), atol=1e-4)
     batch["tokens"][:, 70:100] = 9
@@ -55,7 +55,7 @@ def test_packed_examples_never_see_each_other(folder):
 
 def test_splash_with_the_longest_example_as_a_window_gives_the_same_logits(folder):
     model, batch = load(folder), packed([[128, 100, 28]])
-    decoder = model._network
+    decoder = model.network
     splash = replace(decoder, attention=replace(decoder.attention, kernel="splash"), longest_example=128)
     np.testing.assert_allclose(
         logits_of(splash)(model.trained, batch), logits_of(decoder)(model.trained, batch), atol=1e-4
@@ -66,7 +66,7 @@ def test_dropout_follows_the_row_and_is_off_without_keys(folder):
     model, batch = load(folder, lora={"rank": 4, "dropout": 0.5}), packed([[12], [12]])
     batch["tokens"][1] = batch["tokens"][0]
     weights = model.frozen | {name: weight + 0.05 for name, weight in model.trained.items()}
-    logits, keys = logits_of(model._network), jax.random.split(jax.random.key(0))
+    logits, keys = logits_of(model.network), jax.random.split(jax.random.key(0))
     noisy, calm = logits(weights, batch, keys), logits(weights, batch)
     assert np.abs(noisy[0] - noisy[1]).max() > 0.1
     np.testing.assert_allclose(logits(weights, batch, keys[::-1]), noisy[::-1], atol=1e-5)

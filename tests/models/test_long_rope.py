@@ -22,7 +22,7 @@ def model(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def packed_logits(model):
-    logits = jax.jit(lambda weights, batch: model._network.predict(weights, batch).logits())
+    logits = jax.jit(lambda weights, batch: model.network.predict(weights, batch).logits())
 
     def run(*examples):
         batch, lengths = collate([list(map(Example, examples))], 80), list(map(len, examples))

@@ -37,7 +37,7 @@ def test_auto_is_the_precision_that_a_run_began_with(tmp_path):
 
     trainer("begun", "mixed_bfloat16").train()
     asked = [("begun", "auto"), ("begun", "float32"), ("new", "auto")]
-    assert [trainer(*one).model._network.precision for one in asked] == [
+    assert [trainer(*one).model.network.precision for one in asked] == [
         "mixed_bfloat16",
         "float32",
         "float32",

@@ -54,7 +54,7 @@ def assert_sharing_changes_nothing(model, **attention):
     random, is_real = np.random.default_rng(0), batch["segments"] > 0
     batch |= {"targets": random.integers(5, 260, is_real.shape), "weights": is_real.astype(np.float32)}
     advantages = random.normal(size=is_real.shape)
-    plain = model._network
+    plain = model.network
 
     def results(network):
         def loss(weights):

@@ -13,7 +13,7 @@ from kithara_lite.planning import advice, memory
 from kithara_lite.planning.hardware import CHIPS, slices_of
 from kithara_lite.planning.job import Job
 from kithara_lite.planning.published import spec_for_planning
-from kithara_lite.training.optimizers import build_optimizer, resolve_optimizer
+from kithara_lite.training.optimizers import build_optimizer
 from kithara_lite.training.state import abstract_state
 
 GIB = 2**30
@@ -59,7 +59,9 @@ def test_stored_bytes_are_those_of_the_trainers_own_arrays(overrides):
     job, config = job_and_config(LLAMA, "model.precision=mixed_bfloat16", *overrides.split(), devices=8)
     mesh = build_mesh(config.first_mesh, jax.devices())
     trained, frozen = Decoder.from_config(config.model, job.spec, job.lora, mesh).abstract_weights()
-    optimizer = build_optimizer(resolve_optimizer(config.optimizer, 10, 2e-5, {}), 10)
+    optimizer = build_optimizer(
+        config.optimizer.model_copy(update={"learning_rate": 1, "warmup_steps": 0}), 10
+    )
     state = abstract_state(optimizer, trained, mesh)
 
     parts = memory.estimate(job)

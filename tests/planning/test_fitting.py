@@ -58,22 +58,22 @@ def test_a_job_too_large_is_refused_before_its_weights_or_data_are_read(tmp_path
     [{}, {"lora.rank": 4, "optimizer.name": "adafactor", "train.batch_size": 24, "model.quantize": "int8"}],
 )
 def test_plan_and_train_see_the_same_job(tmp_path, model, overrides):
-    run = make_trainer(tmp_path, model, uneven_rows(), overrides, devices=2)._run
-    config, decoder = load_config(run.outputs.config), run._step.network
+    run = make_trainer(tmp_path, model, uneven_rows(), overrides, devices=2).run
+    config, decoder = load_config(run.outputs.config), run.prepare().network
     planned = Job.from_config(config, decoder.spec, decoder.lora).on(config.first_mesh, 2, "cpu")
-    assert fitting._job_of(run._step, decoder) == replace(planned, chooses_mesh=False)
+    assert fitting._job_of(run.prepare(), decoder) == replace(planned, chooses_mesh=False)
 
 
 def test_auto_steps_down_until_the_compiler_takes_it_and_says_so(trainer, monkeypatch, capsys):
     asked = compiler_that_takes({"residual", "full"}, monkeypatch)
-    step, _ = fitting.compile_to_fit(trainer._run._step)
+    step, _ = fitting.compile_to_fit(trainer.run.prepare())
     assert asked == ["matmuls", "gate", "residual"]
     assert step.network.remat == "residual"
     assert "With remat gate, the compiler needs 2.50 TiB" in capsys.readouterr().out
 
 
 def test_auto_starts_from_what_the_estimate_allows(trainer, monkeypatch):
-    step, asked = trainer._run._step, compiler_that_takes(memory.AUTO_LEVELS, monkeypatch)
+    step, asked = trainer.run.prepare(), compiler_that_takes(memory.AUTO_LEVELS, monkeypatch)
     needed = memory.estimate(replace(fitting._job_of(step, step.network), remat="qkv")).peak
     monkeypatch.setattr(fitting, "host_bytes", lambda: 4 * needed + 4)  # two devices, each filled by half
     fitting.compile_to_fit(step)
@@ -81,7 +81,7 @@ def test_auto_starts_from_what_the_estimate_allows(trainer, monkeypatch):
 
 
 def test_a_level_that_the_user_chose_is_never_changed(trainer, monkeypatch):
-    step, asked = trainer._run._step, compiler_that_takes({"full"}, monkeypatch)
+    step, asked = trainer.run.prepare(), compiler_that_takes({"full"}, monkeypatch)
     with pytest.raises(fitting.DoesNotFit) as refusal:
         fitting.compile_to_fit(replace(step, network=replace(step.network, remat="gate")))
     assert (asked, refusal.value.needed) == (["gate"], 2.5 * 2**40)
@@ -90,7 +90,7 @@ def test_a_level_that_the_user_chose_is_never_changed(trainer, monkeypatch):
 def test_a_real_failure_to_allocate_comes_with_advice(trainer):
     with (
         pytest.raises(UserError, match=r"(?s)ran out of memory.*train.per_device_batch_size=1"),
-        fitting.explaining_out_of_memory(lambda: trainer._run._step),
+        fitting.explaining_out_of_memory(lambda: trainer.run.prepare()),
     ):
         jnp.zeros((2**30, 2**28), jnp.int8).block_until_ready()
 

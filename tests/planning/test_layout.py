@@ -119,7 +119,7 @@ def test_a_run_moves_to_the_planned_layout_and_resumes_on_the_same_losses(tmp_pa
         return [record["loss"] for record in trainer.train().history if "loss" in record]
 
     expected = losses(plain := trainer("plain", 4))
-    assert plain._run._step.network.mesh.shape["fsdp"] == 4
+    assert plain.run.prepare().network.mesh.shape["fsdp"] == 4
     losses(trainer("moved", 2))
 
     monkeypatch.setattr(fitting, "slice_of", lambda devices: tpu)
@@ -127,15 +127,15 @@ def test_a_run_moves_to_the_planned_layout_and_resumes_on_the_same_losses(tmp_pa
     moved = trainer("moved", 4)
     assert all(len(weight.devices()) == 4 for weight in moved.model.frozen.values())  # loaded before the move
     np.testing.assert_allclose(losses(moved), expected, rtol=1e-5)
-    shape, config = moved._run._step.shape, moved._run.outputs.config
+    shape, config = moved.run.prepare().shape, moved.run.outputs.config
     assert shape.mesh.shape["data"] == 4
     assert all(weight.is_fully_replicated for weight in moved.model.frozen.values())
 
     assert load_config(tmp_path / "moved/run/config.yaml").mesh == MeshConfig(data=-1, fsdp=1)
 
-    network = moved.model._network
+    network = moved.model.network
     job = read_workload(config, Job.from_config(config, network.spec, network.lora), False).job
     planned = layout.choose_layout(job.on(config.first_mesh, 4, "cpu"), tpu)
     assert (planned.mesh, planned.rows_per_device) == (dict(shape.mesh.shape), shape.rows_per_device)
-    seconds = step_time(replace(planned, remat=moved._run._step.network.remat), tpu).seconds
+    seconds = step_time(replace(planned, remat=moved.run.prepare().network.remat), tpu).seconds
     assert f"s measured, {seconds:.3g} s planned; MFU" in capsys.readouterr().out

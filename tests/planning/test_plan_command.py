@@ -159,9 +159,9 @@ def test_a_target_that_the_model_lacks_is_refused(target, message, capsys):
 def test_with_data_it_gives_the_runs_own_updates_and_their_time_and_cost(plan, tmp_path):
     words = ["train.epochs=3", "train.batch_size=auto", f"output_dir={tmp_path}"]
     result, text = plan("tiny.yaml", *words, "--tpu", "tpu7x-8", "--price", "5")
-    spec = Trainer.from_config("tiny.yaml", words)._run.spec
+    spec = Trainer.from_config("tiny.yaml", words).run.spec
     assert result["updates"] == spec.steps
-    assert result["tokens_per_update"] == spec.rows * spec.train.dataset.max_seq_len
+    assert result["tokens_per_update"] == spec.batch_size * spec.train.dataset.max_seq_len
     assert result["hours"] == pytest.approx(spec.steps * result["step_seconds"] / 3600)
     assert result["dollars"] == pytest.approx(result["hours"] * 4 * 5) and "from --price" in text
     assert (result["chips"], math.prod(result["mesh"].values())) == (4, 8)

@@ -81,7 +81,7 @@ def test_logits_and_gradients_match_packed_and_on_a_mesh(family, tmp_path):
     batch = packed_batch(tokens, [[40], [13, 27], [5, 1, 29], [22]])
 
     def loss(weights):
-        predictions = model._network.predict(weights, batch)
+        predictions = model.network.predict(weights, batch)
         return predictions.cross_entropy() / batch["weights"].sum(), predictions.logits()
 
     gradients, logits = jax.jit(jax.grad(loss, has_aux=True))(model.trained)
@@ -94,7 +94,7 @@ def test_logits_and_gradients_match_packed_and_on_a_mesh(family, tmp_path):
         (total / batch["weights"].sum()).backward()
 
     # Exported as if they were weights, our gradients take transformers' names and layout.
-    Export(model._source, gradients, None, model.tokenizer).write_model(tmp_path / "gradients", "float32")
+    Export(model.source, gradients, None, model.tokenizer).write_model(tmp_path / "gradients", "float32")
     ours = dict(reference(tmp_path / "gradients").named_parameters())
     for name, weight in theirs.named_parameters():
         if weight.grad is not None:

@@ -68,7 +68,7 @@ def test_packed_logits_and_gradients_match_with_experts_on_a_mesh(tmp_path):
     count = batch["weights"].sum()
 
     def loss(weights):
-        predictions = model._network.predict(weights, batch)
+        predictions = model.network.predict(weights, batch)
         return predictions.cross_entropy() / count, predictions.logits()
 
     gradients, logits = jax.device_get(jax.jit(jax.grad(loss, has_aux=True))(model.trained))
@@ -79,7 +79,7 @@ def test_packed_logits_and_gradients_match_with_experts_on_a_mesh(tmp_path):
         np.testing.assert_allclose(logits[own], expected.detach(), rtol=0, atol=1e-4)
         (torch.nn.functional.cross_entropy(expected, targets, reduction="sum") / count).backward()
     parameters = dict(theirs.named_parameters())
-    for name, info in model._network.spec.weights().items():
+    for name, info in model.network.spec.weights().items():
         for tensor, ours in zip(
             info.tensors, gradients[name] if info.is_stacked else [gradients[name]], strict=True
         ):

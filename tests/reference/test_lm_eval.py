@@ -53,7 +53,7 @@ def requests(*arguments):
 
 def test_every_request_gets_the_same_reply(folder, theirs):
     model, draw = Model.from_preset(folder, precision="float32"), random.Random(0)
-    ours = HarnessModel(model._engine(), model.tokenizer, model._stop_ids(), CONTEXT)
+    ours = HarnessModel(model.engine(), model.tokenizer, model.text.stop_ids, CONTEXT)
     prompts = [words(draw, 60) for _ in range(20)]  # some are past the context
     asked = requests(
         *((one, ASKING | {"until": ["e"] if n % 2 else ["zz"]}) for n, one in enumerate(prompts))

@@ -93,7 +93,7 @@ def test_logits_and_generation_match_over_several_chunks_and_the_context_axis(tm
     with on_devices(2):
         model = Model.from_preset(tmp_path / "base", adapter=str(tmp_path / "adapter"), **settings)
     batch = packed_batch(TOKENS, [[150], [64, 10, 2, 70]])  # the context axis cuts the rows at 75
-    logits = jax.jit(lambda weights: model._network.predict(weights, batch).logits())
+    logits = jax.jit(lambda weights: model.network.predict(weights, batch).logits())
     ours = np.asarray(logits(model.frozen | model.trained))
     for example in examples(batch):
         np.testing.assert_allclose(ours[example], their_logits(theirs, batch["tokens"][example]), 0, 1e-4)

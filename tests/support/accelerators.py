@@ -22,7 +22,6 @@ from jax._src.lib import xla_client
 from jax.extend import xla
 from jax.extend.mlir import ir
 
-from kithara_lite.api.planned import planned_step
 from kithara_lite.config.loading import load_config
 from kithara_lite.formats.adapter_choice import lora_from_config
 from kithara_lite.inference.lowering import lowered_programs
@@ -36,6 +35,7 @@ from kithara_lite.planning.hardware import parse_slice
 from kithara_lite.planning.hlo import Program
 from kithara_lite.planning.job import Job
 from kithara_lite.planning.published import spec_for_planning
+from kithara_lite.planning.step import planned_step
 from kithara_lite.planning.workload import Workload
 from tests.support.published_models import PUBLISHED, published_model
 

@@ -30,11 +30,17 @@ def small_config(folder):
     return Path(folder, "run.yaml")
 
 
-def start(config, output_dir, *overrides, devices=2, program=("-m", "kithara_lite"), **options):
-    environment = os.environ | {"JAX_NUM_CPU_DEVICES": str(devices)}
-    command = [sys.executable, *program, "train", "--config", config, f"output_dir={output_dir}", *overrides]
+def start_script(*words, devices=2, **options):
+    root = str(Path(__file__).parents[2])  # so that a script can import these helpers
+    environment = os.environ | {"JAX_NUM_CPU_DEVICES": str(devices), "PYTHONPATH": root}
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
-    return subprocess.Popen(command, env=environment, **pipes, **options)
+    return subprocess.Popen([sys.executable, *words], env=environment, **pipes, **options)
+
+
+def start(config, output_dir, *overrides, program=("-m", "kithara_lite"), **options):
+    return start_script(
+        *program, "train", "--config", config, f"output_dir={output_dir}", *overrides, **options
+    )
 
 
 def host_settings():

@@ -74,7 +74,7 @@ def test_the_limit_on_skipped_updates_does_not_depend_on_steps_per_dispatch(mode
         )
         with pytest.raises(UserError, match="the 2 updates up to step") as raised:
             trainer.train()
-        assert saved_steps(folder) == [len(logged(folder))] == [int(trainer._run._state.step)]
+        assert saved_steps(folder) == [len(logged(folder))] == [int(trainer.run.client.state.step)]
         outcomes.append((str(raised.value), [record.get("skipped") for record in logged(folder)]))
     assert outcomes[0] == outcomes[1]
 

@@ -62,7 +62,7 @@ def test_dpo_is_the_mean_over_pairs_against_the_first_model(overrides, tmp_path)
     )
     assert result.eval_loss < 0.6
     with on_devices(2):
-        assert evaluate_run(trainer._run.outputs.config)["loss"] == pytest.approx(result.eval_loss, abs=1e-5)
+        assert evaluate_run(trainer.run.outputs.config)["loss"] == pytest.approx(result.eval_loss, abs=1e-5)
 
 
 @pytest.mark.slow
@@ -87,7 +87,7 @@ def test_from_an_adapter_the_reference_is_that_adapter_unless_the_base_is_asked_
     result = resumed.train()
     assert result.eval_loss == pytest.approx(loss(answer_log_probs(resumed.model) - start), abs=1e-4)
     with on_devices(1):
-        assert evaluate_run(resumed._run.outputs.config)["loss"] == pytest.approx(result.eval_loss, abs=1e-5)
+        assert evaluate_run(resumed.run.outputs.config)["loss"] == pytest.approx(result.eval_loss, abs=1e-5)
     with pytest.raises(UserError, match=r"train\.reference: was start"):
         dpo("start", steps=5, reference="base").train()
     assert loss(start - base) < 0.6

@@ -18,7 +18,9 @@ def model(tmp_path_factory):
 
 def test_no_loop_holds_a_collective(model, tmp_path):
     overrides = THREE_MICRO_BATCHES | {"train.steps_per_dispatch": 1}
-    text = make_trainer(tmp_path, model, uneven_rows(6), overrides, 2)._run._step.lower().compile().as_text()
+    text = (
+        make_trainer(tmp_path, model, uneven_rows(6), overrides, 2).run.prepare().lower().compile().as_text()
+    )
     loops, _, entry = text.partition("\nENTRY ")
     # The CPU's compiler keeps those whose groups have one device each.
     collective = re.compile(

@@ -13,7 +13,6 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from kithara_lite import Checkpointer, Dataloader, Model, PromptDataset, SFTDataset, Trainer, UserError
-from kithara_lite.api.planned import planned_step
 from kithara_lite.cli.main import main
 from kithara_lite.config.loading import load_config
 from kithara_lite.data.batches.rollouts import RolloutConfig, RolloutLoader, RolloutSize, answer_example
@@ -22,6 +21,7 @@ from kithara_lite.inference.requests import Answer
 from kithara_lite.objectives.rewards import advantages
 from kithara_lite.planning.job import Job
 from kithara_lite.planning.published import spec_for_planning
+from kithara_lite.planning.step import planned_step
 from kithara_lite.planning.workload import read_workload
 from tests.support.data import make_tokenizer, write_jsonl
 from tests.support.rewards import (

@@ -80,7 +80,7 @@ def test_the_layout_for_v6e_changes_nothing(tmp_path, monkeypatch):
     monkeypatch.setattr("kithara_lite.models.decoder.tuning_for", lambda _: Tuning(row_major=True))
     overrides["mesh"] = {"data": 2, "fsdp": 1, "context": 2, "tensor": 2}
     trainer = make_trainer(tmp_path / "tuned", model, ROWS, overrides, devices=8)
-    assert "x8x8x4x128xf32" in trainer._run._step.lower().as_text()  # the queries, in tiles
+    assert "x8x8x4x128xf32" in trainer.run.prepare().lower().as_text()  # the queries, in tiles
     found = trainer.train()
     for key in ("loss", "grad_norm"):
         np.testing.assert_allclose(curve(found, key), curve(expected, key), rtol=1e-4, err_msg=key)
@@ -90,11 +90,11 @@ def test_the_layout_for_v6e_changes_nothing(tmp_path, monkeypatch):
 def test_gathering_matrices_again_for_the_gradient_changes_nothing(model, tmp_path, monkeypatch):
     overrides = {"lora": {"rank": 2}, "model.remat": "full", "train.steps": 3}
     plain = make_trainer(tmp_path / "once", model, ROWS, overrides, devices=2)
-    once, program = plain.train(), plain._run._step.lower().as_text()
+    once, program = plain.train(), plain.run.prepare().lower().as_text()
     monkeypatch.setattr("kithara_lite.models.decoder.NARROW", 0)
     trainer = make_trainer(tmp_path / "twice", model, ROWS, overrides, devices=2)
     np.testing.assert_allclose(curve(trainer.train(), "grad_norm"), curve(once, "grad_norm"), rtol=1e-5)
-    assert trainer._run._step.lower().as_text() != program
+    assert trainer.run.prepare().lower().as_text() != program
 
 
 def test_the_first_loss_is_taken_before_the_update_and_by_token(plain):

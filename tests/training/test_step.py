@@ -61,7 +61,7 @@ def test_mixed_precision_keeps_small_updates_and_shards_all_state(model, tmp_pat
     trainer.train()
     # Norm weights are near 1, where bfloat16's values are 0.004 apart.
     np.testing.assert_allclose(np.abs(trainer.model.trained["norm.weight"] - before), 1e-4, rtol=0.02)
-    arrays = [leaf for leaf in jax.tree.leaves(trainer._run._state) if leaf.ndim]
+    arrays = [leaf for leaf in jax.tree.leaves(trainer.run.client.state) if leaf.ndim]
     assert len(arrays) == 3 * len(trainer.model.trained)
     assert {array.dtype for array in arrays} == {np.dtype("float32")}
     assert all(array.addressable_shards[0].data.size == array.size // 4 for array in arrays)
@@ -85,7 +85,7 @@ def test_an_update_that_is_not_finite_is_skipped(model, tmp_path):
     lines = [json.loads(line) for line in (tmp_path / "run/metrics.jsonl").read_text().splitlines()]
     assert [line["loss"] for line in lines if line.get("skipped")] == [None, None]
     assert len(lines) == 6
-    state = trainer._run._state
+    state = trainer.run.client.state
     assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(state))
     assert {int(count) for _, count in optax.tree.get_all_with_path(state.optimizer, "count")} == {4}
 
@@ -96,7 +96,7 @@ def test_a_run_that_stays_not_finite_stops_with_its_good_weights_saved(model, tm
     before = jax.device_get(jax.tree.map(jnp.copy, trainer.model.trained))
     with pytest.raises(UserError, match=r"not finite.*Lower optimizer.learning_rate"):
         trainer.train()
-    assert trainer._run.checkpointer.load() < 200
+    assert trainer.run.checkpointer.load() < 200
     jax.tree.map(np.testing.assert_array_equal, jax.device_get(trainer.model.trained), before)
     cured = make_trainer(tmp_path, model, ROWS, overrides | {"optimizer.learning_rate": 1e-4}).train()
     assert (cured.steps, max(filter(None, curve(cured, "learning_rate")))) == (200, pytest.approx(1e-4))

@@ -24,7 +24,7 @@ def step_for(tpu, precision, tmp_path, monkeypatch, **axes):
         "data.packing": True,
         "train": {"batch_size": 8, "per_device_batch_size": 1, "steps_per_dispatch": 2},
     }
-    return make_trainer(tmp_path, model, uneven_rows(), overrides)._run._step
+    return make_trainer(tmp_path, model, uneven_rows(), overrides).run.prepare()
 
 
 def test_float32_products_are_asked_for_in_full(tmp_path, monkeypatch):
