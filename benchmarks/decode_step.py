@@ -108,13 +108,13 @@ def main():
     from kithara_lite.inference import layout
     from kithara_lite.models.decoder import Decoder
     from kithara_lite.parallel.mesh import build_mesh
-    from kithara_lite.planning.compiler import _described_devices
+    from kithara_lite.planning.compiler import described_devices
     from kithara_lite.planning.published import spec_for_planning
 
     precision = "float32" if args.host else "mixed_bfloat16"
     layout.COPY_BYTES *= 2 if args.host else 1  # so that float32 gets the mesh of bfloat16
     config, spec = spec_for_planning(load_config({"model": {"name": args.model, "precision": precision}}))
-    mesh = build_mesh(config.first_mesh, None if args.host else _described_devices(tpu))
+    mesh = build_mesh(config.first_mesh, None if args.host else described_devices(tpu))
     network = Decoder.from_config(config.model, spec, None, mesh)
     found = findings(*compiled_step(network, args.slots))
     print(json.dumps({"mesh": dict(layout.for_decoding(network).mesh.shape)} | found))

@@ -8,10 +8,11 @@ from benchmarks import tpu_compiler as compiled
 from kithara_lite.config.loading import load_config
 from kithara_lite.formats.adapter_choice import lora_from_config
 from kithara_lite.planning import advice
+from kithara_lite.planning.gpus import CARDS
 from kithara_lite.planning.hardware import CHIPS, Chip
 from kithara_lite.planning.job import Job
-from kithara_lite.planning.prices import LIST_PRICES
 from kithara_lite.planning.published import spec_for_planning
+from kithara_lite.planning.quote import LIST_PRICES
 from kithara_lite.planning.timing import StepTime
 
 PAGE = Path(__file__).parents[1] / "docs" / "hardware.md"
@@ -46,6 +47,7 @@ def _hardware_row(title: str, method: str) -> list[object]:
     _, spec = spec_for_planning(config)
     job = Job.from_config(config, spec, lora_from_config(config, spec))
     slices = [advice.smallest_slice(job, config.first_mesh, chip) for chip in CHIPS.values()]
+    cards = [advice.smallest_slice(job, config.first_mesh, CARDS[name]) for name in ("4090", "h100")]
     parameters = advice.parameter_count(job.spec)
     theirs = [advice.kithara_slice(parameters, bool(job.lora), CHIPS[name]) for name in ("v5e", "v6e")]
     return [
@@ -53,7 +55,7 @@ def _hardware_row(title: str, method: str) -> list[object]:
         method,
         *(f"{tpu.chips} ({tpu.topology})" if tpu else "none" for tpu in slices),
         "" if job.quantize else ", ".join(str(tpu.chips) if tpu else "none" for tpu in theirs),
-        *(advice.fewest_gpus(job, config.first_mesh, size) or "none" for size in (24, 80)),
+        *(gpus.chips if gpus else "none" for gpus in cards),
     ]
 
 

@@ -55,6 +55,7 @@ class Case:
         words = [*(PINNED.split() if self.pinned else ()), *self.overrides.split(), *overrides]
         config = load_config(settings, list({word.partition("=")[0]: word for word in words}.values()))
         flags = {"tpu": self.tpu, "compile": compiles, "dump_hlo": hlo, "price": [], "read_data": False}
+        flags |= {"gpu": None, "program": None}
         with console.capture():
             return plan.run(argparse.Namespace(config=config, **flags))
 

@@ -19,6 +19,7 @@ from kithara_lite.launch.containers import gke_jobset, vertex_job
 from kithara_lite.launch.job import Job, job_name
 from kithara_lite.launch.slurm import slurm_job
 from kithara_lite.launch.tpu_vm import queued_resource, tpu_vm
+from kithara_lite.planning.gpus import parse_card
 from kithara_lite.planning.hardware import parse_slice
 
 TAKES_CONFIG = True
@@ -31,7 +32,7 @@ class _Place(NamedTuple):
 
 
 _CLOUD = ("project", "service_account", "hf_secret", "wandb_secret", "max_restarts")
-_NODES = ("nodes", "gpus", "cpus", "memory")
+_NODES = ("nodes", "gpus", "card", "cpus", "memory")
 _PLACES = {
     "tpu-vm": _Place(("tpu", "zone"), (*_CLOUD, "spot", "delete_when_done"), ("gcloud",)),
     "queued": _Place(("tpu", "zone"), (*_CLOUD, "spot", "slices", "delete_when_done"), ("gcloud",)),
@@ -72,6 +73,7 @@ _WORDS = {
 _TOKEN = re.compile(r"hf_[A-Za-z0-9]{30,}|(local-)?[0-9a-f]{40}|wandb_v1_\w{30,}")  # the hub's, or W&B's
 _OTHERS = {
     "tpu": "the slice, such as v5e:2x2 or v6e-8",
+    "card": "the nodes' GPU by the name that plan has for it, to check the fit (default: the type in --gpus)",
     "time": "the time limit of each job, such as 4-00:00:00 (default on Vertex AI: 28 days)",
     "scratch": "where caches go (default $SCRATCH)",
 }
@@ -161,6 +163,10 @@ def _job(args: argparse.Namespace) -> Job:
         given["tpu"] = tpu = parse_slice(given["tpu"])
         if tpu.runtime_version is None and args.on != "gke":
             raise UserError(f"Google doesn't offer {tpu.generation} through --on {args.on}. Use --on gke.")
+    if "card" in given:
+        if "gpus" not in given:
+            raise UserError("--card only says which card the GPUs are. Ask for some with --gpus, such as 4.")
+        given["card"] = parse_card(given["card"])
     if args.on == "slurm":
         given.setdefault("max_restarts", _SLURM_RESTARTS)
     return Job(config, name, **given)

@@ -86,7 +86,7 @@ def abstract_layout(decoder: Decoder) -> Weights:
 def laid_out(decoder: Decoder, weights: Weights) -> Weights:
     """From device to device. A weight that is already in its place and type isn't copied."""
     wanted = abstract_layout(decoder)
-    moving = _moving(weights, wanted)
+    moving = moving_weights(weights, wanted)
     moved = {name: jax.tree.map(moved_like, one, wanted[name]) for name, one in moving.items()}
     staying = {name: jax.tree.map(_renamed, weights[name], wanted[name]) for name in wanted.keys() - moving}
     return staying | moved
@@ -100,7 +100,7 @@ def choose_shape(decoder: Decoder, weights: Weights, load: Load, free_bytes: int
     paging, shards = _paging(load, on_cpu), math.prod(mesh.shape[axis] for axis in TOKENS)
     each = _row_bytes(decoder.spec, mesh.shape, decoder.dtype.name, paging)
     free = _free_bytes(mesh) if free_bytes is None else free_bytes
-    free -= bytes_per_device([wanted[name] for name in _moving(weights, wanted)])
+    free -= bytes_per_device([wanted[name] for name in moving_weights(weights, wanted)])
     if each > free:
         raise UserError(
             f"The cache for a text of {load.longest_text:,} tokens takes {format_bytes(each)} a device, and "
@@ -128,7 +128,7 @@ def generation_bytes(
     return weights * sizes["data"] // math.prod(sizes.values()), rows * each
 
 
-def _moving(weights: Weights, wanted: Weights) -> Weights:
+def moving_weights(weights: Weights, wanted: Weights) -> Weights:
     def is_in_place(array: Any, like: Any) -> bool:
         return array.dtype == like.dtype and array.sharding.is_equivalent_to(like.sharding, array.ndim)
 

@@ -8,7 +8,8 @@ from pathlib import Path
 from kithara_lite import storage
 from kithara_lite.config.schema import Config
 from kithara_lite.errors import UserError
-from kithara_lite.planning.hardware import Slice
+from kithara_lite.planning.gpus import Card, Gpus, card_named
+from kithara_lite.planning.hardware import Hardware, Slice
 
 RESTART_SECONDS = 60  # before a run starts again, so that an outage has time to pass
 _MARK = ".kithara-launch"
@@ -34,6 +35,7 @@ class Job:
     max_restarts: int = 20
     nodes: int = 1
     gpus: str | None = None
+    card: Card | None = None
     cpus: int | None = None
     memory: str | None = None
     time: str | None = None
@@ -49,6 +51,18 @@ class Job:
     @property
     def hosts(self) -> int:
         return self.tpu.hosts * self.slices if self.tpu else self.nodes
+
+    @property
+    def hardware(self) -> Hardware | None:
+        """One slice, or all the nodes' GPUs. None if their card isn't known."""
+        if self.tpu or not self.gpus:
+            return self.tpu
+        # Slurm's gres takes COUNT, TYPE:COUNT, or TYPE for one.
+        kind, _, count = self.gpus.rpartition(":")
+        if not count.isdecimal():
+            kind, count = self.gpus, "1"
+        card = self.card or card_named(kind)
+        return Gpus(card, int(count) * self.nodes, self.nodes) if card and int(count) else None
 
     @property
     def secrets(self) -> dict[str, str]:

@@ -21,7 +21,8 @@ from kithara_lite.launch.access import Unchecked, check_hub_access, check_wandb_
 from kithara_lite.launch.job import Job
 from kithara_lite.objectives import objective_from_config
 from kithara_lite.parallel.mesh import mesh_shape
-from kithara_lite.planning.advice import change_lines, changes_that_fit, smallest_slices
+from kithara_lite.planning.advice import change_lines, changes_that_fit, smallest_slice, smallest_slices
+from kithara_lite.planning.gpus import MEMORY_FRACTION
 from kithara_lite.planning.job import Job as PlannedJob
 from kithara_lite.planning.layout import choose_layout, describe_layout
 from kithara_lite.planning.memory import estimate, with_remat_chosen
@@ -102,30 +103,35 @@ def _fetching(is_doubtful: bool) -> Iterator[None]:
 
 
 def _check_fit(job: Job, config: Config, anywhere: PlannedJob | None, has_tokenizer: bool) -> None:
-    """By the estimate with which `train` would refuse the job, on the slice."""
-    if (tpu := job.tpu) is None:
-        raise Unchecked("The nodes' devices aren't known here. `kithara-lite plan` lists GPUs that fit.")
-    mesh_shape(config.first_mesh, tpu.devices * job.slices, job.slices)
+    """By the estimate with which `train` would refuse the job, on the slice or the nodes' GPUs."""
+    if (hardware := job.hardware) is None:
+        raise Unchecked("The nodes' devices aren't known here. For GPUs, give --gpus and --card.")
+    devices, mesh = hardware.devices * job.slices, config.first_mesh
+    mesh_shape(mesh, devices, job.slices)
     if anywhere is None:
         raise Unchecked("The model's sizes aren't known here.")
     with suppress(UserError, TemporaryError):  # the data has a check of its own
         anywhere = workload_from_data(config, anywhere).job if has_tokenizer else anywhere
-    placed = anywhere.on(config.first_mesh, tpu.devices * job.slices, slices=job.slices)
+    placed = anywhere.on(mesh, devices, hardware.platform, job.slices)
     is_unknown = config.train.rows == "auto" and not placed.has_auto_batch
-    placed = choose_layout(with_accumulation(placed) if is_unknown else placed, tpu)
-    capacity = tpu.chip.hbm_bytes
+    placed = choose_layout(with_accumulation(placed) if is_unknown else placed, hardware)
+    chip, capacity = hardware.chip, hardware.chip.hbm_bytes
+    where = str(hardware) if job.tpu else f"{hardware} ({chip.sold_gigabytes} GB cards)"
     if config.train.check_memory and (peak := estimate(placed).peak) > capacity:
-        larger = ", ".join(map(str, smallest_slices(anywhere, config.first_mesh)))
         lines = [
-            f"This job needs about {format_bytes(peak)} on each chip of {tpu}, and they have "
+            f"This job needs about {format_bytes(peak)} on each chip of {where}, and they have "
             f"{format_bytes(capacity)}.",
             *change_lines(changes_that_fit(placed, capacity)),
-            *([f"The smallest slices that fit: {larger}."] if larger else []),
-            "To try anyway, set train.check_memory=false.",
         ]
-        raise UserError("\n".join(lines))
+        if job.tpu and (larger := smallest_slices(anywhere, mesh)):
+            lines.append(f"The smallest slices that fit: {', '.join(map(str, larger))}.")
+        if not job.tpu:
+            fewest = smallest_slice(anywhere, mesh, chip)
+            lines += [f"It fits on {fewest.devices} of these cards."] if fewest else []
+            lines.append(f"If the nodes have another card, give --card. {MEMORY_FRACTION} lets JAX use more.")
+        raise UserError("\n".join([*lines, "To try anyway, set train.check_memory=false."]))
     layout = describe_layout(with_remat_chosen(placed, capacity))
-    say(f"Layout on {tpu}{'' if placed.longest_example else ', without the data'}: {layout}.")
+    say(f"Layout on {where}{'' if placed.longest_example else ', without the data'}: {layout}.")
 
 
 def _check_data(config: Config, tokenizer: Any, trained: dict[str, Any]) -> None:

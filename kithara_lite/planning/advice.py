@@ -11,14 +11,12 @@ from kithara_lite.errors import UserError
 from kithara_lite.models.blocks.attention import SelfAttention
 from kithara_lite.models.blocks.basic import GatedMlp
 from kithara_lite.models.spec import ModelSpec
-from kithara_lite.planning.hardware import CHIPS, LANES, SUBLANES, Chip, Slice, slices_of
+from kithara_lite.planning.gpus import Card
+from kithara_lite.planning.hardware import CHIPS, LANES, SUBLANES, Chip, Hardware, slices_of
 from kithara_lite.planning.job import Job
 from kithara_lite.planning.layout import choose_layout
 from kithara_lite.planning.memory import AUTO_LEVELS, estimate, experts_of, fits
 
-GPU_GIGABYTES = (11, 16, 24, 40, 80)
-_GPU_COUNTS = tuple(2**power for power in range(11))
-_GPU_SHARE = 0.75  # of a card's memory, which JAX takes by default
 _SHORTEST_ADVISED = 256
 _LONG_ROW = 8192
 _MOST_CHANGES = 4
@@ -31,33 +29,24 @@ class Change:
     peak_bytes: int
 
 
-def slices_that_fit(job: Job, mesh: MeshConfig, chip: Chip) -> Iterator[tuple[Slice, Job]]:
-    """From the smallest, each with the job as it would be laid out there."""
-    for tpu in slices_of(chip):
-        placed = _placed(job, mesh, tpu.devices, "tpu")
-        if placed and fits(placed := choose_layout(placed, tpu), chip.hbm_bytes):
-            yield tpu, placed
+def slices_that_fit(job: Job, mesh: MeshConfig, chip: Chip | Card) -> Iterator[tuple[Hardware, Job]]:
+    """From the smallest, each with the job as it would be laid out there. GPUs come in powers of two."""
+    for hardware in slices_of(chip):
+        try:
+            placed = job.on(mesh, hardware.devices, hardware.platform)
+        except UserError:  # the config's mesh can't be laid over this many
+            continue
+        if fits(placed := choose_layout(placed, hardware), chip.hbm_bytes):
+            yield hardware, placed
 
 
-def smallest_slice(job: Job, mesh: MeshConfig, chip: Chip) -> Slice | None:
-    return next((tpu for tpu, _ in slices_that_fit(job, mesh, chip)), None)
+def smallest_slice(job: Job, mesh: MeshConfig, chip: Chip | Card) -> Hardware | None:
+    return next((hardware for hardware, _ in slices_that_fit(job, mesh, chip)), None)
 
 
-def smallest_slices(job: Job, mesh: MeshConfig) -> list[Slice]:
-    """One for each generation that has one."""
+def smallest_slices(job: Job, mesh: MeshConfig) -> list[Hardware]:
+    """One for each TPU generation that has one."""
     return [tpu for chip in CHIPS.values() if (tpu := smallest_slice(job, mesh, chip))]
-
-
-def fewest_gpus(job: Job, mesh: MeshConfig, gigabytes: int) -> int | None:
-    placed = filter(None, (_placed(job, mesh, count, "gpu") for count in _GPU_COUNTS))
-    return next((one.devices for one in placed if fits(one, int(gigabytes * 2**30 * _GPU_SHARE))), None)
-
-
-def _placed(job: Job, mesh: MeshConfig, devices: int, platform: str) -> Job | None:
-    try:
-        return job.on(mesh, devices, platform)
-    except UserError:  # the config's mesh can't be laid over this many
-        return None
 
 
 def kithara_gigabytes(parameters: float, lora: bool) -> float:
@@ -65,7 +54,7 @@ def kithara_gigabytes(parameters: float, lora: bool) -> float:
     return 4 * parameters / 1e9 * (1 + 3 * (0.05 if lora else 1))
 
 
-def kithara_slice(parameters: float, lora: bool, chip: Chip) -> Slice | None:
+def kithara_slice(parameters: float, lora: bool, chip: Chip | Card) -> Hardware | None:
     needed = kithara_gigabytes(parameters, lora)
     return next((tpu for tpu in slices_of(chip) if tpu.chips * chip.sold_gigabytes >= needed), None)
 
@@ -155,7 +144,8 @@ def change_lines(changes: list[Change]) -> list[str]:
 
 
 def padding_lines(job: Job) -> list[str]:
-    """The sizes that a TPU rounds up, and the share of that dimension's work which is then wasted."""
+    """The sizes that a TPU rounds up, and the share of that dimension's work which is then wasted. On a GPU,
+    only the batch is."""
     spec, tensor = job.spec, job.mesh["tensor"]
     sizes = [
         ("data.seq_len", job.row_length, LANES, job.row_length // job.seq_len),
@@ -172,7 +162,7 @@ def padding_lines(job: Job) -> list[str]:
         ),
     ]
     lines = []
-    for name, size, multiple, per_setting in dict.fromkeys(sizes):
+    for name, size, multiple, per_setting in dict.fromkeys(sizes if job.platform == "tpu" else ()):
         if padding := -size % multiple:
             padded = size + padding
             fix = f" {name}={padded // per_setting} costs the same." if per_setting else ""

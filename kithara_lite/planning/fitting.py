@@ -1,23 +1,30 @@
-"""Fits a training step to the devices that it will run on."""
+"""What a run asks of the planner: its step's layout and size on the devices at hand, and the work that its
+MFU counts."""
 
+import math
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from functools import partial
 
 import jax
+import numpy as np
 from jax.sharding import Mesh
+from jax.stages import Compiled
 
 from kithara_lite.config.schema import Config, MeshConfig
 from kithara_lite.console import format_bytes, say
+from kithara_lite.data.datasets import Dataset
 from kithara_lite.errors import UserError
 from kithara_lite.models.decoder import Decoder
+from kithara_lite.models.network import Network
 from kithara_lite.parallel.hosts import gather_from_hosts
 from kithara_lite.parallel.machine import host_bytes
 from kithara_lite.parallel.mesh import build_mesh, first_device
 from kithara_lite.parallel.sharding import bytes_per_device
 from kithara_lite.planning.advice import change_lines, changes_that_fit
-from kithara_lite.planning.hardware import chip_for_device_kind, slice_count, slice_of
+from kithara_lite.planning.hardware import chip_for_device_kind, hardware_of, slice_count
 from kithara_lite.planning.job import Frozen, Job
 from kithara_lite.planning.layout import choose_layout
 from kithara_lite.planning.memory import AUTO_LEVELS, estimate, with_remat_chosen
@@ -45,7 +52,7 @@ def refuse_if_too_large(config: Config, decoder: Decoder) -> None:
     devices = list(decoder.mesh.devices.flat)
     job = replace(Job.from_config(config, decoder.spec, decoder.lora), precision=decoder.precision)
     job = job.on(config.first_mesh, len(devices), devices[0].platform, slice_count(devices))
-    job = choose_layout(job, tpu) if (tpu := slice_of(devices)) else job
+    job = choose_layout(job, hardware) if (hardware := hardware_of(devices)) else job
     peak, capacity = estimate(job).peak, _capacity_everywhere(decoder.mesh)
     if peak > capacity:
         raise UserError(
@@ -58,25 +65,25 @@ def refuse_if_too_large(config: Config, decoder: Decoder) -> None:
 def fastest_layout(
     step: TrainStep, batch: BatchProfile, chooses_mesh: bool, chooses_micro_batch: bool
 ) -> tuple[Mesh, int]:
-    """The mesh, and the rows on a device at once. Only the decoder on a TPU has a model of its time."""
+    """The mesh, and the rows on a device at once. Only the decoder on known chips has a model of time."""
     decoder, devices = step.network, sorted(step.network.mesh.devices.flat, key=lambda device: device.id)
-    if not isinstance(decoder, Decoder) or (tpu := slice_of(devices)) is None:
+    if not isinstance(decoder, Decoder) or (hardware := hardware_of(devices)) is None:
         return decoder.mesh, step.shape.rows_per_device
     job = _job_of(step, decoder).with_data(batch)
     if chooses_mesh:  # an earlier run may have moved the model
         job = replace(job.on(MeshConfig(), job.devices, job.platform, job.slices), chooses_mesh=True)
     if chooses_micro_batch:
         job = replace(job, rows_per_device=1, chooses_micro_batch=True)
-    job = choose_layout(job, tpu)
+    job = choose_layout(job, hardware)
     return build_mesh(MeshConfig(**job.mesh), devices) if chooses_mesh else decoder.mesh, job.rows_per_device
 
 
 def planned_seconds(step: TrainStep, batch: BatchProfile) -> float | None:
     """Of an update, as `plan` models it."""
-    decoder, tpu = step.network, slice_of(list(step.network.mesh.devices.flat))
-    if not isinstance(decoder, Decoder) or tpu is None:
+    decoder, hardware = step.network, hardware_of(list(step.network.mesh.devices.flat))
+    if not isinstance(decoder, Decoder) or hardware is None:
         return None
-    return step_time(_job_of(step, decoder).with_data(batch), tpu).seconds
+    return step_time(_job_of(step, decoder).with_data(batch), hardware).seconds
 
 
 def passes_beside(step: TrainStep) -> float:
@@ -93,9 +100,9 @@ def with_first_remat(step: TrainStep) -> TrainStep:
     return replace(step, network=replace(decoder, remat=job.remat))
 
 
-def compile_to_fit(step: TrainStep) -> tuple[TrainStep, jax.stages.Compiled]:
-    """The step with `remat: auto` settled, and its program. The choice depends on nothing that varies from
-    one start to the next, so a resumed run gets the same program."""
+def compile_to_fit(step: TrainStep) -> tuple[TrainStep, Compiled]:
+    """The step with `remat: auto` settled, and its program. If the compiler needs more than there is, the
+    step recomputes more."""
     decoder = step.network
     if not isinstance(decoder, Decoder):
         return step, compile_step(step)
@@ -103,7 +110,7 @@ def compile_to_fit(step: TrainStep) -> tuple[TrainStep, jax.stages.Compiled]:
     job = with_remat_chosen(_job_of(step, decoder), capacity)
     while True:
         step = replace(step, network=replace(decoder, remat=job.remat))
-        compiled, needed = _compile(step)
+        compiled, needed = compiled_size(partial(compile_step, step), first_device(decoder.mesh).platform)
         is_last_try = decoder.remat != "auto" or job.remat == AUTO_LEVELS[0]
         if compiled and (needed <= capacity or is_last_try):
             return step, compiled
@@ -135,10 +142,11 @@ def explaining_out_of_memory(step: Callable[[], TrainStep]) -> Iterator[None]:
         raise UserError(f"A device ran out of memory: {first_line(error)}\n{advice}") from error
 
 
-def _compile(step: TrainStep) -> tuple[jax.stages.Compiled | None, int]:
-    """The program and the bytes that it needs. Only the TPU's compiler refuses one that is too large."""
+def compiled_size(compile_program: Callable[[], Compiled], platform: str) -> tuple[Compiled | None, int]:
+    """The program and the bytes that it needs. Only the TPU's compiler refuses one that is too large, so
+    one that it accepts is given as needing none."""
     try:
-        compiled = compile_step(step)
+        compiled = compile_program()
     except Exception as error:
         if not is_out_of_memory(error):
             raise
@@ -152,7 +160,7 @@ def _compile(step: TrainStep) -> tuple[jax.stages.Compiled | None, int]:
                 f"The compiler ran out of memory: {first_line(error)}\n{_GENERAL_ADVICE}"
             ) from error
         return None, round(float(found[1]) * 1024 ** " KMGT".index(found[2] or " "))
-    if first_device(step.network.mesh).platform == "tpu" or (sizes := compiled.memory_analysis()) is None:
+    if platform == "tpu" or (sizes := compiled.memory_analysis()) is None:
         return compiled, 0
     return compiled, sizes.argument_size_in_bytes + sizes.temp_size_in_bytes
 
@@ -196,7 +204,33 @@ def _capacity_everywhere(mesh: Mesh) -> int:
 
 def _capacity_here(mesh: Mesh) -> int:
     """A device's memory in all, and not what happens to be free."""
-    if chip := chip_for_device_kind(first_device(mesh).device_kind):
+    device = first_device(mesh)
+    # A real GPU reports its own limit, and one that is only described has none to report.
+    is_real_gpu = device.platform == "gpu" and device.client.runtime_type != "compile_only_runtime"
+    if (chip := chip_for_device_kind(device.device_kind)) and not is_real_gpu:
         return chip.hbm_bytes
     limits = [(device.memory_stats() or {}).get("bytes_limit", 0) for device in mesh.local_devices]
     return min(limits) or host_bytes() // len(limits)
+
+
+def needed_flops_per_token(network: Network, dataset: Dataset, reference_passes: float) -> float:
+    """For a real token, on average. Padding and recomputation count for nothing, attention counts within
+    an example, and the head counts for trained positions."""
+    if not isinstance(network, Decoder):
+        return network.flops_per_token()
+    spec, lengths = network.spec, dataset.column("length").ravel().astype(np.float64)
+    keys = {window: _mean_keys(lengths, window or math.inf) for window in {one.window for one in spec.layers}}
+    products, attention = sum(block.flops(0) for block in spec.input_blocks(network.lora)), 0.0
+    for layer, numbers in spec.stacks(network.lora).values():
+        products += len(numbers) * layer.flops(0)
+        attention += sum(layer.flops(keys[spec.layers[number].window]) - layer.flops(0) for number in numbers)
+    # Forward, and back to the input. A trained matrix takes a third product, for its own gradient.
+    passes, trained_share = 2 if network.lora else 3, dataset.column("trained").sum() / lengths.sum()
+    products += trained_share * 2 * passes * spec.vocab_size * spec.hidden_size
+    return float(products + attention + reference_passes * (products / passes + attention / 3))
+
+
+def _mean_keys(lengths: np.ndarray, window: float) -> float:
+    """Token n of an example sees n keys, or the window's."""
+    growing = np.minimum(lengths, window)
+    return (growing * (growing + 1) / 2 + (lengths - growing) * growing).sum() / lengths.sum()

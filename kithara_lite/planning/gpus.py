@@ -10,6 +10,7 @@ from kithara_lite.errors import UserError, suggest
 
 MEMORY_FRACTION = "XLA_PYTHON_CLIENT_MEM_FRACTION"
 GPUS_A_HOST = 8
+_SOLD_GIGABYTES = (11, 12, 16, 24, 32, 40, 48, 80, 141, 180)
 NETWORK_BANDWIDTH = 25e9  # bytes a second for each GPU between hosts: 200 Gb/s is assumed
 
 
@@ -29,7 +30,8 @@ class Card:
 
     @property
     def sold_gigabytes(self) -> int:
-        return round(self.mebibytes / 1024)
+        """Error correction and the driver take up to a sixteenth of that."""
+        return next(size for size in _SOLD_GIGABYTES if size * 1024 >= self.mebibytes)
 
     @property
     def hbm_bytes(self) -> int:
@@ -109,14 +111,16 @@ def card_named(name: str) -> Card | None:
     return None
 
 
+def parse_card(name: str) -> Card:
+    if (card := card_named(name)) is None:
+        raise UserError(f"{name!r} is not a GPU that is known here. {suggest(name.lower(), CARDS)}")
+    return card
+
+
 def parse_gpus(text: str) -> Gpus:
     """Read `h100:8` (card:count), or a card alone for one."""
     name, has_count, number = text.strip().partition(":")
-    if (card := card_named(name)) is None:
-        raise UserError(
-            f"{name!r} is not a GPU that is known here. Write one like h100:8. {suggest(name.lower(), CARDS)}"
-        )
-    count = (int(number) if number.isdecimal() else 0) if has_count else 1
+    card, count = parse_card(name), (int(number) if number.isdecimal() else 0) if has_count else 1
     if count < 1 or (count > GPUS_A_HOST and count % GPUS_A_HOST):
         raise UserError(
             f"{text!r} needs a count of GPUs from 1 to {GPUS_A_HOST}, or a multiple of {GPUS_A_HOST} for "

@@ -1,11 +1,12 @@
-"""The TPU chips, and the slices that they are sold in."""
+"""The TPU chips, the slices that they are sold in, and which TPUs or GPUs a run's devices are."""
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 from kithara_lite.errors import UserError, suggest
+from kithara_lite.planning.gpus import Card, Gpus, card_named, parse_gpus
 
 LANES, SUBLANES = 128, 8  # an array's last two dimensions are padded to multiples of these
 # With this, maintenance sends SIGTERM and waits five minutes. Only `gcloud alpha` has the flag.
@@ -136,6 +137,7 @@ CHIPS = {
 class Slice:
     chip: Chip
     topology: str
+    platform: ClassVar[str] = "tpu"
 
     @property
     def generation(self) -> str:
@@ -187,8 +189,13 @@ class Slice:
         return f"{self.generation}:{self.topology}"
 
 
-def slices_of(chip: Chip) -> list[Slice]:
-    """From the smallest to the largest."""
+Hardware = Slice | Gpus
+
+
+def slices_of(chip: Chip | Card) -> list[Hardware]:
+    """From the smallest to the largest. For a GPU, the powers of two."""
+    if isinstance(chip, Card):
+        return [parse_gpus(f"{chip.generation}:{2**power}") for power in range(11)]
     return [Slice(chip, topology) for topology in chip.topologies]
 
 
@@ -202,7 +209,7 @@ def parse_slice(text: str) -> Slice:
         raise UserError(
             f"{text!r} is not a TPU slice. Write one like v5e:2x2 or v5litepod-4. {suggest(prefix, CHIPS)}"
         )
-    slices = slices_of(by_prefix[prefix])
+    slices = [Slice(by_prefix[prefix], topology) for topology in by_prefix[prefix].topologies]
     for candidate in slices:
         if size in (candidate.topology, candidate.name.partition("-")[2]):
             return candidate
@@ -210,15 +217,18 @@ def parse_slice(text: str) -> Slice:
     raise UserError(f"There is no TPU slice {text!r}. Choose from: {choices}.")
 
 
-def chip_for_device_kind(device_kind: str) -> Chip | None:
-    """The chip behind a JAX device's `device_kind`, or None if it is not one of these TPUs."""
-    return next((chip for chip in CHIPS.values() if device_kind in chip.device_kinds), None)
+def chip_for_device_kind(device_kind: str) -> Chip | Card | None:
+    """The TPU or GPU behind a JAX device's `device_kind`, or None if it is not one that is known here."""
+    chips = (chip for chip in CHIPS.values() if device_kind in chip.device_kinds)
+    return next(chips, None) or card_named(device_kind)
 
 
-def slice_of(devices: Sequence[Any]) -> Slice | None:
-    """The slice that these JAX devices make, or each of their slices. None unless they are known TPUs."""
+def hardware_of(devices: Sequence[Any]) -> Hardware | None:
+    """The GPUs or the slice that these JAX devices make, or each of their slices. None if unknown."""
     if (chip := chip_for_device_kind(devices[0].device_kind)) is None:
         return None
+    if isinstance(chip, Card):
+        return Gpus(chip, len(devices), len({device.process_index for device in devices}))
     sold, count = slices_of(chip), len(devices) // slice_count(devices)
     return next((tpu for tpu in sold if tpu.devices >= count), sold[-1])
 

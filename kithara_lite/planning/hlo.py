@@ -77,7 +77,7 @@ class Program:
                     inside, trips = of_computation(one.computations("body")[0]), self.trips(one) or 1
                     totals.update({key: trips * count for key, count in inside.items()})
                 elif one.kind in ("call", "conditional"):
-                    totals.update(max(map(of_computation, one.computations(_CALLED)), key=Counter.total))
+                    totals += max(map(of_computation, one.computations(_CALLED)), key=Counter.total)
                 else:
                     totals.update(measure(one))
             return +totals

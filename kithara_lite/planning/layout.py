@@ -5,12 +5,12 @@ It follows from sizes alone, so every host makes the same one, and so does a res
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 from kithara_lite.models.blocks.attention import SelfAttention
 from kithara_lite.models.blocks.experts import Experts
-from kithara_lite.planning.hardware import Slice
+from kithara_lite.planning.hardware import Hardware
 from kithara_lite.planning.job import Job
 from kithara_lite.planning.memory import AUTO_SHARE, estimate, with_remat_chosen
 from kithara_lite.planning.timing import step_time
@@ -23,32 +23,35 @@ _LEAST_SPLIT = 2048  # positions a device, below which a row that fits is not wo
 _LEAST_GAIN = 0.02  # for less, the plain layout is kept, which leaves the most memory
 
 
-def choose_layout(job: Job, tpu: Slice) -> Job:
-    """The job in the least modelled time that fits on slices like this one. `remat: auto` stays, for
+def choose_layout(job: Job, hardware: Hardware) -> Job:
+    """The job in the least modelled time that fits on this hardware. `remat: auto` stays, for
     `with_remat_chosen`. If nothing fits, it is the plain layout: FSDP, with one row a device."""
-    plain, capacity = replace(job, rows=job.rows or job.rows_per_micro_batch), tpu.chip.hbm_bytes
-    is_tight = estimate(plain).peak > capacity * AUTO_SHARE["tpu"]
-    timed = [] if is_tight else [(_seconds(plain, tpu) * (1 - _LEAST_GAIN), plain)]
+    plain, capacity = replace(job, rows=job.rows or job.rows_per_micro_batch), hardware.chip.hbm_bytes
+    is_tight = estimate(plain).peak > capacity * AUTO_SHARE[job.platform]
+    timed = [] if is_tight else [(_seconds(plain, hardware) * (1 - _LEAST_GAIN), plain)]
     for placed in _meshes(plain, is_tight):
         for layout in _micro_batches(placed):
-            if estimate(layout).peak > capacity * _SAFE_SHARE:
+            if estimate(layout).peak > capacity * min(_SAFE_SHARE, AUTO_SHARE[job.platform]):
                 break
-            timed.append((_seconds(layout, tpu), layout))
+            timed.append((_seconds(layout, hardware), layout))
     if timed:
         return min(timed, key=lambda pair: pair[0])[1]
     return next((one for one in _meshes(plain, True) if estimate(one).peak <= capacity), plain)
 
 
 def describe_layout(job: Job) -> str:
-    mesh = ", ".join(f"{axis} {size}" for axis, size in job.mesh.items() if size > 1) or "one device"
     return (
-        f"{mesh}; {job.micro_batches} micro-batch(es) of {job.rows_per_device} row(s) a device; "
-        f"remat {job.remat}"
+        f"{describe_mesh(job.mesh)}; {job.micro_batches} micro-batch(es) of {job.rows_per_device} row(s) a "
+        f"device; remat {job.remat}"
     )
 
 
-def _seconds(job: Job, tpu: Slice) -> float:
-    return step_time(with_remat_chosen(job, tpu.chip.hbm_bytes), tpu).seconds
+def describe_mesh(mesh: Mapping[str, int]) -> str:
+    return ", ".join(f"{axis} {size}" for axis, size in mesh.items() if size > 1) or "one device"
+
+
+def _seconds(job: Job, hardware: Hardware) -> float:
+    return step_time(with_remat_chosen(job, hardware.chip.hbm_bytes), hardware).seconds
 
 
 def _meshes(job: Job, is_tight: bool) -> Iterator[Job]:
@@ -63,6 +66,8 @@ def _meshes(job: Job, is_tight: bool) -> Iterator[Job]:
     has_idle = (job.rows or job.devices) < job.devices
     most = heads if is_tight else min(heads, job.row_length // _LEAST_SPLIT) if has_idle else 1
     experts = math.gcd(*(block.count for block in job.spec.blocks(Experts))) or 1
+    if job.platform == "gpu":  # the exchange of tokens is a loop of unknown length, which waits for the host
+        experts = 1
     for context, copies, owners in itertools.product(divisors, divisors, divisors):
         fsdp, left = divmod(devices, context * copies * owners)
         if context <= max(most, 1) and not left and experts % owners == 0:

@@ -1,12 +1,13 @@
-"""A model of an update's time on a TPU, from the blocks' own costs and the chip's figures.
+"""A model of an update's time, from the blocks' own costs and the chip's published figures.
 
-It follows what the compiler's cycle estimates and the links' published speed give, and was never timed.
+Its costs were fitted to the TPU compiler's cycle estimates for v5e and v6e, and it was never timed.
 """
 
 import math
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from kithara_lite.inference.layout import decoding_sizes
 from kithara_lite.models.blocks.attention import SelfAttention
 from kithara_lite.models.blocks.base import WeightInfo
 from kithara_lite.models.blocks.basic import Linear
@@ -18,7 +19,7 @@ from kithara_lite.ops.dispatch import SLACK
 from kithara_lite.ops.grouped_matmul import tile_rows
 from kithara_lite.parallel.sharding import GATHERED
 from kithara_lite.planning import memory
-from kithara_lite.planning.hardware import Slice
+from kithara_lite.planning.hardware import Hardware, Slice
 from kithara_lite.planning.hlo import Program
 from kithara_lite.planning.job import Job
 
@@ -34,7 +35,9 @@ COSTS = {
 }
 _KERNEL_PRODUCTS = 9 / 6  # the backward kernels each make the scores again, and one of their gradients
 _OVERLAPPED_SHARE = 0.95  # of the weights' traffic, which the compiler runs beside other work
-_FLOAT32_PASSES = 6  # of the matrix unit, for one product at full precision
+# A product at full precision takes six passes of a TPU's matrix unit, and none of a GPU's tensor cores.
+_FLOAT32_COST = {"tpu": 6, "gpu": 16}
+_GPU_BLOCK = 128  # of attention's scores
 _BETWEEN_SLICES = 3e9  # bytes a second for each device, over the data centre's network
 _COLLECTIVE_LATENCY = 5e-6
 
@@ -58,40 +61,64 @@ class StepTime:
         return self.compute + self.attention + self.waiting + self.generating
 
 
-def step_time(job: Job, tpu: Slice) -> StepTime:
-    least = least_seconds(job, tpu)
-    gathers, others = (size / tpu.bandwidth for size in _bytes_received(job))
+def step_time(job: Job, hardware: Hardware) -> StepTime:
+    least = least_seconds(job, hardware)
+    gathers, others = (size / hardware.bandwidth for size in _bytes_received(job))
     across = _ring(job.slices) * 2 * 4 * _trained(job) * job.slices / job.devices / _BETWEEN_SLICES
     hidden = gathers * _OVERLAPPED_SHARE
     compute = sum(COSTS[name] * least[name] for name in COSTS)
     return StepTime(
-        compute, least["attention"], gathers - hidden + others + across, hidden, _generating(job, tpu)
+        compute, least["attention"], gathers - hidden + others + across, hidden, _generating(job, hardware)
     )
 
 
-def compiled_time(program: Program, tpu: Slice) -> StepTime:
-    """From the TPU compiler's cycles. Traffic and kernels go at the links' and the chip's peak."""
-    totals = program.costs
+def compiled_time(program: Program, hardware: Hardware, modelled: StepTime) -> StepTime:
+    """With the program's own traffic, at the links' full speed. The TPU's compiler also counts cycles, and
+    its kernels declare their FLOPs. A GPU's does neither, so its computing stays as modelled."""
+    totals, chip = program.costs, hardware.chip
     blocking, overlapped = (
-        totals[f"{kind} bytes"] / tpu.bandwidth + totals[kind] * _COLLECTIVE_LATENCY
+        _traffic_seconds(totals[f"{kind} bytes"], totals[kind], hardware)
         for kind in ("blocking", "overlapped")
     )
-    compute, kernels = totals["cycles"] / tpu.chip.clock_hz, totals["kernel flops"] / tpu.chip.flops
-    return StepTime(compute + totals["product flops"] / tpu.chip.flops, kernels, blocking, overlapped)
+    time = replace(modelled, blocking=blocking, overlapped=overlapped)
+    if not isinstance(hardware, Slice):
+        return time
+    compute = totals["cycles"] / hardware.chip.clock_hz + totals["product flops"] / chip.flops
+    return replace(time, compute=compute, attention=totals["kernel flops"] / chip.flops)
 
 
-def _generating(job: Job, tpu: Slice) -> float:
-    """Every answer runs to its limit. Each token waits for the weights, and for a cache that is half full."""
+def decoding_traffic(job: Job, rows: int) -> tuple[float, int]:
+    """The bytes that a device receives for one token of each of `rows` texts, and in how many collectives.
+
+    The devices that share a copy of the weights add up their parts of each branch's output, in float32.
+    """
+    copies = decoding_sizes(job.spec, job.mesh, job.number_bytes)["data"]
+    if (parts := job.devices // copies) == 1:
+        return 0.0, 0
+    sums = sum(len(members) * len(layer.branches) for layer, members in job.spec.stacks().values())
+    return sums * 2 * _ring(parts) * 4 * math.ceil(rows / copies) * job.spec.hidden_size, sums
+
+
+def _traffic_seconds(size: float, collectives: int, hardware: Hardware) -> float:
+    return size / hardware.bandwidth + collectives * _COLLECTIVE_LATENCY
+
+
+def _generating(job: Job, hardware: Hardware) -> float:
+    """Every answer runs to its limit. Each token waits for the weights and for a cache that is half full, or
+    for its products if they take longer, and then for the activations that travel between devices."""
     if not (size := job.rollout):
         return 0.0
     (weights, cache, turns), tokens = memory.generation(job), size.longest_text - size.longest_prompt
-    reading = turns * tokens * (weights + cache / 2) / tpu.chip.hbm_bandwidth
-    flops = 2 * sum(info.size for info in job.spec.weights().values()) / job.devices / tpu.chip.flops
-    seconds = size.prompts * size.longest_prompt * flops + max(reading, size.answers * tokens * flops)
+    reading = turns * tokens * (weights + cache / 2) / hardware.chip.hbm_bandwidth
+    flops = 2 * sum(info.size for info in job.spec.weights().values()) / job.devices / hardware.chip.flops
+    prompt_tokens = size.prompts * size.longest_prompt
+    seconds = prompt_tokens * flops + max(reading, size.answers * tokens * flops)
+    a_token = _traffic_seconds(*decoding_traffic(job, math.ceil(size.answers / turns)), hardware)
+    seconds += turns * tokens * a_token + _traffic_seconds(*decoding_traffic(job, prompt_tokens), hardware)
     return seconds / size.config.iterations
 
 
-def least_seconds(job: Job, tpu: Slice) -> dict[str, float]:
+def least_seconds(job: Job, hardware: Hardware) -> dict[str, float]:
     """Of each sort of work on one device, at the chip's published speeds. Padding costs as data does."""
     spec, tensor, kept = job.spec, job.mesh["tensor"], KEPT.get(job.remat, KEPT["matmuls"])
     tokens = job.positions_per_device * job.micro_batches
@@ -121,7 +148,7 @@ def least_seconds(job: Job, tpu: Slice) -> dict[str, float]:
         weights += len(members) * memory.gathered_bytes(job, layer) * job.micro_batches
         kernels = _KERNEL_PRODUCTS + (("attention" not in kept) + job.passes_beside) / 3
         for number in members:
-            keys = _keys_visited(job, layer, spec.layers[number].window, tpu)
+            keys = _keys_visited(job, layer, spec.layers[number].window, hardware)
             flops["attention"] += kernels * (layer.flops(keys) - layer.flops(0))
     flops["products"] += sum(block.flops(0) for block in spec.input_blocks(job.lora))
     flops["products"] *= job.distinct_share
@@ -130,7 +157,7 @@ def least_seconds(job: Job, tpu: Slice) -> dict[str, float]:
         2 * (2 + job.trains_tables + job.pairs + job.passes_beside) * logits * spec.hidden_size
     )
 
-    rate = tpu.chip.flops * tensor / (_FLOAT32_PASSES if job.number_bytes == 4 else 1)
+    rate = hardware.chip.flops * tensor / (_FLOAT32_COST[hardware.platform] if job.number_bytes == 4 else 1)
     token_bytes = tokens * job.distinct_share * job.number_bytes
     moved = {name: count * token_bytes for name, count in numbers.items()} | {
         "weights": weights * (1 if job.lora else 2),
@@ -138,17 +165,21 @@ def least_seconds(job: Job, tpu: Slice) -> dict[str, float]:
         "update": 4 * memory.numbers_held(job, spec.weights(job.lora).values()),
     }
     return {name: count * tokens / rate for name, count in flops.items()} | {
-        name: size / tpu.chip.hbm_bandwidth for name, size in moved.items()
+        name: size / hardware.chip.hbm_bandwidth for name, size in moved.items()
     }
 
 
-def _keys_visited(job: Job, layer: Layer, window: int | None, tpu: Slice) -> float:
+def _keys_visited(job: Job, layer: Layer, window: int | None, hardware: Hardware) -> float:
     """For each position, by a kernel that takes whole blocks and skips those between examples."""
     sizes = [block.head_size for block in layer.blocks if isinstance(block, SelfAttention)]
     length, typical = job.row_length, job.typical_example or job.seq_len
     window = min(window or length, job.longest_example or job.seq_len)
     reach = window if typical >= LONG_EXAMPLE else 0
-    block = block_size(length, max(sizes, default=0), job.number_bytes, reach, tpu.chip.device_kinds[0])
+    block = _GPU_BLOCK
+    if isinstance(hardware, Slice):
+        block = block_size(
+            length, max(sizes, default=0), job.number_bytes, reach, hardware.chip.device_kinds[0]
+        )
     return min(most_visits(length, block, window) * block**2 / length, block + typical / 2)
 
 

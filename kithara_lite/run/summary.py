@@ -12,9 +12,8 @@ from kithara_lite.models.network import Weights
 from kithara_lite.ops.quantization import Quantized
 from kithara_lite.parallel.mesh import first_device
 from kithara_lite.parallel.sharding import bytes_per_device
-from kithara_lite.planning.fitting import passes_beside, planned_seconds
+from kithara_lite.planning.fitting import needed_flops_per_token, passes_beside, planned_seconds
 from kithara_lite.planning.hardware import chip_for_device_kind
-from kithara_lite.planning.needed import needed_flops_per_token
 from kithara_lite.reporting.events import RunInfo, TrainResult
 from kithara_lite.training.spec import RunSpec
 from kithara_lite.training.step import TrainStep

@@ -164,3 +164,17 @@ def test_ironwood_is_launched_on_gke_alone(capsys):
     assert all(
         line in jobset for line in ("accelerator: tpu7x", "2x2x2", "google.com/tpu: 4", "completions: 2")
     )
+
+
+def test_a_slurm_job_is_checked_against_its_nodes_gpus(capsys):
+    large = "model.name=meta-llama/Llama-3.1-8B"
+    assert "that the job fits" in unchecked(capsys, "slurm", "--gpus", "2")
+    assert "that the job fits" not in unchecked(capsys, "slurm", "--gpus", "mine:2", "--card", "l4")
+    for message, *more in (
+        ("each chip of a100:2 (80 GB cards)", large, "--gpus", "a100", "--nodes", "2"),
+        ("It fits on 4 of these cards", large, "--gpus", "2", "--nodes", "1", "--card", "h100"),
+        ("doesn't fit 4 device", "mesh.tensor=3", "--gpus", "t4:4", "--nodes", "1"),
+        ("Did you mean h100?", "--gpus", "1", "--card", "h1000"),
+    ):
+        assert launch("slurm", "--to", "refused", *more) == 2
+        assert message in capsys.readouterr().err

@@ -1,6 +1,7 @@
 import pytest
 
 from kithara_lite.errors import UserError
+from kithara_lite.planning.gpus import CARDS, card_named, parse_gpus
 from kithara_lite.planning.hardware import CHIPS, chip_for_device_kind, parse_slice, slices_of
 
 
@@ -38,3 +39,16 @@ def test_chips_are_found_by_the_names_that_jax_gives_them():
     kinds = ["TPU v4", "TPU v5 lite", "TPU v5", "TPU v6 lite"]
     assert [chip_for_device_kind(kind).generation for kind in kinds] == ["v4", "v5e", "v5p", "v6e"]
     assert chip_for_device_kind("cpu") is None
+
+
+def test_cards_are_found_by_the_names_that_jax_slurm_and_users_give_them():
+    assert all(chip_for_device_kind(card.device_kind) is card for card in CARDS.values())
+    assert all(parse_gpus(f"{name}:2").chip is card for name, card in CARDS.items())
+    names = ["nvidia_h100_80gb_hbm3", "A100-80GB", "a100_40gb", "RTX 4090", "a10g", "v100-32gb"]
+    assert [card_named(name).sold_gigabytes for name in names] == [80, 80, 40, 24, 24, 32]
+    assert not any(map(card_named, ["", "a100-20gb", "NVIDIA A100-SXM4-40GB MIG 3g.20gb", "TPU v3"]))
+
+
+def test_several_hosts_of_gpus_are_held_to_the_network():
+    one, two = parse_gpus("h100:8"), parse_gpus("h100:16")
+    assert (one.hosts, one.bandwidth, two.hosts, two.bandwidth) == (1, 450e9, 2, 200e9)

@@ -2,7 +2,9 @@ import pytest
 
 from kithara_lite.planning.hardware import parse_slice
 from kithara_lite.planning.hlo import Program
-from kithara_lite.planning.timing import compiled_time
+from kithara_lite.planning.timing import StepTime, compiled_time
+
+TPU, UNKNOWN = parse_slice("v5e:2x2"), StepTime(0, 0, 0, 0)
 
 
 def work(cycles):
@@ -105,8 +107,8 @@ def test_overlapped_traffic_costs_only_what_outlasts_the_work():
     waited = "s8[2,90000000000] all-gather(%p), replica_groups=[2,2]<=[4]"
     beside = "(s8[90000000000], s8[90000000000]) collective-permute-start(%p)"
     for sent, seconds in ((2, 4), (5, 6)):  # a second each, on the two links of a corner chip
-        time = compiled_time(program(kernel, work, waited, *[beside] * sent), parse_slice("v5e:2x2"))
+        time = compiled_time(program(kernel, work, waited, *[beside] * sent), TPU, UNKNOWN)
         assert (time.compute, time.attention, time.seconds) == pytest.approx((2, 1, seconds), abs=1e-3)
     grouped = kernel + ', metadata={op_name="jit(dispatch)/jit(gmm)/pallas_call"}'
-    time = compiled_time(program(kernel, grouped, work), parse_slice("v5e:2x2"))
+    time = compiled_time(program(kernel, grouped, work), TPU, UNKNOWN)
     assert (time.compute, time.attention) == pytest.approx((3, 1))

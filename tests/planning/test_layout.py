@@ -122,7 +122,7 @@ def test_a_run_moves_to_the_planned_layout_and_resumes_on_the_same_losses(tmp_pa
     assert plain.run.prepare().network.mesh.shape["fsdp"] == 4
     losses(trainer("moved", 2))
 
-    monkeypatch.setattr(fitting, "slice_of", lambda devices: tpu)
+    monkeypatch.setattr(fitting, "hardware_of", lambda devices: tpu)
     monkeypatch.setattr(summary, "chip_for_device_kind", lambda kind: tpu.chip)
     moved = trainer("moved", 4)
     assert all(len(weight.devices()) == 4 for weight in moved.model.frozen.values())  # loaded before the move

@@ -6,7 +6,7 @@ import pytest
 from kithara_lite.config.schema import LoraConfig
 from kithara_lite.models.decoder import Decoder
 from kithara_lite.models.families import spec_from_config
-from kithara_lite.planning.needed import needed_flops_per_token
+from kithara_lite.planning.fitting import needed_flops_per_token
 from kithara_lite.reporting.events import RunInfo, TrainResult
 from kithara_lite.run.summary import with_speed
 

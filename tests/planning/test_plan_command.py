@@ -92,6 +92,11 @@ def test_a_job_that_fits_nowhere_is_an_answer_too(plan):
         (["--tpu", "v5e:3x3"], "Choose from: v5e:1x1"),
         (["--tpu", "v5e:2x2", "mesh.tensor=3"], "doesn't fit 4 device"),
         (["--tpu", "v5e:4x4", "mesh.tensor=16"], "8 attention heads"),
+        (["--gpu", "h1000:8"], "Did you mean h100?"),
+        (["--gpu", "h100:0"], "count of GPUs from 1 to 8"),
+        (["--gpu", "h100:12"], "multiple of 8"),
+        (["--gpu", "h100:8", "--tpu", "v6e-8"], "--tpu"),
+        (["--gpu", "h100:8", "mesh.tensor=3"], "doesn't fit 8 device"),
         (["--price", "2"], "such as v6e=1.35"),
         (["--tpu", "v6e-8", "--price", "nan"], "--price is 'nan'"),
         (["--dump-hlo", "no/such/folder/step.hlo"], "folder that exists"),
@@ -102,22 +107,45 @@ def test_mistakes_are_named(words, message, capsys):
     assert message in capsys.readouterr().err
 
 
-def test_a_missing_compiler_is_explained(monkeypatch, capsys):
-    find_spec = importlib.util.find_spec
-    monkeypatch.setattr("importlib.util.find_spec", lambda n, *a: None if n == "libtpu" else find_spec(n, *a))
+def test_gpus_are_planned_with_the_keys_of_a_slice_and_the_basis_of_their_figures(plan):
+    words = ("llama8b_lora.yaml", "train.steps=10", "data.train=null")
+    (tpu, _), (gpu, text) = plan(*words, "--tpu", "v6e-8"), plan(*words, "--gpu", "H100:8")
+    assert gpu.keys() == tpu.keys()
+    assert (gpu["tpu"], gpu["chips"], gpu["hosts"], gpu["fits"]) == ("h100:8", 8, 1, True)
+    assert gpu["mesh"]["data"] == 8 and gpu["padding"] == []
+    assert gpu["dollars"] == pytest.approx(gpu["hours"] * 8 * gpu["dollars_per_chip_hour"])
+    assert "989 TFLOP/s" in gpu["basis"]["time"] and all(one in text for one in gpu["basis"].values())
+
+
+def test_a_small_card_is_told_what_would_fit_and_has_a_cost_only_with_a_price(plan, monkeypatch):
+    words = ("llama8b_lora.yaml", "train.steps=10", "data.train=null", "--gpu", "rtx2080ti")
+    result, text = plan(*words)
+    assert (result["fits"], result["dollars"], result["hbm_bytes_per_chip"]) == (False, None, 8.25 * 2**30)
+    assert "model.quantize=nf4" in text and "no list price" in text
+    assert plan(*words[:-2], "--gpu", result["gpus"][0]["gpu"])[0]["fits"]
+    monkeypatch.setenv("XLA_PYTHON_CLIENT_MEM_FRACTION", ".9")
+    result, _ = plan(*words, "model.quantize=nf4", "--price", "2")
+    assert result["fits"] and result["hbm_bytes_per_chip"] == int(0.9 * 11 * 2**30)
+    assert result["dollars"] == pytest.approx(2 * result["hours"])
+
+
+@pytest.mark.parametrize(("words", "extra"), [([], "tpu"), (["--gpu", "h100"], "gpu-compiler")])
+def test_a_missing_compiler_is_explained(words, extra, monkeypatch, capsys):
+    find_spec, missing = importlib.util.find_spec, ("libtpu", "jax_cuda12_plugin", "jax_cuda13_plugin")
+    monkeypatch.setattr("importlib.util.find_spec", lambda n, *a: None if n in missing else find_spec(n, *a))
     monkeypatch.delenv("TPU_LIBRARY_PATH", raising=False)
-    assert main(["plan", "--config", "gemma2b_full.yaml", "--compile"]) == 2
-    assert "kithara-lite[tpu]" in capsys.readouterr().err
+    assert main(["plan", "--config", "gemma2b_full.yaml", "--compile", *words]) == 2
+    assert f"kithara-lite[{extra}]" in capsys.readouterr().err
 
 
 @needs_compiler
 @pytest.mark.parametrize("name", ["v5e:1x1", "v6e-8", "v4-8", "v5p-16", "tpu7x-16"])
 def test_a_described_slice_has_the_devices_of_a_real_one(name):
-    from kithara_lite.planning.compiler import _described_devices
+    from kithara_lite.planning.compiler import described_devices
     from kithara_lite.planning.hardware import chip_for_device_kind
 
     tpu = parse_slice(name)
-    devices = _described_devices(tpu)
+    devices = described_devices(tpu)
     assert len(devices) == tpu.chips * (2 if "7x" in name else 1) == tpu.devices
     assert chip_for_device_kind(devices[0].device_kind) is tpu.chip
 

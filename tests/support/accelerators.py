@@ -1,7 +1,7 @@
 """The real programs, lowered and partitioned for a TPU or a GPU with jaxlib alone. Nothing is run.
 
     step = planned("v6e:2x4", "llama-3.1-8b", "data.seq_len=4096")  # or "h100:8"
-    program = partitioned(lower_train(step))  # or lower_generation(step, "decode")
+    program = partitioned(step.lower())  # or lower_generation(step, "decode")
     print(kernels(program), program.traffic_bytes)
 
 The devices are stand-ins that only describe themselves, so the product chooses its kernels, mesh and
@@ -28,7 +28,6 @@ from kithara_lite.inference.lowering import lowered_programs
 from kithara_lite.inference.requests import Decoding, Load
 from kithara_lite.inference.sampling import Sampling
 from kithara_lite.parallel.mesh import first_device
-from kithara_lite.planning.compiler import described_cudnn
 from kithara_lite.planning.fitting import with_first_remat
 from kithara_lite.planning.gpus import card_named, parse_gpus
 from kithara_lite.planning.hardware import parse_slice
@@ -101,16 +100,10 @@ def planned(target, model, *overrides):
     return with_first_remat(step)
 
 
-def lower_train(step):
-    with described_cudnn(first_device(step.network.mesh)):
-        return step.lower()
-
-
 def lower_generation(step, name, load=LOAD):
     """The program "prefill" or "decode" of the step's model, sampling with top-k and top-p."""
     device, decoding = first_device(step.network.mesh), Decoding(sampling=Sampling(0.7, 50, 0.9))
-    with described_cudnn(device):
-        found = lowered_programs(step.network, load, device.hardware.chip.hbm_bytes, [name], decoding)
+    found = lowered_programs(step.network, load, device.hardware.chip.hbm_bytes, [name], decoding)
     return found.programs[name]
 
 
