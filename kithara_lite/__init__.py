@@ -13,44 +13,27 @@ os.environ.setdefault("KERAS_BACKEND", "jax")
 # Where TensorFlow is installed, etils and so Orbax would load it for gs:// paths, and sign in another way.
 os.environ.setdefault("EPATH_USE_TF", "false")
 
-if TYPE_CHECKING:
-    from kithara_lite.api.custom_model import CustomModel
-    from kithara_lite.api.evaluation import evaluate
-    from kithara_lite.api.model import KerasHubModel, Model
-    from kithara_lite.api.trainer import Trainer
-    from kithara_lite.checkpointing.checkpointer import Checkpointer
-    from kithara_lite.data.batches.dataloader import Dataloader
-    from kithara_lite.data.datasets import PreferenceDataset, PromptDataset, SFTDataset, TextCompletionDataset
-    from kithara_lite.data.example import Example
-    from kithara_lite.errors import UserError
-    from kithara_lite.launch.ray_cluster import train_on_ray
-    from kithara_lite.reporting.events import Callback
-    from kithara_lite.run.client import TrainingClient
-    from kithara_lite.training.loop import Profiler
-    from kithara_lite.training.objective import Objective
+if TYPE_CHECKING:  # `as` tells editors and type checkers that a name is exported
+    from kithara_lite.api.custom_model import CustomModel as CustomModel
+    from kithara_lite.api.evaluation import evaluate as evaluate
+    from kithara_lite.api.model import KerasHubModel as KerasHubModel
+    from kithara_lite.api.model import Model as Model
+    from kithara_lite.api.trainer import Trainer as Trainer
+    from kithara_lite.checkpointing.checkpointer import Checkpointer as Checkpointer
+    from kithara_lite.data.batches.dataloader import Dataloader as Dataloader
+    from kithara_lite.data.datasets import PreferenceDataset as PreferenceDataset
+    from kithara_lite.data.datasets import PromptDataset as PromptDataset
+    from kithara_lite.data.datasets import SFTDataset as SFTDataset
+    from kithara_lite.data.datasets import TextCompletionDataset as TextCompletionDataset
+    from kithara_lite.data.example import Example as Example
+    from kithara_lite.errors import UserError as UserError
+    from kithara_lite.launch.ray_cluster import train_on_ray as train_on_ray
+    from kithara_lite.reporting.events import Callback as Callback
+    from kithara_lite.run.client import TrainingClient as TrainingClient
+    from kithara_lite.training.loop import Profiler as Profiler
+    from kithara_lite.training.objective import Objective as Objective
 
 __version__ = "0.1.0"
-
-__all__ = [
-    "Callback",
-    "Checkpointer",
-    "CustomModel",
-    "Dataloader",
-    "Example",
-    "KerasHubModel",
-    "Model",
-    "Objective",
-    "PreferenceDataset",
-    "Profiler",
-    "PromptDataset",
-    "SFTDataset",
-    "TextCompletionDataset",
-    "Trainer",
-    "TrainingClient",
-    "UserError",
-    "evaluate",
-    "train_on_ray",
-]
 
 _HOMES = {
     "Callback": "reporting.events",
@@ -72,6 +55,7 @@ _HOMES = {
     "evaluate": "api.evaluation",
     "train_on_ray": "launch.ray_cluster",
 }
+__all__ = list(_HOMES)
 
 # Kithara's names that have no counterpart here, and what to write instead.
 _LEFT_OUT = {

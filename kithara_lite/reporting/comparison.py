@@ -11,9 +11,8 @@ import yaml
 from kithara_lite import storage
 from kithara_lite.config.objectives import OBJECTIVES
 from kithara_lite.errors import UserError
-from kithara_lite.reporting.charts import compared_charts
 from kithara_lite.reporting.events import TrainResult
-from kithara_lite.reporting.page import grid, page, paragraph, shortened
+from kithara_lite.reporting.page import compared_charts, grid, page, paragraph, shortened
 from kithara_lite.reporting.records import (
     STDERR,
     Record,

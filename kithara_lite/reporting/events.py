@@ -2,8 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from kithara_lite.reporting.charts import loss_chart
-from kithara_lite.reporting.page import html_table
+from kithara_lite.reporting.page import html_table, loss_chart
 from kithara_lite.reporting.records import (
     STDERR,
     Record,

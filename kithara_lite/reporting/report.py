@@ -9,9 +9,8 @@ from typing import Any
 
 from kithara_lite import __version__, storage
 from kithara_lite.parallel.machine import installed_version
-from kithara_lite.reporting.charts import all_charts
 from kithara_lite.reporting.events import Callback, RunInfo, TrainResult, headline, outcome
-from kithara_lite.reporting.page import escape, grid, html_table, page, paragraph, shortened
+from kithara_lite.reporting.page import all_charts, escape, grid, html_table, page, paragraph, shortened
 from kithara_lite.reporting.records import Record, is_number
 from kithara_lite.scoring.built_in import OVER_LABELS, labels
 

@@ -32,6 +32,6 @@ def test_the_run_ends_saved_and_exported(failing_step, tmp_path, monkeypatch, ca
 
     resumed = make_trainer(tmp_path, model, uneven_rows(2), overrides | {"train.steps": 6})
     monkeypatch.setattr(
-        "kithara_lite.formats.weights.load_weights", None
+        "kithara_lite.formats.loading.load_weights", None
     )  # a resume needs no pretrained weights
     assert resumed.train().steps == 6

@@ -6,8 +6,8 @@ import pytest
 import yaml
 
 from kithara_lite.cli.main import main
-from kithara_lite.reporting.charts import all_charts
 from kithara_lite.reporting.events import TrainResult, outcome
+from kithara_lite.reporting.page import all_charts
 from kithara_lite.reporting.report import answers_table, confused_labels
 from tests.support.made_up_run import update
 

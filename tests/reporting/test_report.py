@@ -3,8 +3,8 @@ import re
 from html.parser import HTMLParser
 from xml.etree import ElementTree
 
-from kithara_lite.reporting.charts import all_charts, loss_chart
 from kithara_lite.reporting.events import RunInfo, Sample, TrainResult
+from kithara_lite.reporting.page import all_charts, loss_chart
 from kithara_lite.reporting.report import Report
 from tests.support.made_up_run import evaluation, run_info, update
 from tests.support.memory_bucket import memory_bucket
