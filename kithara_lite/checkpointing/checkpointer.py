@@ -15,12 +15,13 @@ import jax
 
 from kithara_lite import storage
 from kithara_lite.checkpointing import files
-from kithara_lite.checkpointing.files import Arrays, DamagedCheckpoint, Record
+from kithara_lite.checkpointing.files import Arrays, DamagedCheckpoint
 from kithara_lite.checkpointing.format import VERSION, flatten
 from kithara_lite.config.evaluation_schema import ranking
 from kithara_lite.console import warn
 from kithara_lite.errors import TemporaryError, UserError
 from kithara_lite.parallel.hosts import failing_together, from_first_host, gather_from_hosts
+from kithara_lite.reporting.records import Record
 
 _unreported_saves: set[Future[None]] = set()
 

@@ -16,6 +16,7 @@ from kithara_lite import storage
 from kithara_lite.checkpointing.format import VERSION
 from kithara_lite.errors import TemporaryError, UserError
 from kithara_lite.parallel.hosts import gather_from_hosts
+from kithara_lite.reporting.records import Record
 
 _METADATA = "_CHECKPOINT_METADATA"
 _COMMIT_MARK = "commit_success.txt"
@@ -30,7 +31,6 @@ _NOT_THE_FILES = (jax.errors.JaxRuntimeError, MemoryError)
 
 Result = TypeVar("Result")
 Arrays = dict[str, Any]
-Record = dict[str, Any]
 
 
 class DamagedCheckpoint(Exception):

@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 from kithara_lite.checkpointing.checkpointer import Checkpointer
-from kithara_lite.checkpointing.format import run_notes, tally_fields
+from kithara_lite.checkpointing.format import run_notes
 from kithara_lite.console import output_optional, say, warn
 from kithara_lite.data.batches.dataloader import Dataloader
 from kithara_lite.errors import UserError
@@ -163,7 +163,7 @@ class Run:
         state, notes = restored or (self.client.state, {})
         self._divergence = DivergenceWatch(state.weights, step.max_skipped)
         if restored:
-            self._resume(state, Tally(**tally_fields(notes)), notes["last_step"])
+            self._resume(state, Tally(**notes["tally"]), notes["last_step"])
             if isinstance(self._source, LiveSource):
                 self._source.restore(notes.get("source"), self.history.tally.step)
         self._is_started = True

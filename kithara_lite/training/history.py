@@ -16,7 +16,7 @@ from kithara_lite.training.step import Metrics
 
 @dataclass
 class Tally:
-    """What the host knows of a run so far. Checkpoints store it by `TALLY_KEYS`."""
+    """What the host knows of a run so far. Checkpoints store it under these fields' names."""
 
     step: int = 0
     tokens: int = 0

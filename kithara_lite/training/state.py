@@ -10,7 +10,6 @@ from flax import struct
 from jax import Array
 from jax.sharding import Mesh
 
-from kithara_lite.checkpointing.format import STATE_ARRAYS
 from kithara_lite.models.network import Weights
 from kithara_lite.parallel.sharding import abstract_array, replicated, shardings_of
 
@@ -33,13 +32,13 @@ class LossScale:
 
 @struct.dataclass
 class TrainState:
+    """Checkpoints store the arrays under these fields' names, so they can't be renamed."""
+
     step: Array  # updates so far, skipped ones included
     weights: Weights  # the trained ones, in float32
     optimizer: Any
     loss_scale: LossScale  # used in float16 alone, but always there, so that a run can change hardware
     skipped_in_a_row: Array  # not counting float16's search for its loss scale
-
-    stored_names = STATE_ARRAYS
 
 
 def _first_state(optimizer: optax.GradientTransformation, weights: Weights) -> TrainState:

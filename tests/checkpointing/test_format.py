@@ -1,9 +1,6 @@
 import dataclasses
 
-import pytest
-from flax import struct
-
-from kithara_lite.checkpointing.format import STATE_ARRAYS, flatten, run_notes, tally_fields
+from kithara_lite.checkpointing.format import flatten, run_notes
 from kithara_lite.training.history import Tally
 from kithara_lite.training.state import LossScale, TrainState
 
@@ -29,16 +26,4 @@ def test_the_stored_names_are_those_of_version_one():
         "evaluations_since_best": 6,
         "answers_before": ["7"],
     }
-    assert Tally(**tally_fields(notes)) == tally
-
-
-def test_a_renamed_field_keeps_its_stored_name_or_fails():
-    @struct.dataclass
-    class Renamed:
-        parameters: dict
-        stored_names = STATE_ARRAYS
-
-    with pytest.raises(ValueError):
-        flatten(Renamed({"a": 1}))
-    Renamed.stored_names = {"parameters": "weights"}
-    assert flatten(Renamed({"a": 1})) == {"weights.a": 1}
+    assert Tally(**notes["tally"]) == tally
