@@ -265,7 +265,7 @@ def test_other_shapes_are_refused_by_name_and_not_taken_for_damage(tmp_path):
 
 
 def test_a_model_is_saved_and_loaded_by_step(tmp_path):
-    model = SimpleNamespace(trained=None, _notes=dict, _adopt=lambda notes: model.trained)
+    model = SimpleNamespace(trained=None, notes=dict, adopt=lambda notes: model.trained)
     checkpointer = Checkpointer(tmp_path, model)
     for step in (1, 2):
         model.trained = state_at(step).weights
