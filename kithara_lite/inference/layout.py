@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import psutil
-from jax.sharding import Mesh
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from kithara_lite.console import format_bytes
 from kithara_lite.data.batches.collator import MOST_DISTINCT_SHARE, WIDEST_ROW
@@ -20,10 +20,11 @@ from kithara_lite.models.decoder import Decoder
 from kithara_lite.models.network import Weights
 from kithara_lite.models.pages import page_table
 from kithara_lite.models.spec import ModelSpec
+from kithara_lite.ops.quantization import Quantized
 from kithara_lite.parallel.hosts import gather_from_hosts
 from kithara_lite.parallel.machine import host_bytes
 from kithara_lite.parallel.mesh import first_device
-from kithara_lite.parallel.sharding import GATHERED, TOKENS, bytes_per_device, moved_like, row_shards
+from kithara_lite.parallel.sharding import GATHERED, TOKENS, bytes_per_device, in_use, moved_like, row_shards
 
 COPY_BYTES = 4 * 2**30  # the most that a device spends on a copy of the weights: a quarter of a v5e
 FREE_SHARE = 0.6  # of the free memory, for the cache; the rest is for prefill's activations and the logits
@@ -72,15 +73,26 @@ def for_decoding(decoder: Decoder) -> Decoder:
 
 
 def abstract_layout(decoder: Decoder) -> Weights:
-    """The weights as a decoder from `for_decoding` takes them: matrices in the compute type, if that fits."""
-    trained, frozen = decoder.abstract_weights()
-    infos = decoder.spec.weights(decoder.lora)
-    narrow = {
-        name: like.update(dtype=decoder.dtype)
-        for name, like in trained.items()
-        if infos[name].is_layer_matrix or "vocab" in infos[name].axes
-    }
-    return frozen | trained | (narrow if bytes_per_device(narrow) <= COPY_BYTES else {})
+    """The weights as a decoder from `for_decoding` takes them, so that none is gathered at each token.
+
+    Large matrices stay sharded, and trained ones are cast to the compute type if that copy fits. Norms,
+    biases, routers and a small adapter are gathered here, once.
+    """
+    (trained, frozen), mesh = decoder.abstract_weights(), decoder.mesh
+    infos, placed, narrow = decoder.spec.weights() | decoder.spec.weights(decoder.lora), {}, {}
+    is_small_adapter = sum(like.size for like in trained.values()) * decoder.dtype.itemsize <= COPY_BYTES / 8
+    for name, like in (frozen | trained).items():
+        info = infos[name]
+        if isinstance(like, Quantized):
+            like = _in_whole_blocks(like)
+        is_matrix = info.is_layer_matrix or "vocab" in info.axes
+        if "experts" not in info.axes and (not is_matrix or (info.in_adapter and is_small_adapter)):
+            split = in_use(info.shape, info.axes, mesh.shape)
+            like = like.update(sharding=NamedSharding(mesh, PartitionSpec(*(axes or None for axes in split))))
+        if is_matrix and name in trained:
+            narrow[name] = like.update(dtype=decoder.dtype)
+        placed[name] = like
+    return placed | (narrow if bytes_per_device(narrow) <= COPY_BYTES else {})
 
 
 def laid_out(decoder: Decoder, weights: Weights) -> Weights:
@@ -126,6 +138,19 @@ def generation_bytes(
     rows = _wanted_rows(load, sizes) // math.prod(sizes[axis] for axis in TOKENS)
     each = _row_bytes(spec, sizes, "float32" if number_bytes == 4 else "bfloat16", _paging(load, False))
     return weights * sizes["data"] // math.prod(sizes.values()), rows * each
+
+
+def _in_whole_blocks(matrix: Quantized) -> Quantized:
+    """Split the values and the scales alike, so that a device can expand its own shard. Mesh axes that would
+    cut through a block of rows split the columns instead."""
+    mesh, (*stack, rows, columns) = matrix.values.sharding.mesh, matrix.values.sharding.spec
+    rows, columns = (jax.tree.leaves(axes) for axes in (rows, columns))
+    while matrix.scales.shape[-2] % math.prod(mesh.shape[axis] for axis in rows):
+        axis = rows.pop()
+        if matrix.scales.shape[-1] % math.prod(mesh.shape[one] for one in (*columns, axis)) == 0:
+            columns.append(axis)
+    sharding = NamedSharding(mesh, PartitionSpec(*stack, tuple(rows) or None, tuple(columns) or None))
+    return jax.tree.map(lambda part: part.update(sharding=sharding), matrix)
 
 
 def moving_weights(weights: Weights, wanted: Weights) -> Weights:

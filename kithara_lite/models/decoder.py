@@ -30,7 +30,15 @@ from kithara_lite.ops.loss import Head
 from kithara_lite.ops.quantization import quantize
 from kithara_lite.parallel.mesh import first_device
 from kithara_lite.parallel.replicas import replica_mesh
-from kithara_lite.parallel.sharding import TOKENS, abstract_array, by_rows, expert_owners, gathered
+from kithara_lite.parallel.sharding import (
+    ROWS,
+    TOKENS,
+    abstract_array,
+    by_rows,
+    expert_owners,
+    gathered,
+    partition,
+)
 
 
 @dataclass(frozen=True)
@@ -142,6 +150,10 @@ class Decoder:
     def advance(self, weights: Weights, batch: Batch, context: Context, state: State) -> State:
         """Prefill or decode: add the batch's tokens [rows, seq] to the decoding state."""
         stack = Stack(self.spec, self.lora, self.dtype)
+        # A token's partial sums in a layer are about 20 hidden states: for long prompts, gathering is less.
+        layer_size = sum(one.size for one in self.spec.weights().values()) / len(self.spec.layers)
+        is_short = 20 * batch["tokens"].shape[1] * self.spec.hidden_size < layer_size
+        context = replace(context, weights_stay=context.is_decode or is_short)
         x, state, _ = self._through(stack, weights, batch, context, state)
         last = stack.layer_state(state, context, 0)
         last.write(HIDDEN, x[:, 0] if context.is_decode else last.last(x, 1)[:, :, 0])
@@ -150,7 +162,15 @@ class Decoder:
     def next_logits(self, weights: Weights, state: State) -> Array:
         """[rows, vocab], in float32."""
         x = by_rows(state[HIDDEN][0][:, None].view(self.dtype), self.mesh)
-        return self._finish(weights, x, {}).logits()[:, 0]
+        predicted = self._finish(weights, x, {}, weights_stay=True)
+        logits = predicted.logits()[:, 0]
+        if self.mesh.shape["context"] == 1:
+            return logits
+        # The logits are made where the head's shards lie. Then each device takes whole rows to sample from.
+        vocab_axes = partition(predicted.table.shape, ("vocab", "hidden"), self.mesh.shape)[0]
+        for spec in (PartitionSpec(ROWS, vocab_axes or None), PartitionSpec((*ROWS, *vocab_axes))):
+            logits = jax.lax.with_sharding_constraint(logits, NamedSharding(self.mesh, spec))
+        return logits
 
     def without_adapter(self) -> "Decoder | None":
         return replace(self, lora=None) if self.lora else None
@@ -199,12 +219,15 @@ class Decoder:
         x, state, outputs = layers(x, state, inputs)
         return prefixes.whole(x) if prefixes else x, state, outputs
 
-    def _finish(self, weights: Weights, x: Array, batch: Batch) -> DecoderPredictions:
+    def _finish(
+        self, weights: Weights, x: Array, batch: Batch, weights_stay: bool = False
+    ) -> DecoderPredictions:
         """From the last layer's output."""
         trains_head, norm = not self.lora or bool(self.lora.token_ids), self.spec.last_norm()
         head = Head(self.mesh, self.dtype, self.spec.logit_cap, trains_head, self.few_trained_positions)
         own = {
-            name: gathered(weights[name], info.axes, self.mesh) for name, info in norm.site.weights.items()
+            name: weights[name] if weights_stay else gathered(weights[name], info.axes, self.mesh)
+            for name, info in norm.site.weights.items()
         }
         hidden = scaled(norm.apply(own, x), self.spec.logit_scale)
         return DecoderPredictions(head, hidden, self.spec.tables(self.lora)[-1].values(weights), batch)

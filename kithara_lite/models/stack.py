@@ -115,8 +115,7 @@ class Stack:
         mesh = context.attention.mesh
 
         def gather(part: Array, axes: Axes) -> Array:
-            # In decode, one token is far smaller than the weights, so they stay where they are.
-            return part if context.is_decode else gathered(part, axes, mesh)
+            return part if context.weights_stay else gathered(part, axes, mesh)
 
         def for_use(name: str, value: Any) -> Array:
             info = layer.site.weights[name]

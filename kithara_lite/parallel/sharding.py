@@ -81,14 +81,23 @@ def by_rows(x: jax.Array, mesh: Mesh) -> jax.Array:
     return jax.lax.with_sharding_constraint(x, NamedSharding(mesh, PartitionSpec(ROWS, positions)))
 
 
+def whole_tokens(x: jax.Array, mesh: Mesh) -> jax.Array:
+    """Keep all of a replica's tokens [rows, seq, ...] on each of its devices, around a product with a matrix
+    that must stay sharded. If the context axis split the tokens there, XLA would gather the matrix. The
+    features' split is left open, and so follows the matrix's."""
+    spec = PartitionSpec(ROWS, None, *[PartitionSpec.UNCONSTRAINED] * (x.ndim - 2))
+    return jax.lax.with_sharding_constraint(x, NamedSharding(mesh, spec))
+
+
 def padded(x: jax.Array, axis: int, multiple: int) -> jax.Array:
     """Pad the end of one axis with zeros, so that it splits into equal parts."""
     widths = [(0, -size % multiple if number == axis else 0) for number, size in enumerate(x.shape)]
     return jnp.pad(x, widths) if x.shape[axis] % multiple else x
 
 
-def constrained(x: jax.Array, axes: Axes, mesh: Mesh) -> jax.Array:
-    """Shard an activation by its logical axes. If only its rows would be split, XLA infers that already."""
+def constrained(x: jax.Array, axes: Axes, mesh: Mesh, always: bool = False) -> jax.Array:
+    """Split an activation by its logical axes. If only its rows are split, that is left to follow from the
+    layer's input, unless `always` is set."""
 
     def place(size: int, axis: str | None) -> Any:
         parts = mesh.shape.get(ACTIVATION_RULES.get(axis), 1)
@@ -96,7 +105,7 @@ def constrained(x: jax.Array, axes: Axes, mesh: Mesh) -> jax.Array:
         return ROWS if axis == "rows" else ACTIVATION_RULES[axis] if splits else None
 
     places = list(map(place, x.shape, axes))
-    if set(places) <= {ROWS, None}:
+    if set(places) <= {ROWS, None} and not always:
         return x
     return jax.lax.with_sharding_constraint(x, NamedSharding(mesh, PartitionSpec(*places)))
 

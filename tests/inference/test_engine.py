@@ -7,15 +7,18 @@ from unittest import mock
 import jax
 import numpy as np
 import pytest
+from scipy.special import log_softmax
 
 from benchmarks import decode_step
 from kithara_lite import Model, UserError
 from kithara_lite.inference import layout, programs
 from kithara_lite.inference.engine import Engine
+from kithara_lite.inference.lowering import lowered_programs
 from kithara_lite.inference.requests import Decoding, Load, Request
 from kithara_lite.inference.sampling import choose_sampling
 from kithara_lite.models.blocks.state import StateInfo
 from kithara_lite.parallel.sharding import bytes_per_device, replicated
+from tests.support.accelerators import partitioned
 from tests.support.tiny_models import tiny_model
 from tests.support.training import on_devices
 
@@ -57,21 +60,25 @@ def assert_same(answers, others):
     np.testing.assert_allclose(*flat, atol=1e-4)
 
 
+def assert_as_whole_passes(engine, requests, answers):
+    prompts = [request.prompt for request in requests for _ in request.samples]
+    texts = [prompt + one.token_ids for prompt, one in zip(prompts, answers, strict=True)]
+    logits = engine.logits(np.array([ids + [0] * (128 - len(ids)) for ids in texts]))
+    for prompt, answer, log_probs in zip(prompts, answers, log_softmax(logits / 1.3, -1), strict=True):
+        places = len(prompt) - 1 + np.arange(len(answer.token_ids))
+        np.testing.assert_allclose(answer.log_probs, log_probs[places, answer.token_ids], atol=1e-4)
+
+
 def test_refilled_rows_give_the_log_probabilities_of_whole_passes(model, answers):
     asked = [(request, sample) for request in REQUESTS for sample in request.samples]
     assert [(one.index, one.sample) for one in answers] == [(one.index, sample) for one, sample in asked]
     assert {one.finish_reason for one in answers} == {"stop", "length"}
-    texts = [REQUESTS[one.index].prompt + one.token_ids for one in answers]
-    every = np.asarray(
-        jax.nn.log_softmax(model.logits([ids + [0] * (128 - len(ids)) for ids in texts]) / 1.3)
-    )
-    for (request, _), answer, log_probs in zip(asked, answers, every, strict=True):
+    assert_as_whole_passes(model.engine(), REQUESTS, answers)
+    for (request, _), answer in zip(asked, answers, strict=True):
         *earlier, last = answer.token_ids
         assert not set(earlier) & set(DECODING.stop_ids)
         assert (last in DECODING.stop_ids) == (answer.finish_reason == "stop")
         assert answer.finish_reason == "stop" or len(answer.token_ids) == request.limit
-        places = len(request.prompt) - 1 + np.arange(len(answer.token_ids))
-        np.testing.assert_allclose(answer.log_probs, log_probs[places, answer.token_ids], atol=1e-4)
 
 
 def test_keys_as_an_accelerator_keeps_them_give_the_same_answers(model, shape, answers, monkeypatch):
@@ -107,6 +114,7 @@ def test_weights_too_large_to_copy_are_used_where_they_lie(folder, monkeypatch):
         return {
             name: [one.data.unsafe_buffer_pointer() for one in array.addressable_shards]
             for name, array in weights.items()
+            if name.endswith(("proj.weight", "embed_tokens.weight", "lm_head.weight"))
         }
 
     monkeypatch.setattr(layout, "COPY_BYTES", 0)
@@ -114,6 +122,32 @@ def test_weights_too_large_to_copy_are_used_where_they_lie(folder, monkeypatch):
         folder, precision="mixed_bfloat16", sharding_strategy={"fsdp": 4, "tensor": 2}
     ).engine()
     assert places(layout.laid_out(engine._decoder(), engine.weights)) == places(engine.weights)
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "mesh"),
+    [
+        ("gpt_oss", {"num_hidden_layers": 1}, {"fsdp": 4, "tensor": 2}),  # neither experts nor blocks divide
+        ("mixtral", {"num_hidden_layers": 1, "num_local_experts": 8}, {"data": 4, "fsdp": 2}),
+    ],
+)
+def test_sharded_quantized_weights_and_experts_stay_where_they_are(
+    family, changes, mesh, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(layout, "COPY_BYTES", 0)
+    options = {"lora": {"rank": 4, "targets": "all-linear"}, "quantize": "nf4", "sharding_strategy": mesh}
+    model = Model.from_preset(tiny_model(tmp_path, family, **changes), precision="float32", **options)
+    adapter = {
+        name: jax.device_put(RANDOM.normal(0, 0.05, one.shape).astype(np.float32), one.sharding)
+        for name, one in model.trained.items()
+    }
+    engine, requests = Engine(model.network, model.frozen | adapter), REQUESTS[2:6]
+    assert_as_whole_passes(engine, requests, list(engine.stream(requests, DECODING)))
+    [decode] = lowered_programs(
+        model.network, Load.of(requests), 2**30, ["decode"], DECODING
+    ).programs.values()
+    program = partitioned(decode)
+    assert program.weight_traffic_bytes == 0 < program.traffic_bytes
 
 
 def test_other_weights_steps_and_requests_compile_nothing(model, shape, answers, caplog):

@@ -58,6 +58,7 @@ class Context:
     dropout_keys: Array | None = None  # one a row, so that a row's noise doesn't depend on the mesh
     paging: Paging | None = None  # in prefill and decode
     packed: Packed | None = None  # in prefill
+    weights_stay: bool = False  # no weight is gathered: activations go to the shards. Always so in decode
     row_major: bool = False  # see models/tuning.py
     prefixes: SharedPrefixes | None = None  # prefix sharing: a row then has each distinct token once
     # The stack sets the rest for each layer.
@@ -102,7 +103,7 @@ class Context:
 
     def shard(self, x: Array, *axes: str | None) -> Array:
         """Constrain an activation's sharding by its logical axes."""
-        return constrained(x, axes, self.attention.mesh)
+        return constrained(x, axes, self.attention.mesh, always=self.weights_stay)
 
     def lay_out(self, x: Array) -> Array:
         """Keep an activation and its gradient row-major in memory, on chips that gain by it."""

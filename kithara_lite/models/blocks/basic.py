@@ -10,10 +10,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.ad_checkpoint import checkpoint_name
+from jax.sharding import Mesh
 
 from kithara_lite.models.blocks.adapter import Adapter
 from kithara_lite.models.blocks.base import Block, Context
 from kithara_lite.parallel.mesh import first_device
+from kithara_lite.parallel.sharding import whole_tokens
 
 ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "silu": jax.nn.silu,
@@ -42,6 +44,8 @@ class Linear(Block):
 
     def call(self, x: Array, context: Context) -> Array:
         product = _flat_product if first_device(context.attention.mesh).platform == "cpu" else _product
+        if context.weights_stay and context.attention.mesh.size > 1:
+            product = partial(_product_on_shards, mesh=context.attention.mesh)
         x = context.lay_out(x)
         if self.gathers_late and (gather := context.gather):  # for the product, and again for its gradient
             y = jax.checkpoint(lambda x, shard: product(x, gather(shard, self.axes)))(x, self.weight.value)
@@ -101,6 +105,11 @@ def _product(x: Array, matrix: Array) -> Array:
 def _flat_product(x: Array, matrix: Array) -> Array:
     """For a matrix's gradient over two leading axes, XLA's CPU backend transposes x, which is very slow."""
     return _product(x.reshape(-1, x.shape[-1]), matrix).reshape(*x.shape[:-1], -1)
+
+
+def _product_on_shards(x: Array, matrix: Array, mesh: Mesh) -> Array:
+    """Each device multiplies all of its replica's tokens by its own shard, and partial sums travel."""
+    return whole_tokens(_product(whole_tokens(x, mesh), matrix), mesh)
 
 
 class GatedMlp(Block):

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.ad_checkpoint import checkpoint_name
+from jax.sharding import Mesh
 
 from kithara_lite.models.blocks.adapter import Adapter
 from kithara_lite.models.blocks.base import Block, Context
@@ -14,7 +15,7 @@ from kithara_lite.models.blocks.basic import ACTIVATIONS, GatedMlp, Linear
 from kithara_lite.ops.dispatch import Routing, through_experts
 from kithara_lite.ops.grouped_matmul import Kernel, grouped_matmul
 from kithara_lite.parallel.mesh import first_device
-from kithara_lite.parallel.sharding import expert_owners
+from kithara_lite.parallel.sharding import expert_owners, whole_tokens
 
 # Each router's outputs for the load balancing loss, [rows, experts]: its picks and its summed probabilities.
 PICKS, PROBABILITIES = "router_picks", "router_probabilities"
@@ -88,8 +89,37 @@ class Experts(Block):
         mesh, path, variables = context.attention.mesh, self.site.path, self.site.variables.items()
         weights = {name.removeprefix(path): one.value for name, one in variables if name.startswith(path)}
         experts = partial(self._sorted_rows, Kernel.for_device(first_device(mesh), x.dtype))
-        owners = expert_owners(self.count, mesh.shape, as_stored=context.is_decode)
-        return through_experts(experts, weights, x, routing, mesh, owners)
+        owners = expert_owners(self.count, mesh.shape, as_stored=context.weights_stay)
+        parts = mesh.shape["context"]
+        if context.weights_stay and parts > 1 and "context" not in owners:
+            return self._through_all(weights, x, routing, mesh)
+        if context.is_decode and parts > 1:  # the exchange splits positions, so rows stand in for them
+            x, routing = jax.tree.map(lambda one: one.reshape(-1, parts, one.shape[-1]), (x, routing))
+        return through_experts(experts, weights, x, routing, mesh, owners).reshape(
+            len(context.positions), -1, self.width
+        )
+
+    def _through_all(self, weights: dict[str, Array], x: Array, routing: Routing, mesh: Mesh) -> Array:
+        """For generating where the devices don't divide the experts, so that each has a shard of every
+        matrix. Every token goes through every expert, which costs far less than gathering them."""
+        picked = routing.chosen[..., None] == jnp.arange(self.count)
+        routing_weights = jnp.where(picked, routing.weights[..., None], 0).sum(-2)  # [rows, seq, experts]
+
+        def project(name: str, x: Array, inputs: str, outputs: str, bias_weights: Array) -> Array:
+            def product(x: Array, subscripts: str, matrices: Array) -> Array:
+                return whole_tokens(jnp.einsum(subscripts, whole_tokens(x, mesh), matrices), mesh)
+
+            y = product(x, f"bs{inputs},{'eio' if self.transposed else 'eoi'}->bs{outputs}", weights[name])
+            if name in self.adapted:
+                a, b = self.adapted[name].grouped_factors(weights, name)
+                y += product(product(x, f"bs{inputs},eri->bser", a), f"bser,ero->bs{outputs}", b)
+            if self.has_bias:
+                y += product(bias_weights, f"bse,eo->bs{outputs}", weights[f"{name}_bias"]).astype(y.dtype)
+            return y
+
+        gated = self._gated(project("gate_up_proj", x, "i", "eo", jnp.ones_like(routing_weights)))
+        gated = jnp.where(picked.any(-2)[..., None], gated * routing_weights[..., None], 0)
+        return project("down_proj", gated.astype(x.dtype), "ei", "o", routing_weights)
 
     def _sorted_rows(
         self, kernel: Kernel, weights: dict[str, Array], x: Array, routing_weights: Array, sizes: Array
@@ -111,8 +141,8 @@ class Experts(Block):
 
     def _gated(self, both: Array) -> Array:
         # Slices, since a TPU may pad a last axis of 2 to its 128 lanes.
-        alternate = (jax.lax.slice_in_dim(both, first, None, stride=2, axis=1) for first in (0, 1))
-        halves = alternate if self.interleaved else jnp.split(both, 2, 1)
+        alternate = (jax.lax.slice_in_dim(both, first, None, stride=2, axis=-1) for first in (0, 1))
+        halves = alternate if self.interleaved else jnp.split(both, 2, -1)
         gate, up = (half.astype(jnp.float32) for half in halves)
         if self.clamp is None:
             return ACTIVATIONS[self.activation](gate) * up

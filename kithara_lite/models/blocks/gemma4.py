@@ -86,7 +86,7 @@ class PerLayerEmbedding(Block):
         """Tokens [rows, seq] and their embeddings x -> the stack's input, [layers, rows, seq, size]."""
         mesh, own = context.attention.mesh, {name: weights[name] for name in self.site.weights}
         rows = look_up(own[_TABLE], tokens, x.dtype, mesh)  # the table is most of the model, and stays split
-        if not context.is_decode:
+        if not context.weights_stay:
             others = ((name, info) for name, info in self.site.weights.items() if name != _TABLE)
             own |= {name: gathered(own[name], info.axes, mesh) for name, info in others}
         return {_INPUT: self.apply(own, x, replace(context, shared={_TABLE: rows}))}
