@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 LONG_EXAMPLE = 2048  # from here on, large blocks waste little at an example's edges
+_TABLE_ENTRIES = 2**17  # of 3 bytes. A backward kernel may have twice as many, in 1 MiB of scalar memory
 
 
 class Table(NamedTuple):
@@ -17,13 +18,13 @@ class Table(NamedTuple):
 
 
 def block_size(length: int, head_size: int, number_bytes: int, reach: float, device_kind: str = "") -> int:
-    """For tokens that typically see back `reach` positions at most. Large blocks keep the matrix unit busy,
-    but must fit in vector memory."""
-    roomy = head_size * number_bytes <= 256 and device_kind != "TPU v4"
-    largest = 1024 if roomy and min(reach, length) >= LONG_EXAMPLE else 512
-    if head_size > 256:  # at 512 by 512, the backward kernel's arrays come to about 14 of its 16 MiB
-        largest = 256
-    return math.gcd(largest, math.ceil(length / 128) * 128)
+    """Splash's block, for tokens that typically see back `reach` positions at most. Large blocks keep the
+    matrix unit busy, but must fit in a kernel's 16 MiB of vector memory. Rows are padded to whole blocks."""
+    roomy = head_size <= 128 and number_bytes <= 2 and device_kind != "TPU v4"
+    if roomy and min(reach, length) >= LONG_EXAMPLE and even_block(length, 1024, 128) == 1024:
+        return 1024
+    # With heads of 512, blocks of 512 would bring the backward kernel's arrays to about 14 MiB.
+    return even_block(length, 512 if head_size <= 256 else 256, 128)
 
 
 def even_block(length: int, largest: int, unit: int) -> int:
@@ -42,13 +43,22 @@ def most_visits(length: int, block: int, window: int | None) -> int:
     return steps * math.ceil(length / block) - steps * (steps - 1) // 2
 
 
-def block_tables(earliest: Array, block: int, steps: int) -> tuple[Table, Table]:
-    """earliest [positions], the first key that each query sees, which never falls -> the table of each query
-    block's keys, and that of each key block's queries."""
+def blocks_a_call(steps: int) -> int:
+    """The most query blocks whose tables fit in scalar memory, where a table's rows fill whole lanes."""
+    return max(_TABLE_ENTRIES // (steps + -steps % 128), 1)
+
+
+def block_tables(earliest: Array, block: int, steps: int, before: int = 0) -> tuple[Table, Table]:
+    """The table of each query block's key blocks, and that of each key block's query blocks.
+
+    `earliest` [queries] is the first key that each query sees, and never falls. The keys start `before`
+    blocks ahead of the queries, and end with them.
+    """
     first_keys = earliest[::block] // block
-    own = jnp.arange(len(first_keys))
-    last_queries = (first_keys <= own[:, None]).sum(1) - 1
-    return _table(first_keys, own, steps), _table(own, last_queries, steps)
+    keys = jnp.arange(before + len(first_keys))
+    last_queries = (first_keys <= keys[:, None]).sum(1) - 1
+    by_key = _table(jnp.maximum(keys - before, 0), last_queries, min(steps, len(first_keys)))
+    return _table(first_keys, keys[before:], steps), by_key
 
 
 def _table(first: Array, last: Array, steps: int) -> Table:

@@ -11,7 +11,14 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from kithara_lite.ops.block_tables import Table, block_tables, most_partners, most_visits
+from kithara_lite.ops.block_tables import (
+    Table,
+    block_tables,
+    blocks_a_call,
+    even_block,
+    most_partners,
+    most_visits,
+)
 from kithara_lite.ops.blockwise_attention import earliest_visible
 
 # The matrix products of each kernel in one block. Both backward kernels make the scores again.
@@ -42,25 +49,53 @@ def splash_attention(
 ) -> Array:
     """Shapes are as in ops/attention.py, in whole blocks.
 
-    The rows go end to end, as one packed row: vmap over a kernel's tables becomes a loop of copies.
+    The rows go end to end, as one packed row: vmap over a kernel's tables becomes a loop of copies. If its
+    tables are too large for scalar memory, the queries are split over several calls.
     """
-    # Pallas is slow to import.
-    from jax.experimental.pallas.ops.tpu.splash_attention import splash_attention_kernel as splash
-    from jax.experimental.pallas.ops.tpu.splash_attention.splash_attention_mask_info import MaskInfo
-
     rows, heads, length, size = q.shape
-    positions = jnp.arange(rows * length)
-    examples, earliest = (
-        (earliest_visible(segments, reach) + positions[::length, None]).ravel() for reach in (None, window)
-    )
-    by_query, by_key = block_tables(earliest, block, most_partners(length, block, window))
+    row_starts = length * jnp.arange(rows)[:, None]
+    examples, earliest = ((earliest_visible(segments, one) + row_starts).ravel() for one in (None, window))
+    q, k, v = (x.swapaxes(0, 1).reshape(-1, rows * length, size) for x in (q, k, v))
+    sinks = None if sinks is None else sinks.astype(q.dtype)  # splash gives their gradient in this type
+    blocks, steps = rows * length // block, most_partners(length, block, window)
+    visits = rows * heads * most_visits(length, block, window)
+
+    def attend(first: int, end: int) -> Array:
+        """From these blocks of queries to the keys that they can reach."""
+        before = min(steps - 1, first % (length // block))
+        queries, keys = slice(first * block, end * block), slice((first - before) * block, end * block)
+        tables = block_tables(earliest[queries] - keys.start, block, steps, before)
+        kernel = _kernel(*tables, block, before, _Causal(window, length), cap, interpret)
+        work = _Work(visits * (end - first) // blocks, block, size, q.dtype.itemsize, bool(cap))
+        ids = _splash().SegmentIds(examples[queries], examples[keys])
+        return _priced(work, kernel, ids, q[:, queries], k[:, keys], v[:, keys], sinks)
+
+    each = even_block(blocks, blocks_a_call(steps), 1)
+    out = jnp.concatenate([attend(first, min(first + each, blocks)) for first in range(0, blocks, each)], 1)
+    return out.reshape(heads, rows, length, size).swapaxes(0, 1)
+
+
+def _splash() -> Any:
+    """Imported late, since Pallas is slow to import."""
+    from jax.experimental.pallas.ops.tpu.splash_attention import splash_attention_kernel
+
+    return splash_attention_kernel
+
+
+def _kernel(
+    by_query: Table, by_key: Table, block: int, before: int, mask: _Causal, cap: float | None, interpret: bool
+) -> Callable:
+    splash = _splash()
+    positions = before * block + jnp.arange(len(by_query.partner) * block)  # the queries', among the keys
 
     def mask_info(table: Table) -> Any:
         """Scalar memory is scarce. The kernel masks single scores itself, from positions and examples."""
-        partner = table.partner.astype(jnp.int16 if len(positions) // block < 2**15 else jnp.int32)
-        return MaskInfo(partner[None], None, table.visits.astype(jnp.int8)[None], None, positions)  # type: ignore[arg-type]
+        partner, visits = table.partner.astype(jnp.int16)[None], table.visits.astype(jnp.int8)[None]
+        return splash.mask_info_lib.MaskInfo(partner, None, visits, None, positions)
 
     inner = min(block, 512) if block % 512 == 0 else block
+    # The dq kernel has no inner loop over keys, so to fit in vector memory it takes fewer queries at once.
+    by_inner_query = Table(*(jnp.repeat(x, block // inner, axis=0) for x in by_query))
     # The fused backward kernel keeps a copy of dq for every key block, so it is left off.
     sizes = splash.BlockSizes(
         block_q=block,
@@ -69,12 +104,12 @@ def splash_attention(
         block_q_dkv=block,
         block_kv_dkv=block,
         block_kv_dkv_compute=inner,
-        block_q_dq=block,
+        block_q_dq=inner,
         block_kv_dq=block,
     )
-    kernel = splash.SplashAttentionKernel(
+    return splash.SplashAttentionKernel(
         fwd_mask_info=mask_info(by_query),
-        dq_mask_info=mask_info(by_query),
+        dq_mask_info=mask_info(by_inner_query),
         dkv_mask_info=mask_info(Table(by_key.partner.T, by_key.visits.T)),
         block_sizes=sizes,
         is_mqa=False,
@@ -82,14 +117,9 @@ def splash_attention(
         mask_value=splash.DEFAULT_MASK_VALUE,
         attn_logits_soft_cap=cap,
         residual_checkpoint_name="attention",
-        mask_function=_Causal(window, length),
+        mask_function=mask,
         interpret=interpret,
     )
-    work = _Work(rows * heads * most_visits(length, block, window), block, size, q.dtype.itemsize, bool(cap))
-    q, k, v = (x.swapaxes(0, 1).reshape(-1, rows * length, size) for x in (q, k, v))
-    sinks = None if sinks is None else sinks.astype(q.dtype)  # splash gives their gradient in this type
-    out = _priced(work, kernel, splash.SegmentIds(examples, examples), q, k, v, sinks)
-    return out.reshape(heads, rows, length, size).swapaxes(0, 1)
 
 
 @dataclass(frozen=True)
@@ -104,8 +134,7 @@ class _Work:
 
     def declared(self) -> AbstractContextManager:
         """Splash takes no cost estimate, so its calls of Pallas are given one while it is being traced."""
-        from jax.experimental import pallas
-
+        pallas = _splash().pl  # by splash's own name for it, so that this fails if splash stops using that
         plain, scores = pallas.pallas_call, self.visits * self.block**2
 
         def pallas_call(*arguments: Any, name: str, **options: Any) -> Any:

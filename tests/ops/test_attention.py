@@ -98,6 +98,16 @@ def test_a_kernel_that_loses_the_window_or_the_cap_is_replaced(lost, monkeypatch
     assert "differs from XLA's" in capsys.readouterr().err
 
 
+def test_the_check_takes_two_of_the_largest_blocks_that_a_run_could(monkeypatch):
+    asked = []
+    monkeypatch.setattr(
+        attention_module, "splash_attention", lambda q, *rest: asked.append((q.shape[2], rest[5]))
+    )
+    for size in (128, 256):
+        Attention(one_device(), "splash").checked(size, jnp.dtype("bfloat16"))
+    assert asked == [(2048, 1024), (1024, 512)]
+
+
 def test_a_kernel_that_cannot_run_is_replaced(capsys):
     assert Attention(one_device(), "cudnn").checked(64, jnp.dtype("bfloat16")).kernel == "xla"
     assert "cudnn attention failed its start-up check" in capsys.readouterr().err

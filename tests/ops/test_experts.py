@@ -12,6 +12,7 @@ import pytest
 from kithara_lite.ops import dispatch, grouped_matmul
 from kithara_lite.self_test import experts, reference
 from kithara_lite.self_test.trial import run_check
+from tests.support.kernel_memory import kernel_memory
 
 
 @pytest.mark.parametrize("kernel", ["loop", "batched", "megablox"])
@@ -84,4 +85,6 @@ def test_megablox_lowers_for_a_tpu_at_the_sizes_of_real_experts(inputs, outputs)
     traced = jax.jit(jax.value_and_grad(loss, range(4))).trace(
         *(jax.ShapeDtypeStruct(shape, jnp.bfloat16) for shape in shapes)
     )
-    assert traced.lower(lowering_platforms=("tpu",)).as_text().count("tpu_custom_call") == 9
+    program = traced.lower(lowering_platforms=("tpu",)).as_text()
+    assert program.count("tpu_custom_call") == 9
+    assert (kernels := kernel_memory(program)) and all(one.fits for one in kernels), kernels
