@@ -18,13 +18,13 @@ from tests.ops.test_attention import assert_same, dense_attention, random_case, 
 STRICT = tpu.InterpretParams(
     detect_races=True, num_cores_or_threads=2, out_of_bounds_reads="raise", uninitialized_memory="nan"
 )
+SCRATCH = r"\[\(slice\([\d, ]*\), slice\([\d, ]*\)\)\]"
 
 
-def races(capsys, axes=3):
+def races(printed):
     """They are printed, and not raised. JAX's splash declares its scratch as outputs that nothing reads, and
-    both cores write those. They have two axes, where its real outputs have three."""
-    reports = capsys.readouterr().out.split("RACE DETECTED")[1:]
-    return [one for one in reports if re.search(r"\[\((.*)\)\]", one)[1].count("slice") >= axes]
+    both cores write those. Only they have two axes."""
+    return [one for one in printed.split("RACE DETECTED")[1:] if not re.search(SCRATCH, one)]
 
 
 @pytest.fixture(autouse=True)
@@ -47,7 +47,7 @@ def test_splash_is_sound_with_its_queries_split_over_calls(monkeypatch, capsys):
     q, k, v, segments = random_case(0, 1, 384, heads=2, kv_heads=1)
     found = with_gradients(lambda *qkv: attend(*qkv, segments), q, k, v)
     assert_same(found, with_gradients(lambda *qkv: dense_attention(*qkv, segments, 150, 5.0), q, k, v))
-    assert not races(capsys)
+    assert not races(capsys.readouterr().out)
 
 
 def test_megablox_is_sound_with_an_empty_group_and_unused_rows(capsys):
@@ -61,7 +61,7 @@ def test_megablox_is_sound_with_an_empty_group_and_unused_rows(capsys):
     d_x, d_matrices = backward(d_out)
     expected = reference.grouped(x[:170], matrices, d_out[:170], np.repeat(range(3), sizes))
     assert_same((out[:170], d_x[:170], d_matrices), expected)
-    assert not races(capsys, axes=0)
+    assert "RACE DETECTED" not in capsys.readouterr().out
 
 
 def test_a_table_that_names_a_block_past_the_end_is_found(monkeypatch):
@@ -82,7 +82,7 @@ def test_two_cores_that_write_one_block_are_found(monkeypatch, capsys):
 
     monkeypatch.setattr(pallas, "BlockSpec", with_one_head)
     forward_pass(152)
-    assert races(capsys)
+    assert races(capsys.readouterr().out)
 
 
 def test_a_kernel_that_does_not_clear_its_sums_is_found(monkeypatch):
