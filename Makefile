@@ -8,6 +8,7 @@ PINNED = --constraint constraints.txt --build-constraint constraints.txt
 unexport PYTHONDONTWRITEBYTECODE
 PYTEST = -m pytest --numprocesses 2 --dist loadfile --quiet
 ON_PRIVATE_NAMES = tests/ops/test_splash.py tests/ops/test_attention.py tests/parallel/test_startup.py \
+	tests/ops/test_gpu_attention.py tests/ops/test_tpu_interpreter.py \
 	tests/training/test_compilation.py tests/training/test_keras_optimizer.py tests/checkpointing/test_format.py \
 	tests/clusters/test_two_hosts.py tests/clusters/test_stored_run.py tests/scoring/test_built_in.py
 

@@ -11,6 +11,7 @@ from kithara_lite.models.blocks.base import Block, WeightInfo
 from kithara_lite.models.blocks.experts import Experts
 from kithara_lite.models.blocks.layer import Layer
 from kithara_lite.models.remat import KEPT
+from kithara_lite.ops.attention import GPU_BLOCKS
 from kithara_lite.ops.dispatch import SLACK
 from kithara_lite.ops.embedding import goes_by_columns
 from kithara_lite.ops.loss import chunk_size, has_large_chunks
@@ -57,8 +58,8 @@ def estimate(job: Job) -> Memory:
     working = max(
         _activations(job, layer)["working"] + copies * gathered_bytes(job, layer) for layer, _ in stacks
     )
-    if job.platform == "gpu" and job.number_bytes == 2:  # cuDNN's mask, which has a number for each pair
-        working += 2 * job.rows_per_device * job.row_length**2
+    if job.platform == "gpu" and job.number_bytes == 2:  # cuDNN's mask, a number for each pair in a block
+        working += 2 * job.rows_per_device * min(job.row_length, GPU_BLOCKS["cudnn"]) ** 2
     if job.mesh["context"] > 1:  # splash has whole rows' segment ids and positions, as wide as the lanes
         working += 2 * 4 * LANES * job.rows_per_device * job.row_length
     in_layers = kept + gradients + working
