@@ -67,8 +67,9 @@ def run(args: argparse.Namespace) -> Iterator[dict[str, Any]] | None:
             say(f"  {line}")
         if dataset.largest_token_id >= model.spec.vocab_size:
             token = dataset.tokenizer.convert_ids_to_tokens(dataset.largest_token_id)
+            what = f"the token {token}" if token else "a token that the tokenizer lacks"
             warn(
-                f"The data has the token {token} (id {dataset.largest_token_id:,}), past the "
+                f"The data has {what} (id {dataset.largest_token_id:,}), past the "
                 f"{model.spec.vocab_size:,} rows of the model's embedding, so training will refuse it. Use "
                 "the model's own tokenizer, or data.chat_template=plain."
             )

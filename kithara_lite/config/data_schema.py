@@ -42,6 +42,9 @@ class DataConfig(Section):
     """A Jinja file or a shipped name. Default: the tokenizer's."""
     chat_template_args: dict[str, bool | int | str] = Field(default_factory=dict)
     """Variables for the chat template, such as `{enable_thinking: false}`."""
+    fields: list[str] = Field(default_factory=list)
+    """Numeric columns that a custom loss or objective finds in `batch`: a number a row, or a list beside
+    `input_ids`."""
     seq_len: Literal["auto"] | Annotated[int, Field(ge=2)] = "auto"
     """The most tokens in a row; longer examples are cut. `auto` holds the longest example, up to 16,384
     tokens and the model's context, and splits plain text at 2,048."""

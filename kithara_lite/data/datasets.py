@@ -11,15 +11,29 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 
-from kithara_lite.data.batches.streaming import Stream
 from kithara_lite.data.chat.template import Template, find_template
-from kithara_lite.data.encoder import CHAT, KINDS, OWN_TEMPLATES, SKIPPED, TEXT, Encoder
-from kithara_lite.data.mixing import choose_weights, mix
+from kithara_lite.data.encoder import (
+    CHAT,
+    KINDS,
+    OWN_TEMPLATES,
+    PROMPTED_TOKENS,
+    SKIPPED,
+    WITHOUT_PROMPT,
+    Encoded,
+    Encoder,
+)
 from kithara_lite.data.prompts import Prompt, PromptReader
-from kithara_lite.data.readers.sources import SourceOpener, read_all
-from kithara_lite.data.records import Notes
+from kithara_lite.data.readers.sources import (
+    SourceOpener,
+    choose_weights,
+    mix,
+    read_records,
+    windows,
+    with_progress,
+)
+from kithara_lite.data.records import Notes, RawRow
 from kithara_lite.data.shapes import Shaper, Task
-from kithara_lite.data.store import TokenStore, trained_spans
+from kithara_lite.data.store import TokenStore
 from kithara_lite.data.tokenizer import choose_tokenizer, decode, decode_span
 from kithara_lite.errors import UserError
 from kithara_lite.locations import cache_folder
@@ -28,12 +42,13 @@ from kithara_lite.locations import cache_folder
 class Dataset:
     """Tokenised examples. The first six arguments are Kithara's; the rest are the config's `data` keys.
 
-    `source` is a file, a glob, a hub data set, a list of those, a list of rows, or a pandas, `datasets` or
-    Ray data set. An entry of a list of files may be a mapping of `path` and its own `prompt`, `completion`,
-    `chat`, `encoding` and `weight`.
+    `source` is a file, a glob, a hub data set, a list of those, a list of rows or of `Example`s, or a
+    pandas, `datasets` or Ray data set. An entry of a list of files may be a mapping of `path` and its own
+    `prompt`, `completion`, `chat`, `encoding` and `weight`.
 
     `custom_formatting_fn` takes a row and returns a row, or a string of plain text.
     `column_mapping` then maps our name to your column, as in `{"prompt": "question"}`.
+    `fields` names the numeric columns that a custom loss or objective is to find in its batch.
     `split_text_at` splits plain text into parts that are shorter than `max_seq_len`.
     """
 
@@ -56,6 +71,7 @@ class Dataset:
         chat_template: str | None = None,
         chat_template_args: Mapping[str, Any] | None = None,
         weights: Sequence[float] | None = None,
+        fields: Sequence[str] = (),
         skip_broken: bool = False,
         encoding: str | None = None,
         streaming: bool = False,
@@ -71,11 +87,12 @@ class Dataset:
             what = "Preference pairs" if self.is_preference else "Prompts for the model to answer"
             raise UserError(f"{what} can't be streamed. Set data.streaming=false.")
         self.tokenizer = choose_tokenizer(tokenizer, tokenizer_handle)
-        self.max_seq_len, self.packed = max_seq_len, False
+        self.max_seq_len, self.packed, self.stream = max_seq_len, False, streaming
 
         template = find_template(self.tokenizer, chat_template)
         mapping = tuple(sorted((column_mapping or {}).items()))
-        shaper = Shaper(self.task, prompt, completion, chat, bool(template), mapping)
+        names = (fields,) if isinstance(fields, str) else tuple(fields)
+        shaper = Shaper(self.task, prompt, completion, chat, bool(template), mapping, names)
         opener = SourceOpener(shaper, encoding, streaming, splits)
         sources = opener.open(source)
         if custom_formatting_fn:
@@ -94,11 +111,7 @@ class Dataset:
             encoder.digest(), [one.encoding for one in sources], self._source_digests
         )
         self._selection_notes: list[str] = []
-        self.stream = Stream(sources, weights, encoder) if streaming else None
-        if self.stream:  # its first window stands in for the whole in summaries
-            self.store = self.stream.tokenise(next(self.stream.windows(0, Notes())))
-        else:
-            self.store = self._tokenise()
+        self.store = self._tokenise()
         examples = np.arange(len(self.store.index) // self.sequences_per_example)
         if not len(examples):
             reasons = self.store.notes.lines() or ["It has no rows."]
@@ -112,10 +125,24 @@ class Dataset:
             self._selection_notes.append("The chat template isn't used, as no row is chat. See data.chat")
 
     def _tokenise(self) -> TokenStore:
+        if self.stream:  # its first window stands in for the whole in summaries
+            return self.tokenise_window(next(self.windows(0, Notes())))
         return TokenStore.cached(self._cache_entry, self._encode)
 
-    def _encode(self, notes: Notes) -> Iterator[list[Any]]:
-        return self._encoder.encode(read_all(self._sources, notes), notes)
+    def windows(self, seed: int | None, notes: Notes) -> Iterator[list[RawRow]]:
+        """A stream's rows, a window at a time and without end."""
+        return windows(self._sources, self._weights, seed, notes)
+
+    def tokenise_window(self, window: list[RawRow]) -> TokenStore:
+        return TokenStore.in_memory(lambda notes: self._encoder.encode(window, notes))
+
+    def _encode(self, notes: Notes) -> Iterator[list[Encoded]]:
+        return self._encoder.encode(with_progress(read_records(self._sources, notes)), notes)
+
+    @property
+    def field_names(self) -> tuple[str, ...]:
+        """The float32 arrays that its batches have beside the usual ones."""
+        return self.store.field_names
 
     @property
     def is_preference(self) -> bool:
@@ -134,11 +161,11 @@ class Dataset:
         return True
 
     def sequences(self, examples: np.ndarray) -> np.ndarray:
-        """The store's sequences [n, 1], or [n, 2] for pairs, of the store's `examples` [n]."""
+        """The numbers in the store, [n, 1] or for pairs [n, 2], of the examples numbered `examples` [n]."""
         return examples[:, None] * self.sequences_per_example + np.arange(self.sequences_per_example)
 
     def column(self, name: str) -> np.ndarray:
-        """A field of the store's index for the selected examples: [examples, 1], or [examples, 2]."""
+        """A column of the store's index for the selected examples: [examples, 1], or [examples, 2]."""
         return self.store.index[name][self.sequences(self.examples)]
 
     def to_packed_dataset(self) -> Self:
@@ -159,7 +186,7 @@ class Dataset:
         return self._select(self.examples[np.sort(chosen)], note)
 
     def split(self, fraction: float, seed: int = 0) -> tuple[Self, Self]:
-        """The rest, and a seeded `fraction` that is held out."""
+        """Hold out a seeded `fraction`. Returns the training data, and the held-out data."""
         self._refuse_stream("A fraction as data.eval")
         if not 0 < fraction < 1:
             raise UserError(f"The fraction to hold out is {fraction}. Give one between 0 and 1.")
@@ -200,7 +227,7 @@ class Dataset:
 
     @property
     def fingerprint(self) -> str:
-        """The same for the same tokens. Checkpoints hold it, so it must not change with any version."""
+        """A hash of the examples and their order. Checkpoints hold it, so no version may change it."""
         selected = hashlib.sha256(self.examples.astype("<i8").tobytes()).hexdigest()
         unread = [self._source_digests, self._weights] if self.stream else None
         rows = [self.max_seq_len, self.sequences_per_example, self.packed]
@@ -235,6 +262,11 @@ class Dataset:
             stops += [added[tag] for tag in chat.end_of_call if added.get(tag) in self.store.token_ids]
         if not stops or (self.store.index["kind"] != CHAT).any():
             stops.append(self.tokenizer.eos_token_id)
+        special = {number for number, token in self.tokenizer.added_tokens_decoder.items() if token.special}
+        index = self.store.index  # tokenised rows have no template to ask, so see how uncut answers end
+        uncut = (index["kind"] == PROMPTED_TOKENS) & (index["length"] < self._encoder.seq_len)
+        answers = (self.store[sequence] for sequence in _evenly(np.flatnonzero(uncut), 100))
+        stops += sorted(special & {int(one.tokens[one.loss_mask > 0][-1]) for one in answers})
         return tuple(dict.fromkeys(stops))
 
     @property
@@ -252,25 +284,23 @@ class Dataset:
         A `limit` takes examples evenly from all through the data, which may be sorted.
         """
         sequences = np.unique(self.examples) * self.sequences_per_example
-        sequences = sequences[self.store.index["kind"][sequences] != TEXT]
-        if limit is not None and limit < len(sequences):
-            sequences = sequences[np.arange(limit) * len(sequences) // max(1, limit)]
+        sequences = sequences[~np.isin(self.store.index["kind"][sequences], WITHOUT_PROMPT)]
         stops = [decode(self.tokenizer, [token]) for token in self.stop_token_ids]
         stops += self._encoder.chat.end_of_turn if self.chat_template else []
         prompts = []
-        for sequence in sequences:
-            token_ids, trained = self.store[sequence]
-            start, end = trained_spans(trained)[-1]
-            answer = decode_span(self.tokenizer, token_ids, start, end)
+        for example in (self.store[sequence] for sequence in _evenly(sequences, limit)):
+            start, end = example.trained_spans()[-1]
+            answer = decode_span(self.tokenizer, example.tokens, start, end)
             stop = next((stop for stop in stops if answer.endswith(stop)), "")
-            prompts.append((token_ids[:start].tolist(), answer.removesuffix(stop)))
+            prompts.append((example.tokens[:start].tolist(), answer.removesuffix(stop)))
         return prompts
 
     def read_prompts(self) -> list[Prompt]:
-        """Each example but plain text, once and in file order, with its row. The sources are read again."""
+        """Each example that has a prompt, once and in file order, with its row. It reads the files again."""
         wanted = set((self.examples * self.sequences_per_example).tolist())
         sequences = enumerate(itertools.chain.from_iterable(self._encode(Notes())))
-        records = (one.record for number, one in sequences if number in wanted and one.kind != TEXT)
+        chosen = (one for number, one in sequences if number in wanted and one.kind not in WITHOUT_PROMPT)
+        records = (one.record for one in chosen if one.record)
         return list(PromptReader.like(self._encoder).read(records, Notes()))
 
     def _headline(self) -> str:
@@ -292,6 +322,10 @@ class Dataset:
                 lines.append(f"From {name}: {count:,} ({count / len(self.examples):.0%})")
         if self._weights and (repeats := len(self.examples) - len(np.unique(self.examples))):
             lines.append(f"Repeats that make up the shares in data.weights: {repeats:,}")
+        if self.field_names:
+            lines.append(
+                f"Fields, which only a custom loss or objective reads: {', '.join(self.field_names)}"
+            )
         tags = self._encoder.chat.end_of_turn if self.chat_template else []
         for tag in tags:
             if tag not in self.tokenizer.get_added_vocab():
@@ -303,7 +337,7 @@ class Dataset:
 
 
 class SFTDataset(Dataset):
-    """Prompts with answers, conversations, or plain text. The shape is recognised from the columns."""
+    """Prompts with answers, conversations, plain text or token ids, told apart by their columns."""
 
     task = "sft"
 
@@ -330,8 +364,8 @@ class PromptDataset(Dataset):
         reader = PromptReader.like(self._encoder)
         self.all_prompts: list[Prompt] = []  # by their numbers in the store
 
-        def encode(notes: Notes) -> Iterator[list[Any]]:
-            for prompt in reader.read(read_all(self._sources, notes), notes):
+        def encode(notes: Notes) -> Iterator[list[Encoded]]:
+            for prompt in reader.read(with_progress(read_records(self._sources, notes)), notes):
                 if len(prompt.ids) < self.max_seq_len:
                     self.all_prompts.append(prompt)
                 else:
@@ -345,19 +379,22 @@ class PromptDataset(Dataset):
         return [self.all_prompts[number] for number in np.unique(self.examples)]
 
     def prompts(self, limit: int | None = None) -> list[tuple[list[int], str]]:
-        every = self.read_prompts()
-        count = len(every) if limit is None else min(limit, len(every))
-        chosen = (every[number * len(every) // count] for number in range(count))
-        return [(prompt.ids, prompt.expected or "") for prompt in chosen]
+        return [(prompt.ids, prompt.expected or "") for prompt in _evenly(self.read_prompts(), limit)]
 
     @property
     def fingerprint(self) -> str:
-        """A reward reads the other columns, so they count too."""
+        """It covers the rows' other columns too, since rewards read them."""
         return _hash(super().fingerprint, [prompt.row for prompt in self.all_prompts])
 
     def _headline(self) -> str:
         lengths = self.column("length") - 1
         return f"{len(lengths):,} prompts; median length {np.median(lengths):.0f}, longest {lengths.max()}"
+
+
+def _evenly(items: Any, limit: int | None) -> list[Any]:
+    """At most `limit` of the items, spread over all of them."""
+    count = len(items) if limit is None else min(limit, len(items))
+    return [items[number * len(items) // count] for number in range(count)]
 
 
 def _hash(*parts: Any) -> str:

@@ -1,25 +1,27 @@
-"""Turn records into sequences of token ids, each token marked as trained or not."""
+"""Tokenise rows into examples, and cut, split or drop those that are longer than a row."""
 
 import dataclasses
 import hashlib
 import itertools
 import json
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
 
 from kithara_lite.data.chat.template import ChatTemplate, Template
+from kithara_lite.data.example import Example
 from kithara_lite.data.records import (
-    UNUSED,
     BadRow,
     BrokenRecord,
     Completion,
+    Content,
+    Document,
     Dropped,
-    Example,
     Note,
     Notes,
-    Record,
-    Text,
+    RawRow,
     WrongColumns,
     kept_token,
 )
@@ -28,36 +30,39 @@ from kithara_lite.data.tokenizer import Piece, PieceTokenizer
 from kithara_lite.errors import UserError
 
 # Raise this whenever the same input would give other tokens, so that old caches aren't used.
-_VERSION = 6
+_VERSION = 7
 _BATCH_RECORDS, _BATCH_CHARACTERS = 2000, 2_000_000
-_MOST_NOTES = 50  # past this many, unused keys are counted together
 _KEYED_CHARACTERS = 100_000  # of a prompt, to compare it with others
 SKIPPED = "Broken rows skipped"
 OWN_TEMPLATES = (
     "A source of another shape takes its own templates, in place of data.prompt and data.completion:\n"
     '  train:\n    - {path: a.csv, prompt: "{question}", completion: " {label}"}\n    - b.jsonl'
 )
+KINDS = ("plain text", "prompt and completion", "chat", "token ids", "token ids with a prompt")
+TEXT, COMPLETION, CHAT, TOKENS, PROMPTED_TOKENS = range(5)
+WITHOUT_PROMPT = (TEXT, TOKENS)
+
+_Made = TypeVar("_Made")
 
 
-class Sequence(NamedTuple):
-    token_ids: list[int]
-    runs: list[int]  # the lengths of its runs: context, trained, context, trained, ...
+class Encoded(NamedTuple):
+    """An example, and what the store's index says of it."""
+
+    example: Example
     source: int
     prompt_key: int  # equal for prompts that differ only in case and spacing
     kind: int  # an index into KINDS
-    record: Record | None = None  # what it was made from, which isn't stored
-
-
-KINDS = ("plain text", "prompt and completion", "chat")
-TEXT, COMPLETION, CHAT = range(3)
+    record: RawRow | None = None  # what it was made from, which isn't stored
 
 
 class _Draft(NamedTuple):
-    """An example as text. Pieces alternate between context and trained, and start with context."""
+    """An example that is still text. Pieces alternate between context and trained, and start with context."""
 
     pieces: list[Piece]
+    weights: list[float]  # of each piece, in the loss
     kind: int
     needs_eos: bool
+    fields: Mapping[str, float]
 
 
 @dataclasses.dataclass
@@ -75,6 +80,7 @@ class Encoder:
         self._eos, self._eos_id = self.tokenizer.eos_token, self.tokenizer.eos_token_id
         # An instruction-tuned model often keeps its base's EOS as one of the other two.
         self._reserved = list(filter(None, (self._eos, self.tokenizer.pad_token, self.tokenizer.unk_token)))
+        self._field_names: list[str] | None = None  # the first Example's, which the rest must have too
         if self._eos_id is None:
             raise UserError(
                 "The tokenizer has no eos_token to end answers. Set one in tokenizer_config.json."
@@ -94,100 +100,108 @@ class Encoder:
         )
         return hashlib.sha256(text.encode()).hexdigest()
 
-    def encode(self, records: Iterable[Record], notes: Notes) -> Iterator[list[Sequence]]:
-        """Batches of sequences, in the records' order. A preference pair is two neighbours."""
-        batch: list[tuple[Record, list[_Draft]]] = []
-        characters = 0
-        working: set[int] = set()  # the sources that have given a row
-        for record in records:
-            if drafts := self._draft_record(record, notes, record.source in working):
-                batch.append((record, drafts))
-                working.add(record.source)
-                characters += sum(len(text) for draft in drafts for piece in draft.pieces for text in piece)
-            if len(batch) == _BATCH_RECORDS or characters > _BATCH_CHARACTERS:
+    def encode(self, records: Iterable[RawRow], notes: Notes) -> Iterator[list[Encoded]]:
+        """Batches of examples, in the rows' order. A preference pair is two neighbours."""
+        batch, size = [], 0
+        for record, drafts, _ in self.usable(records, notes, self._drafts):
+            batch.append((record, drafts))
+            for one in drafts:
+                size += len(one) if isinstance(one, Example) else sum(map(len, itertools.chain(*one.pieces)))
+            if len(batch) == _BATCH_RECORDS or size > _BATCH_CHARACTERS:
                 yield self._tokenise(batch, notes)
-                batch, characters = [], 0
+                batch, size = [], 0
         yield self._tokenise(batch, notes)
 
-    def _draft_record(self, record: Record, notes: Notes, source_works: bool) -> list[_Draft]:
-        remarks: list[str] = []
-        try:
-            examples = self.shapers[record.source].examples(record.row, remarks.append)
-            drafts = [self._draft(example, remarks.append) for example in examples]
-        except Dropped as reason:
-            notes.add(f"Rows dropped because {reason}", record.place)
-            return []
-        except BrokenRecord as error:
-            self._skip_or_refuse(record, error, notes, source_works)
-            return []
+    def usable(
+        self, records: Iterable[RawRow], notes: Notes, make: Callable[[RawRow, Note], _Made]
+    ) -> Iterator[tuple[RawRow, _Made, list[str]]]:
+        """Each row, what `make` makes of it, and its remarks. Bad rows are refused, or skipped and noted."""
+        working: set[int] = set()  # the sources that have given a row
+        for record in records:
+            remarks: list[str] = []
+            try:
+                made = make(record, remarks.append)
+            except Dropped as reason:
+                notes.add(f"Rows dropped because {reason}", record.place)
+            except BrokenRecord as error:
+                if not self.skip_broken:
+                    raise self._refusal(record, error, record.source in working) from None
+                notes.add(SKIPPED, f"{record.place}: {error}")
+            else:
+                working.add(record.source)
+                notes.add_remarks(remarks, record.place)
+                yield record, made, remarks
+
+    def _refusal(self, record: RawRow, error: BrokenRecord, source_works: bool) -> UserError:
+        if isinstance(error, WrongColumns) and not source_works:
+            return UserError(f"{record.place}: {error}" + f"\n{OWN_TEMPLATES}" * (len(self.shapers) > 1))
+        advice = "To leave out rows that can't be used, set data.skip_broken=true."
+        return BadRow(f"{record.place}: {error}\n{advice}")
+
+    def _drafts(self, record: RawRow, note: Note) -> list[_Draft | Example]:
+        contents, fields = self.shapers[record.source].read(record.row, note)
+        drafts = [self._draft(content, fields, note) for content in contents]
         if len(drafts) == 2 and drafts[0] == drafts[1]:
-            remarks.append("Pairs whose chosen and rejected are the same, and teach nothing")
-        if len(notes.counts) + len(remarks) > _MOST_NOTES:
-            fresh = [
-                one for one in dict.fromkeys(remarks) if one.endswith(UNUSED) and one not in notes.counts
-            ]
-            unlisted = set(fresh[max(0, _MOST_NOTES - len(notes.counts)) :])
-            remarks = [
-                f"Rows with yet another key that {UNUSED}" if one in unlisted else one for one in remarks
-            ]
-        for remark in dict.fromkeys(remarks):
-            notes.add(remark, record.place)
+            note("Pairs whose chosen and rejected are the same, and teach nothing")
+        if len(drafts) == 2 and any({*one.weights} - {0, 1} for one in drafts if isinstance(one, _Draft)):
+            raise BrokenRecord("a pair is compared by whole answers, so a message's weight must be 1 or 0")
+        names = sorted(drafts[0].fields)
+        self._field_names = names if self._field_names is None else self._field_names
+        if names != self._field_names:
+            raise BrokenRecord(f"it has the fields {names}, and the first example has {self._field_names}")
         return drafts
 
-    def _skip_or_refuse(self, record: Record, error: BrokenRecord, notes: Notes, source_works: bool) -> None:
-        if not self.skip_broken:
-            advice = "To leave out rows that can't be used, set data.skip_broken=true."
-            if is_unfit := isinstance(error, WrongColumns) and not source_works:
-                advice = OWN_TEMPLATES if len(self.shapers) > 1 else ""
-            raise (UserError if is_unfit else BadRow)(f"{record.place}: {error}\n{advice}".strip()) from None
-        notes.add(SKIPPED, f"{record.place}: {error}")
-
-    def _draft(self, example: Example, note: Note) -> _Draft:
-        if isinstance(example, Text):
-            if not example.text.strip() and not example.before:
+    def _draft(self, content: Content, fields: Mapping[str, float], note: Note) -> _Draft | Example:
+        if isinstance(content, Example):
+            if not content.loss_mask.any():
+                raise Dropped("no token is trained")
+            return content
+        if isinstance(content, Document):
+            if not content.text.strip() and not content.before:
                 raise Dropped("the text is empty")
-            draft = self._draft_text(example.before, example.text, TEXT, example.ends, note)
-        elif isinstance(example, Completion):
-            if example.completion.strip() in ("", self._eos):
+            pieces = self._plain_pieces(content.before, content.text, content.ends, note)
+            draft = _Draft(pieces, [0, 1], TEXT, content.ends, fields)
+        elif isinstance(content, Completion):
+            if content.completion.strip() in ("", self._eos):
                 raise Dropped("an answer is empty")
-            if not example.prompt.strip():
+            if not content.prompt.strip():
                 note("Rows whose prompt is empty")
-            draft = self._draft_text(example.prompt, example.completion, COMPLETION, True, note)
+            draft = _Draft(self._plain_pieces(*content, True, note), [0, 1], COMPLETION, True, fields)
         else:
-            draft = _Draft(self.chat.pieces(example, note), CHAT, False)
+            draft = _Draft(*self.chat.pieces(content, note), CHAT, False, fields)
         check_unicode("".join(itertools.chain(*draft.pieces)))
         return draft
 
-    def _draft_text(self, context: str, trained: str, kind: int, needs_eos: bool, note: Note) -> _Draft:
+    def _plain_pieces(self, context: str, trained: str, needs_eos: bool, note: Note) -> list[Piece]:
         if needs_eos and trained.rstrip().endswith(self._eos):
             trained = trained.rstrip().removesuffix(self._eos)
         for token in self._reserved:  # such text is often rendered beforehand, so they are meant
             if token in context or token in trained:
                 note(kept_token(token))
-        return _Draft([[context], [trained]], kind, needs_eos)
+        return [[context], [trained]]
 
-    def _tokenise(self, batch: list[tuple[Record, list[_Draft]]], notes: Notes) -> list[Sequence]:
-        flat = [draft for _, drafts in batch for draft in drafts]
-        limits = [
-            None if draft.kind == TEXT else 2 * self.seq_len for draft in flat
-        ]  # only text is kept whole
-        tokenised = iter(self._pieces.encode([draft.pieces for draft in flat], limits))
-        sequences: list[Sequence] = []
+    def _tokenise(self, batch: list[tuple[RawRow, list[_Draft | Example]]], notes: Notes) -> list[Encoded]:
+        texts = [draft for _, drafts in batch for draft in drafts if isinstance(draft, _Draft)]
+        # Only plain text is kept whole, so the rest needn't be tokenised far past the end of a row.
+        limits = [None if draft.kind == TEXT else 2 * self.seq_len for draft in texts]
+        tokenised = iter(self._pieces.encode([draft.pieces for draft in texts], limits))
+        encoded: list[Encoded] = []
         for record, drafts in batch:
-            whole = [self._join(draft, next(tokenised), record) for draft in drafts]
-            if drafts[0].kind == TEXT:
-                sequences += self._split(whole[0], record, notes)
-            elif any(max(1, sequence.runs[0]) >= self.seq_len for sequence in whole):
-                reason = f"the prompt alone fills data.seq_len ({self.seq_len})"
-                notes.add(f"Rows dropped because {reason}", record.place)
-            else:
-                # Only a last, untrained run can be lost without harm.
-                if any(sum(one.runs[: len(one.runs) // 2 * 2]) > self.seq_len for one in whole):
-                    notes.add(f"Rows cut at data.seq_len ({self.seq_len}), losing their end", record.place)
-                sequences += [self._cut(sequence) for sequence in whole]
-        return sequences
+            whole = [
+                self._joined(one, next(tokenised), record)
+                if isinstance(one, _Draft)
+                else _as_given(one, record)
+                for one in drafts
+            ]
+            encoded += (
+                self._split(whole[0], record, notes)
+                if whole[0].kind == TEXT
+                else self._cut(whole, record, notes)
+            )
+        return encoded
 
-    def _join(self, draft: _Draft, pieces: list[list[int]], record: Record) -> Sequence:
+    def _joined(self, draft: _Draft, pieces: list[list[int]], record: RawRow) -> Encoded:
+        """The pieces' ids as one example, with BOS and EOS."""
         opening = self._pieces.opening
         if draft.kind != CHAT and opening:  # a chat template writes its own BOS
             first = 0 if pieces[0] else 1
@@ -196,32 +210,48 @@ class Encoder:
             pieces[0] = opening + (pieces[0] if draft.kind == COMPLETION else [])
         if draft.needs_eos:
             pieces[1].append(self._eos_id)
+        tokens = np.fromiter(itertools.chain(*pieces), np.int32)
+        mask = np.array(draft.weights, np.float32).repeat(list(map(len, pieces)))
+        mask[:1] = 0
+        fields = {name: np.full(len(tokens), value, np.float32) for name, value in draft.fields.items()}
         prompt = draft.pieces[1:] if draft.kind == TEXT else draft.pieces[: len(pieces) // 2 * 2 - 1]
-        token_ids, key = list(itertools.chain(*pieces)), prompt_key("".join(itertools.chain(*prompt)))
-        return Sequence(token_ids, list(map(len, pieces)), record.source, key, draft.kind, record)
+        key = prompt_key("".join(itertools.chain(*prompt)))
+        return Encoded(Example.unchecked(tokens, mask, fields), record.source, key, draft.kind, record)
 
-    def _cut(self, sequence: Sequence) -> Sequence:
-        if len(sequence.token_ids) <= self.seq_len:
-            return sequence
-        edges = [min(edge, self.seq_len) for edge in itertools.accumulate(sequence.runs, initial=0)]
-        runs = [end - start for start, end in itertools.pairwise(edges)]
-        return sequence._replace(token_ids=sequence.token_ids[: self.seq_len], runs=runs)
+    def _cut(self, whole: list[Encoded], record: RawRow, notes: Notes) -> list[Encoded]:
+        """A row's example, or its pair, within `seq_len`. Nothing, if no trained token would be left."""
+        if all(len(one.example) <= self.seq_len for one in whole):
+            return whole
+        if not all(one.example.loss_mask[: self.seq_len].any() for one in whole):
+            notes.add(
+                f"Rows dropped because the prompt alone fills data.seq_len ({self.seq_len})", record.place
+            )
+            return []
+        if any(one.example.loss_mask[self.seq_len :].any() for one in whole):
+            notes.add(f"Rows cut at data.seq_len ({self.seq_len}), losing their end", record.place)
+        return [one._replace(example=one.example.part(slice(self.seq_len))) for one in whole]
 
-    def _split(self, document: Sequence, record: Record, notes: Notes) -> list[Sequence]:
+    def _split(self, document: Encoded, record: RawRow, notes: Notes) -> list[Encoded]:
         """Each part opens with BOS, or else with the token before it, so that every token is predicted."""
         longest = min(self.split_text_at or self.seq_len, self.seq_len)
-        ids, opening = document.token_ids, self._pieces.opening[: longest - 1]
-        if len(ids) <= longest:
+        whole, opening = document.example, self._pieces.opening[: longest - 1]
+        if len(whole) <= longest:
             return [document]
         notes.add("Texts split into several examples, with nothing lost", record.place)
-        room = longest - max(1, len(opening))
-        parts = []
-        for start in range(max(1, document.runs[0]), len(ids), room):
-            lead, body = opening or [ids[start - 1]], ids[start : start + room]
-            parts.append(
-                Sequence(lead + body, [len(lead), len(body)], document.source, _key(str(body)), TEXT)
-            )
+        room, parts = longest - max(1, len(opening)), []
+        for start in range(whole.loss_mask.argmax(), len(whole), room):
+            lead = np.arange(len(opening)) if opening else [start - 1]
+            part = whole.part(np.concatenate([lead, np.arange(start, min(start + room, len(whole)))]))
+            part.loss_mask[0] = 0
+            parts.append(Encoded(part, record.source, _key(part.tokens[len(lead) :].tobytes()), TEXT))
         return parts
+
+
+def _as_given(example: Example, record: RawRow) -> Encoded:
+    """Tokens that the user made. Their prompt is whatever comes before the last trained span."""
+    start = example.trained_spans()[-1][0]
+    prompt, kind = (example.tokens[:start], PROMPTED_TOKENS) if start > 1 else (example.tokens, TOKENS)
+    return Encoded(example, record.source, _key(prompt.tobytes()), kind, record)
 
 
 def check_unicode(text: str) -> None:
@@ -235,8 +265,8 @@ def check_unicode(text: str) -> None:
 
 
 def prompt_key(text: str) -> int:
-    return _key(" ".join(text[:_KEYED_CHARACTERS].casefold().split()))
+    return _key(" ".join(text[:_KEYED_CHARACTERS].casefold().split()).encode())
 
 
-def _key(text: str) -> int:
-    return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest(), "little")
+def _key(content: bytes) -> int:
+    return int.from_bytes(hashlib.blake2b(content, digest_size=8).digest(), "little")

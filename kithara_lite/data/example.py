@@ -34,7 +34,7 @@ class Example:
         loss_mask: ArrayLike | None = None,
         fields: Mapping[str, ArrayLike] | None = None,
     ) -> None:
-        self.tokens = _token_ids(tokens)
+        self.tokens = token_ids(tokens, "tokens")
         self.loss_mask = mask = per_token(1 if loss_mask is None else loss_mask, len(self), "loss_mask")
         if mask.min() < 0:
             raise UserError(f"loss_mask[{mask.argmin()}] is {mask.min():g}. Give 0 to leave a token out.")
@@ -60,6 +60,17 @@ class Example:
     def __len__(self) -> int:
         return len(self.tokens)
 
+    def part(self, places: slice | np.ndarray) -> Self:
+        """The tokens at `places`, with their mask and fields. The first must be one that isn't trained."""
+        fields = {name: values[places] for name, values in self.fields.items()}
+        return self.unchecked(self.tokens[places], self.loss_mask[places], fields)
+
+    def trained_spans(self) -> list[list[int]]:
+        """The start and end of each run of trained tokens."""
+        return (
+            np.flatnonzero(np.diff(self.loss_mask > 0, append=False, prepend=False)).reshape(-1, 2).tolist()
+        )
+
 
 def check_field_name(name: object) -> None:
     if not isinstance(name, str) or name in BATCH_ARRAYS:
@@ -77,14 +88,15 @@ def per_token(values: ArrayLike, length: int, name: str) -> np.ndarray:
     return np.full(length, array, np.float32)
 
 
-def _token_ids(tokens: ArrayLike) -> np.ndarray:
-    ids = _numbers(tokens, "tokens")
+def token_ids(values: ArrayLike, name: str) -> np.ndarray:
+    """A new int32 array [length]."""
+    ids = _numbers(values, name)
     if ids.ndim != 1 or not len(ids):
-        raise UserError(f"tokens has shape {list(ids.shape)}. Give one flat list of at least one token id.")
+        raise UserError(f"{name} has shape {list(ids.shape)}. Give one flat list of at least one token id.")
     if ids.dtype.kind not in "iu":
-        raise UserError(f"tokens holds numbers of type {ids.dtype}. Token ids are integers.")
+        raise UserError(f"{name} holds numbers of type {ids.dtype}. Token ids are integers.")
     if (is_wrong := (ids < 0) | (ids > np.iinfo(np.int32).max)).any():
-        raise UserError(f"tokens holds {ids[is_wrong][0]}, which isn't a token id. Give the tokenizer's ids.")
+        raise UserError(f"{name} holds {ids[is_wrong][0]}, which isn't a token id. Give the tokenizer's ids.")
     return ids.astype(np.int32)
 
 

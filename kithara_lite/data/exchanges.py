@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from kithara_lite.data.chat.messages import is_prefill, link_results_to_calls, read_messages, read_tools
 from kithara_lite.data.readers.cells import as_json, as_list, as_object, as_text, parse_cell, plain
-from kithara_lite.data.records import BrokenRecord, Completion, Conversation, Example, Message, Note, excerpt
+from kithara_lite.data.records import BrokenRecord, Completion, Content, Conversation, Message, Note, excerpt
 
 _WRITTEN_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']\s*:""")
 _WRITTEN_HISTORY = re.compile(r"\s*\[\s*[\[\]({]")
@@ -26,7 +26,7 @@ class Question(NamedTuple):
 
 @dataclass
 class Exchange:
-    """One row, by the parts of an example. Cells are taken out as they are used, so the rest can be named."""
+    """One row's cells, by part. Each is taken out as it is used, so the rest can be noted as unused."""
 
     cells: dict[str, Any]
     note: Note
@@ -35,7 +35,7 @@ class Exchange:
     has_template: bool
 
     def parse_written_messages(self) -> None:
-        """A table holds a list of messages as text. An answer alone may be meant as that very text."""
+        """Parse messages that a table saved as text. Beside a plain prompt, such an answer stays text."""
         written = [
             part
             for part in ("prompt", "completion", "chosen", "rejected")
@@ -49,7 +49,7 @@ class Exchange:
             outcome = "trained as text" if isinstance(self.cells[part], str) else "read as messages"
             self.note(f"Rows whose {part} is a list of messages written as text, and is {outcome}")
 
-    def single(self) -> Example:
+    def single(self) -> Content:
         has_prompt, example = "messages" not in self.cells, self._single()
         if has_prompt and isinstance(example, Conversation):
             asked = [turn for turn in example.messages if turn.get("weight") == 0]
@@ -60,13 +60,13 @@ class Exchange:
                 )
         return example
 
-    def _single(self) -> Example:
+    def _single(self) -> Content:
         if "messages" in self.cells:
             return self._conversations([], [self._side("messages")])[0]
         return self._examples(self._side("prompt"), [self._side("completion")])[0]
 
     def question(self) -> Question:
-        """The row up to its last answer, which it needn't have."""
+        """The row as a prompt: all that comes before its last answer, if it has one."""
         cells = self.cells
         is_whole = "messages" in cells
         as_messages = is_whole or _holds_messages(cells.get("prompt", cells.get("chosen")))
@@ -87,12 +87,11 @@ class Exchange:
         bare = [{key: turn[key] for key in turn if key not in ("weight", "pieces")} for turn in turns]
         prompt = bare if as_messages else turns[-1]["content"]
         if is_prefill(turns[-1]) and (is_whole or turns[-1].get("weight") != 0):
-            turns[-1] = turns[-1] | {
-                "is_closed": True
-            }  # a turn of its own, before the one that was taken off
+            # It is a finished turn that came before the answer, and not the start of one to continue.
+            turns[-1] = turns[-1] | {"is_closed": True}
         return Question(example._replace(messages=turns), prompt, expected or None)
 
-    def pair(self) -> list[Example]:
+    def pair(self) -> list[Content]:
         prompt = next((self._side(part) for part in ("messages", "prompt") if part in self.cells), None)
         chosen, rejected = self._side("chosen"), self._side("rejected")
         if isinstance(chosen, list) and isinstance(rejected, list):
@@ -119,7 +118,7 @@ class Exchange:
     def _text(self, part: str) -> str:
         return as_text(self.cells.pop(part, ""), f"the {part}")
 
-    def _examples(self, prompt: Side, answers: list[Side]) -> list[Example]:
+    def _examples(self, prompt: Side, answers: list[Side]) -> list[Content]:
         history = self._history()
         in_turns = self.chat or history or (self.has_template and (self.is_alpaca or history is not None))
         texts = [answer for answer in answers if isinstance(answer, str)]
@@ -157,10 +156,10 @@ class Exchange:
                 messages += _turns(as_text(text, "an entry of history"), role)
         return messages
 
-    def _conversations(self, context: list[Message], answers: list[Side]) -> list[Example]:
+    def _conversations(self, context: list[Message], answers: list[Side]) -> list[Content]:
         system, tools = self._text("system"), read_tools(self.cells.pop("tools", []))
         variables = as_object(self.cells.pop("chat_template_kwargs", {}), "chat_template_kwargs")
-        conversations: list[Example] = []
+        conversations: list[Content] = []
         for answer in answers:
             messages = context + _turns(answer, "assistant")
             own = messages[0]["content"] if messages and messages[0]["role"] == "system" else None

@@ -27,7 +27,7 @@ DATASETS: dict[Task, type[Dataset]] = {
 
 
 def check_training_files(config: Config) -> None:
-    """Quick, so that a mistyped name is refused before anything is downloaded."""
+    """Refuse a mistyped file name. It reads nothing, so it can come before any download."""
     if not config.data.train:
         raise UserError("data.train is not set. Give it a file of examples: data.train=mine.jsonl")
     for source in config.data.sources("train") + config.data.sources("eval"):
@@ -68,6 +68,7 @@ def _read(
         chat=bool(data.chat),
         chat_template=data.chat_template,
         chat_template_args=data.chat_template_args,
+        fields=data.fields,
         skip_broken=data.skip_broken,
         encoding=data.encoding,
         cache_dir=config.cache_dir,
@@ -104,7 +105,10 @@ def datasets_as_trained(
     insisted: Collection[str] = FORMAT_KEYS,
     context: int = LONGEST_AUTO_ROW,
 ) -> tuple[Config, Dataset | None, Dataset | None]:
-    """The config as it was applied, and its training and held-out data. `context` is the model's."""
+    """Read the data in the prompt format that the model was `trained` with, where the config sets none.
+
+    Returns the config as it was applied, and its training and held-out data. `context` is the model's.
+    """
 
     def read(changes: dict[str, Any]) -> tuple[Config, Dataset | None, Dataset | None]:
         data = config.data.model_copy(update={"chat": bool(config.data.chat)} | changes)
@@ -131,7 +135,7 @@ def datasets_as_trained(
 
 
 def format_changes(data: DataConfig, trained: Mapping[str, Any], insisted: Collection[str]) -> dict[str, Any]:
-    """The values of FORMAT_KEYS that a model was `trained` with, but for those set and `insisted` on."""
+    """The format settings to take from how a model was `trained`: all but those set and `insisted` on."""
     given = {key for key in insisted if getattr(data, key) not in (None, {})}
     given |= _TEMPLATES if given & _TEMPLATES else set()
     if any(one.prompt or one.completion or one.chat for one in data.sources("train") + data.sources("eval")):

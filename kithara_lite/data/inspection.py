@@ -9,7 +9,7 @@ from rich.text import Text
 
 from kithara_lite.console import console, printable, say
 from kithara_lite.data.datasets import Dataset, PromptDataset
-from kithara_lite.data.store import trained_spans
+from kithara_lite.data.example import Example
 from kithara_lite.data.tokenizer import decode, decode_span
 
 _BARS, _BAR_WIDTH = 8, 40
@@ -29,13 +29,20 @@ def describe_examples(dataset: Dataset, limit: int | None) -> Iterator[dict[str,
             yield {"token_ids": prompt.ids, "text": text, "trained": [], "expected": prompt.expected}
         return
     for sequence in _sequences(dataset, limit):
-        token_ids, trained = dataset.store[sequence]
+        example = dataset.store[sequence]
+        tokens, fields = example.tokens, {name: one.tolist() for name, one in example.fields.items()}
         yield {
-            "token_ids": token_ids.tolist(),
-            "text": decode(tokenizer, token_ids.tolist()),
-            "trained": [decode_span(tokenizer, token_ids, *span) for span in trained_spans(trained)],
+            "token_ids": tokens.tolist(),
+            "text": decode(tokenizer, tokens.tolist()),
+            "trained": [decode_span(tokenizer, tokens, *span) for span in example.trained_spans()],
             **({"side": ("chosen", "rejected")[sequence % 2]} if dataset.is_preference else {}),
+            **({"loss_mask": example.loss_mask.tolist()} if _is_weighted(example) else {}),
+            **({"fields": fields} if fields else {}),
         }
+
+
+def _is_weighted(example: Example) -> bool:
+    return not np.isin(example.loss_mask, (0, 1)).all()
 
 
 def show_examples(dataset: Dataset, limit: int) -> None:
@@ -45,7 +52,8 @@ def show_examples(dataset: Dataset, limit: int) -> None:
     coloured = console.color_system is not None and not console.no_color
     opening, closing = ("", "") if coloured else ("[[", "]]")
     for sequence in _sequences(dataset, limit):
-        token_ids, trained = dataset.store[sequence]
+        example = dataset.store[sequence]
+        token_ids, trained = example.tokens, example.loss_mask > 0
         number, side = divmod(sequence, dataset.sequences_per_example)
         name = f"Pair {number + 1}, {('chosen', 'rejected')[side]}" if dataset.is_preference else None
         how = "highlighted" if coloured else "in [[ ]]"
@@ -53,8 +61,14 @@ def show_examples(dataset: Dataset, limit: int) -> None:
             f"{name or f'Example {number + 1}'}: {len(trained)} tokens, {trained.sum()} trained ({how})",
             "bold",
         )
+        weights = {"Loss weights": example.loss_mask} if _is_weighted(example) else {}
+        for title, values in (weights | dict(example.fields)).items():
+            runs = [f"{value:g}" for value, _ in itertools.groupby(values[trained].tolist())]
+            say(
+                f"{title} of the trained tokens, in order: {', '.join(runs[:12])}{', ...' * (len(runs) > 12)}"
+            )
         text = Text()
-        edges = [0, *itertools.chain(*trained_spans(trained)), len(token_ids)]
+        edges = [0, *itertools.chain(*example.trained_spans()), len(token_ids)]
         for run, (start, end) in enumerate(itertools.pairwise(edges)):
             piece = printable(_shortened(decode_span(dataset.tokenizer, token_ids, start, end)))
             text.append(opening + piece + closing if run % 2 else piece, "black on green" if run % 2 else "")

@@ -9,11 +9,12 @@ from typing import Any, NamedTuple, Self
 from kithara_lite.config.data_schema import DataConfig
 from kithara_lite.data.chat.messages import is_prefill
 from kithara_lite.data.chat.template import Template, find_template
-from kithara_lite.data.encoder import CHAT, COMPLETION, Encoder, Sequence, check_unicode, prompt_key
-from kithara_lite.data.readers.sources import SourceOpener
-from kithara_lite.data.records import BrokenRecord, Conversation, Message, Note, Notes, Record
+from kithara_lite.data.encoder import CHAT, COMPLETION, Encoded, Encoder, check_unicode, prompt_key
+from kithara_lite.data.example import Example
+from kithara_lite.data.readers.sources import SourceOpener, for_json, read_records
+from kithara_lite.data.records import BrokenRecord, Conversation, Message, Note, Notes, RawRow
 from kithara_lite.data.shapes import Shaper
-from kithara_lite.data.tokenizer import decode
+from kithara_lite.data.tokenizer import decode, decode_span
 from kithara_lite.scoring.answer import Answer, ReplyForm, marks_reasoning, open_reasoning
 
 
@@ -77,9 +78,7 @@ def read_prompts(
     shapers = [one.shaper for one in sources]
     reader = PromptReader(tokenizer, shapers, template, data.chat_template_args, 0, data.skip_broken)
     reader.preamble = preamble or Preamble()
-    for number, one in enumerate(sources):
-        records = (record._replace(source=number) for part in one.parts for record in part.read(notes))
-        yield from reader.read(records, notes)
+    yield from reader.read(read_records(sources, notes), notes)
 
 
 class PromptReader(Encoder):
@@ -90,31 +89,35 @@ class PromptReader(Encoder):
         shapers = [shaper.for_prompts() for shaper in other.shapers]
         return cls(other.tokenizer, shapers, other.template, other.template_variables, 0, other.skip_broken)
 
-    def read(self, records: Iterable[Record], notes: Notes) -> Iterator[Prompt]:
-        working: set[int] = set()  # the sources that have given a row
-        for record in records:
-            remarks: list[str] = []
-            try:
-                prompt = self._prompt(record, remarks.append)
-            except BrokenRecord as error:
-                self._skip_or_refuse(record, error, notes, record.source in working)
-                continue
-            working.add(record.source)
-            for remark in dict.fromkeys(remarks):
-                notes.add(remark, record.place)
+    def read(self, records: Iterable[RawRow], notes: Notes) -> Iterator[Prompt]:
+        for _, prompt, remarks in self.usable(records, notes, self._prompt):
             yield prompt._replace(remarks=tuple(remarks))
 
-    def sequence(self, prompt: Prompt) -> Sequence:
+    def sequence(self, prompt: Prompt) -> Encoded:
         """As a data set stores it, with the token that ends an answer in the answer's place."""
         added = self.tokenizer.get_added_vocab() if prompt.is_chat else {}
         ends = [added[tag] for tag in (self.chat.end_of_turn if added else ()) if tag in added]
         key, kind = prompt_key(decode(self.tokenizer, prompt.ids)), CHAT if prompt.is_chat else COMPLETION
-        return Sequence(
-            [*prompt.ids, [*ends, self._eos_id][0]], [len(prompt.ids), 1], prompt.source, key, kind
+        example = Example([*prompt.ids, [*ends, self._eos_id][0]], [0] * len(prompt.ids) + [1])
+        return Encoded(example, prompt.source, key, kind)
+
+    def _of_tokens(self, example: Example, record: RawRow) -> Prompt:
+        """The last trained span is the expected answer. If that leaves no prompt, all of it is the prompt."""
+        tokens, expected = example.tokens, None
+        start, end = [[0, 0], *example.trained_spans()][-1]
+        if start > 1:
+            end -= tokens[end - 1] in self._chat_form.special_tokens  # it ends the answer
+            tokens, expected = tokens[:start], decode_span(self.tokenizer, tokens, start, end)
+        ids, row = tokens.tolist(), {} if record.row is example else _as_json(record.row)
+        form = replace(self._chat_form, opening=open_reasoning(prompt_end(ids, self.tokenizer), ""))
+        return Prompt(
+            ids, decode(self.tokenizer, ids), expected, row, record.place, False, record.source, form
         )
 
-    def _prompt(self, record: Record, note: Note) -> Prompt:
-        asked, prompt, expected = self.shapers[record.source].question(record.row, note)
+    def _prompt(self, record: RawRow, note: Note) -> Prompt:
+        if isinstance(question := self.shapers[record.source].question(record.row, note), Example):
+            return self._of_tokens(question, record)
+        asked, prompt, expected = question
         check_unicode(json.dumps([asked, expected], ensure_ascii=False, default=str))
         if isinstance(asked, str):
             opening, [[ids]] = self._pieces.opening, self._pieces.encode([[[asked]]])
@@ -129,7 +132,7 @@ class PromptReader(Encoder):
             ids, form = self.chat.asking(asked, note), replace(self._chat_form, tools=asked.tools or ())
             prefill = last["content"] if is_prefill(last := asked.messages[-1]) else ""
         form = replace(form, opening=open_reasoning(prompt_end(ids, self.tokenizer), prefill))
-        row = json.loads(json.dumps(dict(record.row), default=_plain), parse_constant=lambda _: None)
+        row = _as_json(record.row)
         return Prompt(
             ids, prompt, expected, row, record.place, not isinstance(asked, str), record.source, form
         )
@@ -143,5 +146,5 @@ class PromptReader(Encoder):
         return ReplyForm(special, marks_reasoning(known), "tool_call" in known.lower())
 
 
-def _plain(value: Any) -> Any:
-    return value.tolist() if hasattr(value, "tolist") else str(value)
+def _as_json(row: Mapping[Any, Any]) -> dict[str, Any]:
+    return json.loads(json.dumps(dict(row), default=for_json), parse_constant=lambda _: None)

@@ -1,4 +1,4 @@
-"""What readers hand on: records, the examples made of them, and notes on what was done to them."""
+"""What passes between the stages of reading: a raw row, the text that it holds, and notes on the way."""
 
 import re
 from collections.abc import Callable, Mapping, Sized
@@ -6,14 +6,16 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any, NamedTuple
 
+from kithara_lite.data.example import Example
 from kithara_lite.errors import UserError
 
-# A role and content, as templates take them. An assistant's message with "weight": 0 is context only. One
-# that is trained in part has "pieces": its content again, as runs of context, trained, context, ...
+# A role and content, as chat templates take them. An assistant's message may have a loss "weight", which is
+# 0 for context. If its parts differ in weight it has "pieces" too: the content, as (text, weight) pairs.
 Message = dict[str, Any]
 Note = Callable[[str], None]  # takes a remark on the row in hand, for the summary
 UNUSED = "isn't used"
 WITH_MEDIA = "Rows with an image, a sound or a video, which the model isn't shown"
+_MOST_NOTES = 50
 _MEDIA_KEY = re.compile(r"(image|audio|video)(s|_urls?|_paths?)?")
 
 
@@ -22,21 +24,21 @@ class BrokenRecord(Exception):
 
 
 class WrongColumns(BrokenRecord):
-    """A row's columns don't fit. Its neighbours' are likely the same, so skipping it may mend nothing."""
+    """A row's columns don't fit. Its neighbours likely have the same, so skipping it may not help."""
 
 
 class BadRow(UserError):
-    """The refusal of a row that has the columns asked for, so other templates are no cure."""
+    """A row is refused though its columns fit, so trying other prompt templates would not help."""
 
 
 class Dropped(Exception):
-    """A sound record holds nothing to learn. It is left out, and counted under this reason."""
+    """A valid row has nothing to train on. It is left out, and the summary counts it under this reason."""
 
 
-class Record(NamedTuple):
+class RawRow(NamedTuple):
     origin: str  # "rows.csv, line", to be followed by the number
     number: int
-    row: Any  # a mapping of columns, a Text, or the BrokenRecord that reading it gave
+    row: Any  # a mapping of columns, a Document, an Example, or the BrokenRecord that reading it gave
     source: int = 0  # which of the mixed sources it is from
 
     @property
@@ -44,7 +46,7 @@ class Record(NamedTuple):
         return f"{self.origin} {self.number}"
 
 
-class Text(NamedTuple):
+class Document(NamedTuple):
     """A document, or one passage of a long one."""
 
     text: str
@@ -63,7 +65,7 @@ class Conversation(NamedTuple):
     variables: Mapping[str, Any] | None = None  # the row's own, for the chat template
 
 
-Example = Text | Completion | Conversation
+Content = Document | Completion | Conversation | Example
 
 
 @dataclass
@@ -77,6 +79,17 @@ class Notes:
         self.counts[text] = self.counts.get(text, 0) + 1
         self.first_places.setdefault(text, place)
 
+    def add_remarks(self, remarks: list[str], place: str) -> None:
+        """Those on one row, each counted once. Past `_MOST_NOTES` notes, unused keys are counted together."""
+        has_unlisted = False
+        for remark in dict.fromkeys(remarks):
+            if len(self.counts) >= _MOST_NOTES and remark.endswith(UNUSED) and remark not in self.counts:
+                has_unlisted = True
+            else:
+                self.add(remark, place)
+        if has_unlisted:
+            self.add(f"Rows with yet another key that {UNUSED}", place)
+
     def lines(self) -> list[str]:
         return [
             f"{text}: {count:,} ({'first: ' if count > 1 else ''}{self.first_places[text]})"
@@ -84,12 +97,20 @@ class Notes:
         ]
 
 
+def or_error(read: Callable[..., Any], *arguments: Any) -> Any:
+    """A row, or the BrokenRecord that reading it raised. Readers hand that on, so it can be skipped."""
+    try:
+        return read(*arguments)
+    except BrokenRecord as error:
+        return error
+
+
 def unused(kind: str, name: object) -> str:
     return f"Rows whose {kind} {str(name)[:40]} {UNUSED}"
 
 
 def note_media(unread: Mapping[Any, Any], note: Note) -> None:
-    """Among the columns or keys that go unused. Sets that mix in rows of text give those an empty list."""
+    """Note an image, sound or video among the unused columns or keys. An empty list doesn't count."""
     media = [value for key, value in unread.items() if _MEDIA_KEY.fullmatch(column_key(key))]
     if any(not isinstance(value, Sized) or len(value) for value in media):
         note(WITH_MEDIA)

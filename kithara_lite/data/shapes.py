@@ -1,4 +1,4 @@
-"""Recognise what kind of row this is, and make the example that it stands for."""
+"""Recognise a row's shape from its columns, and read its content: text, a conversation, or token ids."""
 
 import contextlib
 import re
@@ -7,9 +7,14 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any, Literal, NamedTuple, Self
 
+import numpy as np
+
 from kithara_lite.config.objectives import USUAL_FOR_PAIRS
+from kithara_lite.data.example import Example, check_field_name, per_token, token_ids
 from kithara_lite.data.exchanges import Exchange, Question
 from kithara_lite.data.readers.cells import (
+    as_list,
+    as_numbers,
     as_text,
     field_columns,
     fill,
@@ -20,9 +25,10 @@ from kithara_lite.data.readers.cells import (
 )
 from kithara_lite.data.records import (
     BrokenRecord,
-    Example,
+    Content,
+    Document,
+    Dropped,
     Note,
-    Text,
     WrongColumns,
     column_key,
     excerpt,
@@ -34,6 +40,10 @@ from kithara_lite.errors import UserError, suggest
 
 Task = Literal["sft", "text", "preference", "prompts"]
 
+_MASKS = ("completion_mask", "assistant_masks", "loss_mask")
+_TOKEN_PARTS = ["input_ids", "labels", "attention_mask", *_MASKS, "position_ids", "seq_lengths"]
+_IGNORED_LABEL = -100
+_CHARACTERS_A_TOKEN = 4
 # For each part of an example, the columns that can hold it. The first one found is taken.
 _COLUMNS = {
     "messages": ("messages", "conversations", "conversation"),
@@ -47,6 +57,7 @@ _COLUMNS = {
     "chosen": ("chosen",),
     "rejected": ("rejected",),
     "text": ("text", "content"),
+    **{part: (part,) for part in _TOKEN_PARTS},
 }
 EXPECTED_FROM = "Rows whose expected answer is"
 _BESIDE_MESSAGES = ["system", "tools", "chat_template_kwargs"]
@@ -59,15 +70,16 @@ _METADATA = re.compile(
 
 
 class _Layout(NamedTuple):
-    shape: Literal["messages", "prompt", "alpaca", "text"]
+    shape: Literal["messages", "prompt", "alpaca", "text", "tokens"]
     columns: dict[str, Any]  # a part of the example -> the row's own column
-    fields: dict[str, Any]  # a template's field -> the row's own column
+    in_templates: dict[str, Any]  # a name in a template's braces -> the row's own column
+    numeric: dict[str, Any]  # a field of the example -> the row's own column
     unused: tuple[Any, ...]
 
 
 @dataclass(frozen=True)
 class Shaper:
-    """Makes examples from rows. It is hashable, so that a set of columns is recognised only once."""
+    """Reads one source's rows. It is hashable, so that each set of columns is recognised only once."""
 
     task: Task
     prompt: str | None = None
@@ -75,7 +87,8 @@ class Shaper:
     chat: bool = False
     has_template: bool = False
     mapping: tuple[tuple[str, str], ...] = ()
-    trains_on_messages: bool = False  # so they are what is asked, even beside a prompt column
+    fields: tuple[str, ...] = ()  # the numeric columns that a loss is to find in its batch
+    trains_on_messages: bool = False  # then the messages are the prompt, even beside a prompt column
 
     def __post_init__(self) -> None:
         for ours, _ in self.mapping:
@@ -84,20 +97,26 @@ class Shaper:
                     f"column_mapping has the key {ours}. It maps our name to your column, as in "
                     f'{{"prompt": "question"}}. {suggest(ours, known)}'
                 )
+        for name in self.fields:
+            check_field_name(name)
+        if self.task == "prompts" and self.fields:
+            raise UserError(
+                "data.fields doesn't apply to prompts, whose rewards get every column. Remove it."
+            )
         if self.task == "text" and (self.prompt or self.chat):
             raise UserError("Plain text has no prompt and isn't chat. Use SFTDataset for those.")
         if self.task == "preference" and self.completion is not None:
             raise UserError(
                 "data.completion doesn't apply to preference pairs, which are chosen and rejected."
             )
-        if self.completion is not None and not template_fields(self.prompt) + template_fields(
-            self.completion
-        ):
+        if self.completion is not None and not any(map(template_fields, (self.prompt, self.completion))):
             raise UserError('data.prompt and data.completion name no column. Write one in braces: "{text}".')
 
     def for_prompts(self) -> Self:
-        """One that asks what this one trains the answers to."""
-        return self if self.task == "prompts" else replace(self, task="prompts", trains_on_messages=True)
+        """The shaper that reads the same rows as prompts for the model to answer."""
+        if self.task == "prompts":
+            return self
+        return replace(self, task="prompts", fields=(), trains_on_messages=True)
 
     def knows_columns(self, columns: list[str]) -> bool:
         try:
@@ -105,30 +124,65 @@ class Shaper:
         except BrokenRecord:
             return False
 
-    def examples(self, row: Any, note: Note) -> list[Example]:
-        """The row's example, or two for a preference pair. Notes each column that they don't use."""
-        if isinstance(row, BrokenRecord):
-            raise row
-        if isinstance(row, Text):
-            if self.task == "preference":
-                raise UserError("Preference pairs need prompt, chosen and rejected, and this is plain text.")
-            return [row]
+    def characters(self, row: Any) -> int:
+        """About how much text a row holds, found without reading it."""
+        if isinstance(row, Example):
+            return _CHARACTERS_A_TOKEN * len(row)
+        if not isinstance(row, dict):
+            return len(getattr(row, "text", ""))
+        with contextlib.suppress(BrokenRecord, TypeError):
+            if "input_ids" in row and self._layout(row).shape == "tokens":
+                return _CHARACTERS_A_TOKEN * len(row["input_ids"])
+        return sum(len(cell) for cell in row.values() if isinstance(cell, str))
+
+    def read(self, row: Any, note: Note) -> tuple[list[Content], dict[str, Any]]:
+        """A row's content, or a pair's two, and its fields. Each column that goes unused is noted."""
+        if isinstance(row, Document | Example):
+            return [self._whole(row)], {}
         layout, cells = self._cells(row, note)
-        examples = self._read(layout.shape, cells, note)
+        fields = {name: as_numbers(row[column], name) for name, column in layout.numeric.items()}
+        if layout.shape == "tokens":
+            contents: list[Content] = [_tokenised(cells, fields)]
+        elif per_token_names := [name for name, value in fields.items() if isinstance(value, list)]:
+            raise BrokenRecord(
+                f"{per_token_names[0]} is a list, which needs input_ids. Give one number a row"
+            )
+        elif layout.shape == "text":
+            contents = [
+                Document(as_text(cells.pop("completion" if "completion" in cells else "text"), "the text"))
+            ]
+        else:
+            exchange = self._exchange(layout.shape, cells, note)
+            contents = exchange.pair() if self.task == "preference" else [exchange.single()]
         left = [layout.columns[part] for part in cells if part in layout.columns]
-        for column in layout.unused + tuple(one for one in left if one not in layout.fields.values()):
+        read_anyway = [*layout.in_templates.values(), *layout.numeric.values()]
+        for column in layout.unused + tuple(one for one in left if one not in read_anyway):
             if self.task == "sft" and self.completion is None and column_key(column) in _VERDICTS:
                 _refuse_bad_answer(column, row[column])
             note(unused("column", column))
-        return examples
+        return contents, fields
 
-    def question(self, row: Any, note: Note) -> Question:
-        """The row as a prompt. No column goes unused, as rewards are given them all."""
-        if isinstance(row, BrokenRecord):
-            raise row
-        if isinstance(row, Text):
+    def _whole(self, row: Document | Example) -> Document | Example:
+        """A row that has no columns. Of an Example's fields it keeps `fields`, if those were named."""
+        if self.task == "preference":
+            what = "an Example" if isinstance(row, Example) else "plain text"
+            raise UserError(f"Preference pairs need prompt, chosen and rejected, and this is {what}.")
+        own = row.fields if isinstance(row, Example) else {}
+        if missing := [name for name in self.fields if name not in own]:
+            raise WrongColumns(f"data.fields names {missing[0]}, and its fields are: {listed(own)}")
+        if isinstance(row, Example) and self.fields:
+            return Example.unchecked(row.tokens, row.loss_mask, {name: own[name] for name in self.fields})
+        return row
+
+    def question(self, row: Any, note: Note) -> Question | Example:
+        """The row as a prompt, or its tokens if it has no text. No column is unused: rewards get all."""
+        if isinstance(row, Example):
+            return row
+        if isinstance(row, Document):
             raise UserError("Plain text has no prompts to answer. Give rows, with a column named prompt.")
         layout, cells = self._cells(row, note)
+        if layout.shape == "tokens":
+            return _tokenised(cells, {})
         if layout.shape == "text":
             cells["prompt"] = cells.pop("text")
         has_answer = isinstance(plain(answer := cells.get("completion")), str | int | float)
@@ -152,7 +206,7 @@ class Shaper:
         return question
 
     def _own_prompt(self, row: Mapping[Any, Any], layout: _Layout, question: Question) -> Any:
-        """The column `prompt`, as in TRL, unless it only repeats the messages or one of them."""
+        """The row's `prompt` column, which wins as in TRL, unless it only repeats a message or all."""
         column = next((one for one in layout.unused if column_key(one) == "prompt"), None)
         if column is None or self.trains_on_messages or isinstance(question.prompt, str):
             return None
@@ -160,15 +214,18 @@ class Shaper:
         return None if plain(row[column]) in repeats else row[column]
 
     def _cells(self, row: Any, note: Note) -> tuple[_Layout, dict[str, Any]]:
+        """The row's layout, and its cells by the part of an example that each holds."""
+        if isinstance(row, BrokenRecord):
+            raise row
         if not isinstance(row, Mapping):
             raise BrokenRecord(f"a record should be an object with named columns, but is {excerpt(row)}")
         layout = self._layout(row)
         cells = {part: row[column] for part, column in layout.columns.items()}
-        if layout.unused and not layout.fields:  # templates say which columns are meant
+        if layout.unused and not layout.in_templates:  # templates say which columns are meant
             note_media({column: row[column] for column in layout.unused}, note)
         for part, template in (("prompt", self.prompt), ("completion", self.completion)):
-            if template is not None and layout.fields.keys() >= {*template_fields(template)}:
-                cells[part] = fill(template, row, layout.fields)
+            if template is not None and layout.in_templates.keys() >= {*template_fields(template)}:
+                cells[part] = fill(template, row, layout.in_templates)
         if column_key(layout.columns.get("prompt")) == "input" and is_missing(row.get("instruction", "")):
             note("Rows whose instruction is missing, so that their input is the prompt")
         return layout, cells
@@ -185,18 +242,37 @@ class Shaper:
             f"its columns ({listed(present)}) aren't enough, with {empty} missing (null or NaN)"
         )
 
-    def _read(self, shape: str, cells: dict[str, Any], note: Note) -> list[Example]:
-        """Takes out of `cells` what it uses."""
-        if shape == "text":
-            return [Text(as_text(cells.pop("completion" if "completion" in cells else "text"), "the text"))]
-        exchange = self._exchange(shape, cells, note)
-        return exchange.pair() if self.task == "preference" else [exchange.single()]
-
     def _exchange(self, shape: str, cells: dict[str, Any], note: Note) -> Exchange:
         exchange = Exchange(cells, note, self.chat, shape == "alpaca", self.has_template)
         if self.prompt is None and self.completion is None:
             exchange.parse_written_messages()
         return exchange
+
+
+def _tokenised(cells: dict[str, Any], fields: dict[str, Any]) -> Example:
+    """A row of `input_ids`, without its padding. A token is trained only if all of the row's masks agree."""
+    lists = {part: as_list(cells.pop(part), part) for part in list(cells)}
+    try:
+        ids, lengths = token_ids(lists.pop("input_ids"), "input_ids"), lists.pop("seq_lengths", ())
+        arrays = {part: per_token(values, len(ids), part) for part, values in lists.items()}
+        fields = {name: per_token(values, len(ids), name) for name, values in fields.items()}
+        attended, labels = arrays.get("attention_mask", np.ones(len(ids))), arrays.get("labels", ids)
+        if not len(kept := np.flatnonzero(attended)):
+            raise Dropped("no token is trained")
+        if (attended[kept[0] : kept[-1] + 1] != 1).any():
+            raise BrokenRecord("its attention_mask should be 1s, with 0s only for padding at the ends")
+        if len(lengths) > 1 or (np.diff(arrays.get("position_ids", np.arange(len(ids)))[kept]) != 1).any():
+            raise BrokenRecord("it packs several examples. Give each a row, and data.packing packs them")
+        if len(wrong := kept[((labels != ids) & (labels != _IGNORED_LABEL))[kept]]):
+            raise BrokenRecord(
+                f"labels[{wrong[0]}] is {labels[wrong[0]]:.0f}, and input_ids has {ids[wrong[0]]} there. "
+                f"Don't shift labels: each is its own token's id, or {_IGNORED_LABEL} if that isn't trained"
+            )
+        mask = np.prod([labels != _IGNORED_LABEL, *(arrays[part] for part in _MASKS if part in arrays)], 0)
+        mask[kept[0]] = 0
+        return Example(ids[kept], mask[kept], {name: values[kept] for name, values in fields.items()})
+    except UserError as error:
+        raise BrokenRecord(str(error)) from None
 
 
 def _refuse_bad_answer(column: str, verdict: Any) -> None:
@@ -215,6 +291,7 @@ def _recognise(shaper: Shaper, names: tuple[Any, ...]) -> _Layout:
     found = {part: by_key[key] for part, keys in _COLUMNS.items() for key in reversed(keys) if key in by_key}
     for ours, theirs in shaper.mapping:
         found["completion" if ours == "answer" else ours] = find_column(theirs, by_key, "column_mapping")
+    numeric = {name: find_column(name, by_key, "data.fields") for name in shaper.fields}
     fields: dict[str, Any] = {}
     for part, template in (("prompt", shaper.prompt), ("completion", shaper.completion)):
         if template is not None:
@@ -223,7 +300,8 @@ def _recognise(shaper: Shaper, names: tuple[Any, ...]) -> _Layout:
             with contextlib.suppress(*[WrongColumns] * is_optional):
                 fields |= field_columns(template, by_key, f"data.{part}")
 
-    shape, parts = _choose_shape(shaper, found, by_key)
+    others = {key: name for key, name in by_key.items() if name not in numeric.values()}
+    shape, parts = _choose_shape(shaper, found, others)
     if "history" in parts and shape == "prompt" and fields:
         # Templates say what the prompt holds. A history still leads a chat, unless they print it themselves.
         parts = [
@@ -232,12 +310,12 @@ def _recognise(shaper: Shaper, names: tuple[Any, ...]) -> _Layout:
             if part != "history" or (shaper.chat and found.get(part) not in fields.values())
         ]
     columns = {part: found[part] for part in parts if part in found}
-    used = [*columns.values(), *fields.values()]
-    return _Layout(shape, columns, fields, tuple(name for name in names if name not in used))
+    used = [*columns.values(), *fields.values(), *numeric.values()]
+    return _Layout(shape, columns, fields, numeric, tuple(name for name in names if name not in used))
 
 
 def _choose_shape(shaper: Shaper, found: dict[str, Any], by_key: dict[str, Any]) -> tuple[Any, list[str]]:
-    """The shape, and the parts that it reads."""
+    """The shape of rows with these columns, and the parts of an example that it reads."""
     templated = shaper.prompt is not None or shaper.completion is not None
     mapped = dict(shaper.mapping)
     has_prompt = bool(shaper.prompt) or "prompt" in found
@@ -245,6 +323,9 @@ def _choose_shape(shaper: Shaper, found: dict[str, Any], by_key: dict[str, Any])
     is_pair = shaper.task == "preference" or (only_asks and found.keys() >= {"chosen", "rejected"})
     answers = ["chosen", "rejected"] if is_pair else ["completion"]
     has_answer = shaper.completion is not None or all(part in found for part in answers)
+    has_tokens = "input_ids" in found and not templated and shaper.task != "preference"
+    if has_tokens and "input_ids" in mapped:
+        return "tokens", _TOKEN_PARTS
     if shaper.task == "text":
         if shaper.completion is not None or "text" in found:
             return "text", ["text"]
@@ -263,6 +344,8 @@ def _choose_shape(shaper: Shaper, found: dict[str, Any], by_key: dict[str, Any])
         only_text = "text" in mapped or ("text" in found and all(map(_METADATA.fullmatch, others)))
         if shaper.completion is not None or only_text:
             return "text", [] if templated else ["text"]
+    if has_tokens:  # last, so a row that also has its text is read from that
+        return "tokens", _TOKEN_PARTS
     raise WrongColumns(_nothing_fits(shaper.task, [str(name).strip() for name in by_key.values()]))
 
 

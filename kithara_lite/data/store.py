@@ -1,119 +1,129 @@
-"""Tokenised sequences, in memory or in the memory-mapped cache."""
+"""Tokenised examples as three flat arrays, held in memory or memory-mapped from the token cache."""
 
+import contextlib
 import dataclasses
 import hashlib
-import itertools
+import io
 import json
 import shutil
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
+from typing import IO, Any, Self
 
 import numpy as np
 
 from kithara_lite import storage
-from kithara_lite.data.encoder import Sequence
+from kithara_lite.data.encoder import Encoded
 from kithara_lite.data.example import Example
 from kithara_lite.data.records import Notes
 
 _TRAINED = np.uint32(1 << 31)  # a token's id and whether it is trained share one word
-_INDEX = np.dtype([("length", "<i4"), ("trained", "<i4"), ("source", "<i4"), ("kind", "u1"), ("key", "<u8")])
+_INDEX = [("length", "<i4"), ("trained", "<i4"), ("source", "<i4"), ("kind", "u1"), ("key", "<u8")]
+_FILES: dict[str, Any] = {"tokens.bin": "<u4", "index.bin": [*_INDEX, ("arrays", "<u2")], "values.bin": "<f4"}
 
-Encode = Callable[[Notes], Iterable[list[Sequence]]]
+Encode = Callable[[Notes], Iterable[list[Encoded]]]
 
 
 class TokenStore:
-    """`words` [all tokens] holds the sequences end to end, and `index` [sequences] describes each."""
+    """A numbered list of examples, called sequences here because a preference pair takes two.
 
-    def __init__(
-        self, words: np.ndarray, index: np.ndarray, token_ids: list[int], notes: Notes, words_digest: str
-    ) -> None:
-        self._words, self.index, self.notes, self._words_digest = words, index, notes, words_digest
-        self.token_ids = token_ids  # every id that occurs, in order
-        self._starts = np.concatenate([[0], np.cumsum(index["length"], dtype=np.int64)])
+    `words` [all tokens] holds their tokens end to end, and `index` [sequences] describes each. `values` holds
+    [arrays, length] for each: its fields in name order, and then its loss mask if that isn't just 0s and 1s.
+    """
 
-    def __getitem__(self, sequence: int) -> tuple[np.ndarray, np.ndarray]:
-        """A sequence's token ids [length], and whether each is trained [length]."""
-        words = self._words[self._starts[sequence] : self._starts[sequence + 1]]
-        return (words & ~_TRAINED).astype(np.int32), words >= _TRAINED
+    def __init__(self, words: np.ndarray, index: np.ndarray, values: np.ndarray, about: dict) -> None:
+        self._words, self.index, self._values, self._digest = words, index, values, about["digest"]
+        self.token_ids: list[int] = about["token_ids"]  # every id that occurs, in order
+        self.field_names, self.notes = tuple(about["field_names"]), Notes(**about["notes"])
+        self._ends = np.cumsum(index["length"], dtype=np.int64)
+        self._value_ends = np.cumsum(index["length"].astype(np.int64) * index["arrays"])
 
-    def example(self, sequence: int) -> Example:
-        words = self._words[self._starts[sequence] : self._starts[sequence + 1]]
-        return Example.unchecked((words & ~_TRAINED).view(np.int32), (words >> 31).astype(np.float32), {})
+    def __getitem__(self, sequence: int) -> Example:
+        words = self._words[self._ends[sequence - 1] if sequence else 0 : self._ends[sequence]]
+        mask, fields = (words >= _TRAINED).astype(np.float32), {}
+        if len(self._values):
+            start = self._value_ends[sequence - 1] if sequence else 0
+            arrays = self._values[start : self._value_ends[sequence]].reshape(-1, len(words))
+            fields = dict(zip(self.field_names, arrays, strict=False))
+            mask = arrays[-1] if len(arrays) > len(fields) else mask
+        return Example.unchecked((words & ~_TRAINED).view(np.int32), mask, fields)
 
     def digest(self) -> str:
-        """Of the sequences themselves, whatever files and versions of libraries they came from."""
-        return hashlib.sha256(self._words_digest.encode() + self.index["length"].tobytes()).hexdigest()
+        """A hash of the examples themselves, whatever files and library versions they came from."""
+        layout = self.index["arrays"].tobytes() + str(self.field_names).encode() if len(self._values) else b""
+        return hashlib.sha256(self._digest.encode() + self.index["length"].tobytes() + layout).hexdigest()
 
     @classmethod
-    def in_memory(cls, encode: Encode) -> "TokenStore":
-        notes = Notes()
-        words, index = map(np.concatenate, zip(*map(_to_arrays, encode(notes)), strict=True))
-        return cls(words, index, _distinct_ids(words), notes, hashlib.sha256(words.tobytes()).hexdigest())
+    def in_memory(cls, encode: Encode) -> Self:
+        files = [io.BytesIO() for _ in _FILES]
+        about = _write(files, encode)
+        words, index, values = map(np.frombuffer, [file.getvalue() for file in files], _FILES.values())
+        return cls(words, index, values, about)
 
     @classmethod
-    def cached(cls, folder: Path, encode: Encode) -> "TokenStore":
+    def cached(cls, folder: Path, encode: Encode) -> Self:
         """The store in `folder`, which is written first if it is missing or damaged."""
         storage.clear_drafts(folder.parent)
-        if store := cls._read(folder):
+        if store := cls._if_whole(folder):
             return store
         with storage.explained(folder.parent, "Set cache_dir to a folder that you can write."):
             # Of jobs that race, the first to finish wins, with the same bytes.
-            with storage.whole(folder) as draft:
-                _write(draft, encode)
-                if folder.exists() and not cls._read(folder):
+            with storage.whole(folder) as draft, contextlib.ExitStack() as stack:
+                draft.mkdir()
+                about = _write([stack.enter_context(open(draft / name, "wb")) for name in _FILES], encode)
+                (draft / "about.json").write_text(json.dumps(about), encoding="utf-8")
+                if folder.exists() and not cls._if_whole(folder):
                     shutil.rmtree(folder, ignore_errors=True)
             return cls._open(folder)
 
     @classmethod
-    def _read(cls, folder: Path) -> "TokenStore | None":
-        try:
+    def _if_whole(cls, folder: Path) -> Self | None:
+        with contextlib.suppress(OSError, ValueError, KeyError):
             return cls._open(folder)
-        except (OSError, ValueError, KeyError):
-            return None
+        return None
 
     @classmethod
-    def _open(cls, folder: Path) -> "TokenStore":
+    def _open(cls, folder: Path) -> Self:
         about = json.loads((folder / "about.json").read_text(encoding="utf-8"))
-        index = np.fromfile(folder / "index.bin", _INDEX)
-        size = (folder / "tokens.bin").stat().st_size
-        if len(index) != about["sequences"] or size != 4 * index["length"].sum(dtype=np.int64):
+        if about["sizes"] != [(folder / name).stat().st_size for name in _FILES]:
             raise OSError(f"{folder} is cut short")
-        words = np.memmap(folder / "tokens.bin", "<u4", "r") if size else np.zeros(0, "<u4")
-        return cls(np.asarray(words), index, about["token_ids"], Notes(**about["notes"]), about["digest"])
+        words, index, values = (
+            np.asarray(np.memmap(folder / name, dtype, "r")) if size else np.zeros(0, dtype)
+            for (name, dtype), size in zip(_FILES.items(), about["sizes"], strict=True)
+        )
+        return cls(words, index, values, about)
 
 
-def trained_spans(trained: np.ndarray) -> list[list[int]]:
-    """The start and end of each run of True in `trained` [length]."""
-    return np.flatnonzero(np.diff(trained, prepend=False, append=False)).reshape(-1, 2).tolist()
+def _write(files: Sequence[IO[bytes]], encode: Encode) -> dict[str, Any]:
+    """Write the three arrays a batch of examples at a time, and return what else a store needs."""
+    notes, token_ids, names = Notes(), set[int](), list[str]()
+    of_words, of_values = hashlib.sha256(), hashlib.sha256()
+    for batch in filter(None, encode(notes)):
+        names = sorted(batch[0].example.fields)
+        words, index, values = _to_arrays(batch, names)
+        for file, array in zip(files, (words, index, values), strict=True):
+            file.write(array.tobytes())
+        of_words.update(words.tobytes())
+        of_values.update(values.tobytes())
+        token_ids.update(np.unique(words & ~_TRAINED).tolist())
+    sizes = [file.tell() for file in files]
+    digest = of_words.hexdigest() + (of_values.hexdigest() if sizes[-1] else "")
+    about = {"sizes": sizes, "digest": digest, "token_ids": sorted(token_ids), "field_names": names}
+    return about | {"notes": dataclasses.asdict(notes)}
 
 
-def _distinct_ids(words: np.ndarray) -> list[int]:
-    return np.flatnonzero(np.bincount(words & ~_TRAINED)).tolist()
-
-
-def _to_arrays(sequences: list[Sequence]) -> tuple[np.ndarray, np.ndarray]:
-    words = np.fromiter(itertools.chain.from_iterable(one.token_ids for one in sequences), "<u4")
-    index = np.array([(len(s.token_ids), 0, s.source, s.kind, s.prompt_key) for s in sequences], _INDEX)
-    if sequences:
-        is_trained = [bool(number % 2) for one in sequences for number in range(len(one.runs))]
-        trained = np.repeat(is_trained, [length for one in sequences for length in one.runs])
-        starts = np.cumsum(index["length"]) - index["length"]
-        trained[starts] = False  # nothing comes before a first token to predict it from
-        index["trained"] = np.add.reduceat(trained, starts, dtype=np.int32)
-        words[trained] |= _TRAINED
-    return words, index
-
-
-def _write(folder: Path, encode: Encode) -> None:
-    notes, count, digest = Notes(), 0, hashlib.sha256()
-    token_ids: set[int] = set()
-    folder.mkdir()
-    with open(folder / "tokens.bin", "wb") as tokens_file, open(folder / "index.bin", "wb") as index_file:
-        for words, index in map(_to_arrays, encode(notes)):
-            tokens_file.write(words.tobytes())
-            index_file.write(index.tobytes())
-            digest.update(words.tobytes())
-            token_ids.update(_distinct_ids(words))
-            count += len(index)
-    about = {"sequences": count, "token_ids": sorted(token_ids), "notes": dataclasses.asdict(notes)}
-    (folder / "about.json").write_text(json.dumps(about | {"digest": digest.hexdigest()}), encoding="utf-8")
+def _to_arrays(batch: list[Encoded], field_names: list[str]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    examples = [one.example for one in batch]
+    entries = [(len(one.example), 0, one.source, one.kind, one.prompt_key, 0) for one in batch]
+    index = np.array(entries, _FILES["index.bin"])
+    words = np.concatenate([example.tokens for example in examples]).astype("<u4")
+    mask = np.concatenate([example.loss_mask for example in examples])
+    starts = np.cumsum(index["length"]) - index["length"]
+    words[mask > 0] |= _TRAINED
+    index["trained"] = np.add.reduceat(mask > 0, starts, dtype=np.int32)
+    is_weighted = np.logical_or.reduceat((mask > 0) & (mask != 1), starts)
+    index["arrays"] = len(field_names) + is_weighted
+    values = [np.zeros(0, "<f4")]
+    for example, keeps_mask in zip(examples, is_weighted.tolist(), strict=True):
+        values += [example.fields[name] for name in field_names] + [example.loss_mask] * keeps_mask
+    return words, index, np.concatenate(values)

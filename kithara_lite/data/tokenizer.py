@@ -31,7 +31,7 @@ def load_tokenizer(name: str | os.PathLike[str]) -> Any:
 
 
 def check_shared_tokenizer(ours: Any, theirs: Any, key: str, used: Iterable[int] = ()) -> None:
-    """A base model and its tuned twin may name their added tokens differently, but for the `used` ones."""
+    """Refuse two tokenizers whose vocabularies differ. Added tokens may differ, unless they are `used`."""
     spare = {*ours.added_tokens_decoder, *theirs.added_tokens_decoder} - {*used}
     mine, other = ({number: text for text, number in one.get_vocab().items()} for one in (ours, theirs))
     for number in sorted({*mine, *other} - spare):
@@ -43,7 +43,7 @@ def check_shared_tokenizer(ours: Any, theirs: Any, key: str, used: Iterable[int]
 
 
 def choose_tokenizer(tokenizer: Any, handle: str | None) -> Any:
-    """Kithara's pair of arguments, of which one is given."""
+    """The tokenizer that a data set was given, either as an object or by name."""
     if (tokenizer is None) == (handle is None):
         raise UserError("Pass either tokenizer or tokenizer_handle, such as the model's hub id.")
     tokenizer = tokenizer if handle is None else handle
@@ -111,7 +111,7 @@ class PieceTokenizer:
     def encode(
         self, sequences: list[list[Piece]], limits: Sequence[int | None] = ()
     ) -> list[list[list[int]]]:
-        """The ids of each piece of each sequence. A long one may stop anywhere past its limit of tokens."""
+        """The ids of each piece of each sequence. Past its limit of tokens, a long one's ids mean nothing."""
         is_short = [sum(map(len, itertools.chain(*pieces))) <= _PASSAGE for pieces in sequences]
         short = (list(itertools.chain(*pieces)) for pieces in itertools.compress(sequences, is_short))
         ids = iter(self._encode_after([pair for texts in short for pair in itertools.pairwise(["", *texts])]))
@@ -123,15 +123,14 @@ class PieceTokenizer:
         ]
 
     def _encode_long(self, pieces: list[Piece], limit: int | None) -> list[list[int]]:
-        """A passage at a time, as the library takes over 100 bytes a character."""
+        """Tokenise a passage at a time, as the library needs over 100 bytes of memory a character."""
         results: list[list[int]] = [[] for _ in pieces]
         before, count = "", 0
         for ids, piece in zip(results, pieces, strict=True):
-            for passage in (
-                one for text in piece for one in _passages(text, may_cut_words=limit is not None)
-            ):
+            for passage in (one for text in piece for one in _passages(text, limit is not None)):
                 if limit is not None and count > limit:
-                    return results
+                    ids.append(0)  # stands for the rest of the piece, so that the caller sees what it cuts
+                    break
                 [more] = self._encode_after([(before, passage)])
                 ids += more
                 before, count = passage, count + len(more)
@@ -151,7 +150,7 @@ class PieceTokenizer:
 
 
 def _passages(text: str, may_cut_words: bool) -> Iterator[str]:
-    """Cut between two words, where no token reaches across."""
+    """Cut a long text into passages, between two words, where no token reaches across."""
     start = 0
     while len(text) - start > _PASSAGE:
         reach = start + 2 * _PASSAGE if may_cut_words else len(text)

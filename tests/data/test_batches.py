@@ -5,10 +5,10 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from kithara_lite.data.batches import streaming
 from kithara_lite.data.batches.collator import pack_lengths
 from kithara_lite.data.batches.dataloader import Dataloader
 from kithara_lite.data.datasets import PreferenceDataset, SFTDataset
+from kithara_lite.data.readers import sources
 from kithara_lite.errors import UserError
 from tests.support.data import examples, make_tokenizer, summary, write_jsonl
 
@@ -166,7 +166,7 @@ def test_repeats_never_put_a_held_out_example_into_training(two_files):
 
 @pytest.fixture
 def stream(two_files, tmp_path, monkeypatch):
-    monkeypatch.setattr(streaming, "WINDOW_RECORDS", 16)
+    monkeypatch.setattr(sources, "WINDOW_RECORDS", 16)
 
     def make(cache="cache", **options):
         options |= {"max_seq_len": 16, "streaming": True, "cache_dir": tmp_path / cache}
@@ -187,8 +187,8 @@ def test_a_stream_resumes_without_tokenising_what_it_has_done(stream, monkeypatc
     resumed, elsewhere = Dataloader(stream()).plan(4), Dataloader(stream("empty cache")).plan(4)
     assert numbers_in(elsewhere, range(17, 20), 4) == straight[17 * 8 :]
 
-    tokenised, tokenise = [], streaming.Stream.tokenise
-    monkeypatch.setattr(streaming.Stream, "tokenise", lambda *args: tokenised.append(1) or tokenise(*args))
+    tokenised, tokenise = [], SFTDataset.tokenise_window
+    monkeypatch.setattr(SFTDataset, "tokenise_window", lambda *args: tokenised.append(1) or tokenise(*args))
     assert numbers_in(resumed, [17], 4) == straight[17 * 8 : 18 * 8]
     assert len(tokenised) == 1
     assert numbers_in(resumed, [1], 4) == straight[8:16]
@@ -200,7 +200,7 @@ def test_a_stream_mixes_by_weight(stream):
 
 
 def test_a_stream_says_what_it_drops(tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(streaming, "WINDOW_RECORDS", 4)
+    monkeypatch.setattr(sources, "WINDOW_RECORDS", 4)
     path = write_jsonl(tmp_path / "a.jsonl", numbered(8, padding=[1] * 6 + [0, 1]))
     numbers_in(Dataloader(SFTDataset(path, make_tokenizer(), streaming=True)).plan(7), [0], 7)
     assert f"an answer is empty: 1 ({path}, line 7)" in capsys.readouterr().err

@@ -46,7 +46,7 @@ def test_whatever_changes_the_tokens_changes_the_key(load):
         load(chat=True, chat_template="chatml"),
     ]
     assert len({data.fingerprint for data in variants}) == len(variants)
-    assert len({tuple(data.store[0][0]) for data in variants}) == len(variants)
+    assert len({tuple(data.store[0].tokens) for data in variants}) == len(variants)
     assert load().to_packed_dataset().fingerprint != variants[0].fingerprint
 
 
@@ -67,7 +67,7 @@ def test_the_fingerprint_sees_which_tokens_are_trained_and_where_examples_end(lo
 
 
 def test_a_streams_fingerprint_covers_rows_past_its_first_window(load, monkeypatch):
-    monkeypatch.setattr("kithara_lite.data.batches.streaming.WINDOW_RECORDS", 1)
+    monkeypatch.setattr("kithara_lite.data.readers.sources.WINDOW_RECORDS", 1)
     streams = [load(rows=[ROWS[0], {"prompt": last, "completion": "A"}], streaming=True) for last in "xy"]
     assert streams[0].fingerprint != streams[1].fingerprint
 

@@ -168,7 +168,7 @@ def test_a_pair_with_no_prompt_is_split_after_its_last_shared_word(chosen, rejec
         ({"prompt": "Q", "completion": "A", "label": False}, "label is false, which marks a bad answer"),
         ({"messages": [USER, ANSWER], "kto_tag": "False"}, "kto_tag is false"),
         (answered(content="A", weight=1, masked=True), "both as trained and as context"),
-        (answered(content="A", loss_weight=0.5), "loss_weight 0.5"),
+        (answered(content="A", loss_weight=-0.5), "loss_weight -0.5"),
         (answered(content=[2, 71]), "should be text or text parts"),
         (answered(content="A", Content="B"), "differ only in case"),
     ],

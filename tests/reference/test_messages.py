@@ -26,7 +26,7 @@ def test_an_answer_is_parsed_as_in_trl(name, turn):
     tokenizer = add_response_schema(tokenizer_for(template))
     row = {"messages": [{"role": "user", "content": "Open?"}, TURNS[turn]], "tools": TOOLS}
     dataset = SFTDataset([row], tokenizer, max_seq_len=4096, chat_template_args={"enable_thinking": True})
-    [prompt], whole = dataset.read_prompts(), dataset.store[0][0].tolist()
+    [prompt], whole = dataset.read_prompts(), dataset.store[0].tokens.tolist()
     last = max(place for place, token in enumerate(whole) if token in dataset.stop_token_ids)
     ids = whole[len(prompt.ids) : last + 1]
 

@@ -1,4 +1,4 @@
-"""The batch size, the row length and the number of epochs that are left unset.
+"""Choose the batch size, the row length and the number of epochs, where the user left them unset.
 
 They follow from the data alone, and so are the same on any mesh. docs/defaults.md has the study behind them.
 """
@@ -31,7 +31,7 @@ class BatchLayout:
     fill_limit: int | None = None  # see Dataset.fill_limit
 
     def applied_to(self, dataset: Dataset, is_held_out: bool = False) -> Dataset:
-        """As if it had been read with this `seq_len`, unless that would cut an example."""
+        """A copy of the data set whose rows have this `seq_len`, unless that would cut an example."""
         laid_out = copy.copy(dataset)
         laid_out.fill_limit = None if is_held_out else self.fill_limit
         if int(dataset.column("length").max()) <= self.seq_len:
@@ -42,7 +42,7 @@ class BatchLayout:
 def choose_layout(
     train: Dataset, held_out: Dataset | None, rows: int | Literal["auto"], epochs: int, scale: float = 1.0
 ) -> BatchLayout:
-    """An update has about 8 examples, and more as the square root of the data's size grows.
+    """Choose the rows of an update and their length. It has about 8 examples, and more for large data.
 
     Rows are shortened to make it so, as far as no example is cut. A `max_seq_len` is kept where the user set
     both it and `rows`. `scale` is how many times larger the whole data is than `train`, if that is a sample.
@@ -71,7 +71,7 @@ def choose_layout(
 
 
 def choose_epochs(train: Dataset, scale: float = 1.0) -> int:
-    """Answers that repeat, as labels and tool calls do, gain from several epochs. Free text is memorised."""
+    """Several epochs for answers that repeat, such as labels. One for free text, which gets memorised."""
     if isinstance(train, PromptDataset):  # the model's own answers are new at each epoch, and costly
         return min(math.ceil(ENOUGH_UPDATES * FEWEST_EXAMPLES / (len(train) * scale)), MOST_EPOCHS)
     if train.stream or novelty(train) > 0.5:
@@ -84,8 +84,8 @@ def novelty(dataset: Dataset) -> float:
     examples = np.unique(dataset.examples)
     trigrams: list[tuple[int, int, int]] = []
     for sequence in dataset.sequences(examples[:: math.ceil(len(examples) / _SAMPLED_EXAMPLES)])[:, 0]:
-        token_ids, trained = dataset.store[sequence]
-        answer = [-1, -1, *token_ids[trained][:_SAMPLED_TOKENS].tolist()]
+        example = dataset.store[sequence]
+        answer = [-1, -1, *example.tokens[example.loss_mask > 0][:_SAMPLED_TOKENS].tolist()]
         trigrams += set(zip(answer, answer[1:], answer[2:], strict=False))
     return sum(count == 1 for count in Counter(trigrams).values()) / max(len(trigrams), 1)
 
@@ -97,5 +97,5 @@ def row_lengths(dataset: Dataset) -> list[int]:
 
 
 def _rows(wanted: float) -> int:
-    """The nearest power of two, which spreads evenly over the devices."""
+    """Round a number of rows to the nearest power of two, which spreads evenly over the devices."""
     return min(2 ** max(round(math.log2(wanted)), 0), MOST_ROWS)

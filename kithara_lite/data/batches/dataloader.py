@@ -1,19 +1,24 @@
-"""Batches as a pure function of the data, the seed and the step."""
+"""Make the batch of any step, as a pure function of the data, the seed and the step."""
 
+import contextlib
 import copy
+import json
 from typing import Any, Literal, Self
 
 import numpy as np
 
+from kithara_lite import storage
 from kithara_lite.config.checks import too_many_rows
+from kithara_lite.console import warn
 from kithara_lite.data.batches.collator import Packing, collate
-from kithara_lite.data.batches.streaming import StreamRows
 from kithara_lite.data.datasets import Dataset
+from kithara_lite.data.example import Example
+from kithara_lite.data.records import UNUSED, Notes, RawRow
 from kithara_lite.errors import UserError
 
 
 class Dataloader:
-    """How a data set is batched. `batch_size` is the rows of one update, over all devices."""
+    """How a data set is batched. `batch_size` is the global batch: an update's rows, over all devices."""
 
     def __init__(
         self,
@@ -87,31 +92,85 @@ class BatchPlan:
         self.longest_example = int(self._lengths.max())
         # The length of the example that a token is in, on average.
         self.typical_example = float(np.square(self._lengths, dtype=np.float64).sum() / self._lengths.sum())
-        self._stream = None
+        self._stream = _StreamRows(dataset, seed) if dataset.stream else None
         if dataset.stream:
             self.steps_per_epoch = self.sequence_count = None
             self.longest_example = self.row_length
-            bookmarks = dataset.bookmarks(seed)
-            self._stream = StreamRows(dataset.stream, self.row_length, dataset.packed, seed, bookmarks)
 
     def batch(self, step: int, rows: np.ndarray) -> dict[str, np.ndarray]:
         """The collator's arrays [n, row_length] for `rows` [n] of a step. Steps count on through the epochs.
 
         Pairs add `sequences`: 2 * pair for chosen, 2 * pair + 1 for rejected, and -1 for padding.
         """
+        dataset, field_names = self._dataset, self._dataset.field_names
         if self._stream:
-            return self._stream.batch(step * self.rows_per_step + np.asarray(rows, np.int64))
+            streamed = {row: self._stream.row(step * self.rows_per_step + int(row)) for row in sorted(rows)}
+            return collate([streamed[row] for row in rows], self.row_length, field_names=field_names)
         epoch, step = divmod(step, self._steps)
         if self._seed is not None and epoch != self._epoch:
             self._packing.deal([self._seed, 0, epoch])
             self._epoch = epoch
-        dataset = self._dataset
         chosen = [self._packing.row(step * self.rows_per_step + int(row)) for row in rows]
         stored = [dataset.sequences(dataset.examples[examples]).ravel().tolist() for examples in chosen]
-        batch = collate([list(map(dataset.store.example, row)) for row in stored], self.row_length)
+        batch = collate(
+            [[dataset.store[n] for n in row] for row in stored], self.row_length, None, field_names
+        )
         if dataset.is_preference:
             batch["sequences"] = np.full_like(batch["tokens"], -1)
             for row, examples in zip(batch["sequences"], chosen, strict=True):
                 numbers = np.repeat(dataset.sequences(examples).ravel(), self._lengths[examples].ravel())
                 row[: len(numbers)] = numbers
         return batch
+
+
+class _StreamRows:
+    """The packed rows of a stream, which is tokenised a window at a time.
+
+    How many rows each window gave is kept in the cache, so that a resumed run reads past the windows that it
+    has done without tokenising them. Without that file it is only slower.
+    """
+
+    def __init__(self, dataset: Dataset, seed: int | None) -> None:
+        self._dataset, self._seed, self._bookmarks = dataset, seed, dataset.bookmarks(seed)
+        try:
+            self._row_counts: list[int] = json.loads(self._bookmarks.read_text())
+        except (OSError, ValueError):
+            self._row_counts = []
+        self._rewind()
+
+    def _rewind(self) -> None:
+        self._reading_notes = Notes()
+        self._windows = enumerate(self._dataset.windows(self._seed, self._reading_notes))
+        self._first_row = self._end_row = 0
+
+    def row(self, row: int) -> list[Example]:
+        if row < self._first_row:
+            self._rewind()
+        while row >= self._end_row:
+            number, window = next(self._windows)
+            self._first_row = self._end_row
+            if number < len(self._row_counts) and row >= self._first_row + self._row_counts[number]:
+                self._end_row += self._row_counts[number]
+            else:
+                self._end_row += self._load(number, window)
+        return [self._store[sequence] for sequence in self._packing.row(row - self._first_row).tolist()]
+
+    def _load(self, number: int, window: list[RawRow]) -> int:
+        """Tokenise and pack a window, and return its number of rows."""
+        self._store = self._dataset.tokenise_window(window)
+        for line in self._reading_notes.lines() + self._store.notes.lines():
+            if UNUSED not in line and not line.startswith("Texts split"):
+                warn(f"Window {number + 1} of the stream. {line}")
+        self._reading_notes.counts.clear()
+        count = 0
+        if len(self._store.index):
+            self._packing = Packing(
+                self._store.index["length"], self._dataset.max_seq_len, self._dataset.packed
+            )
+            self._packing.deal(None if self._seed is None else [self._seed, number])
+            count = self._packing.row_count
+        if number == len(self._row_counts):
+            self._row_counts.append(count)
+            with contextlib.suppress(UserError):  # a full disk shouldn't stop the run for a shortcut's sake
+                storage.write_whole(self._bookmarks, json.dumps(self._row_counts))
+        return count

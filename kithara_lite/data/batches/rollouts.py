@@ -1,4 +1,4 @@
-"""Rounds of prompts for the model to answer, and the rows that its answers are packed in."""
+"""Rollout batches: which prompts the model answers at each step, and the rows that hold its answers."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -22,13 +22,13 @@ _DISTINCT_ROW = 2048  # or a quarter over one text; larger rows take more memory
 
 @dataclass(frozen=True)
 class RolloutConfig:
-    """How a method that trains on the model's own answers wants them written."""
+    """How an on-policy objective samples the answers that it trains on."""
 
     max_new_tokens: int
     temperature: float
-    prompts: int | None = None  # of a round. Default: the batch size
-    generations: int = 1
-    iterations: int = 1  # updates on a round
+    prompts: int | None = None  # of a rollout batch. Default: the batch size
+    generations: int = 1  # answers to each prompt
+    iterations: int = 1  # updates on each rollout batch
 
     def prompts_of(self, batch_size: int | str | None) -> int:
         return self.prompts or (batch_size if isinstance(batch_size, int) else USUAL_PROMPTS)
@@ -36,7 +36,7 @@ class RolloutConfig:
 
 @dataclass(frozen=True)
 class RolloutSize:
-    """A round at its largest, when every answer runs to its limit."""
+    """The static shape of a rollout batch, with room for every answer to run to its limit."""
 
     config: RolloutConfig
     prompts: int
@@ -54,7 +54,7 @@ class RolloutSize:
 
     @property
     def distinct_positions(self) -> int | None:
-        """Of a row, where that is worth computing a prompt once for all of its answers there."""
+        """The distinct tokens of a row with prefix sharing, or None where sharing would save too little."""
         needed = math.ceil((self.longest_text + (self._siblings - 1) * self._longest_answer) / 16) * 16
         is_worth_it = needed <= MOST_DISTINCT_SHARE * self._siblings * self.longest_text
         return needed if self.packed and is_worth_it else None
@@ -85,18 +85,15 @@ class RolloutSize:
 
 
 class RolloutLoader(Dataloader):
-    """Its `batch_size` counts prompts. Held-out ones are answered once, so the last round may be short."""
+    """A loader whose `batch_size` counts prompts. Held-out prompts are each answered exactly once."""
 
     def __init__(self, loader: Dataloader, rollout: RolloutConfig, held_out: bool = False) -> None:
         vars(self).update(vars(loader))
         if held_out:
             prompts = min(len(loader.dataset), _HELD_OUT_PROMPTS)
             rollout = replace(rollout, prompts=prompts, generations=1, iterations=1)
-        self.rollout, self.once, self.batch_size = (
-            rollout,
-            held_out,
-            rollout.prompts_of(loader.batch_size),
-        )
+        self.rollout, self.once = rollout, held_out
+        self.batch_size = rollout.prompts_of(loader.batch_size)
         if not held_out and rollout.prompts and loader.batch_size not in (None, "auto", self.batch_size):
             warn(f"The batch size isn't used, as an update has {self.batch_size} prompts. Remove it.")
 
@@ -105,13 +102,11 @@ class RolloutLoader(Dataloader):
 
 
 class RolloutPlan(BatchPlan):
-    """Which prompts are in each round. Its sizes and shares are those of the largest round."""
+    """Which prompts are in each rollout batch. Its sizes assume that every answer runs to its limit."""
 
     def __init__(self, loader: RolloutLoader, prompts: int, max_examples: int | None) -> None:
-        dataset, rollout = loader.dataset, loader.rollout
-        self._dataset = dataset = (
-            dataset if max_examples is None else dataset.sample(max_examples, loader.seed)
-        )
+        rollout, whole = loader.rollout, loader.dataset
+        self._dataset = dataset = whole if max_examples is None else whole.sample(max_examples, loader.seed)
         self._seed, self.once = loader.seed if loader.shuffle else None, loader.once
         lengths = dataset.column("length").ravel() - 1
         self.size = size = RolloutSize(
@@ -133,7 +128,7 @@ class RolloutPlan(BatchPlan):
         return np.minimum(self.size.config.max_new_tokens, self.size.seq_len - prompt_lengths)
 
     def examples(self, number: int) -> list[int]:
-        """Of a round, counted from 0. One that meets the end of an epoch is filled from the next."""
+        """The prompts' numbers in rollout batch `number`. At an epoch's end, it is filled from the next."""
         count, every = self.size.prompts, self._dataset.examples
         places = range(number * count, (number + 1) * count)
         epochs_and_places = (divmod(place, len(every)) for place in places)

@@ -3,7 +3,9 @@
 Each key of a message, a part or a call is taken out as it is read. Whatever is left is named in a note.
 """
 
+import itertools
 from collections.abc import Mapping
+from decimal import Decimal
 from typing import Any
 
 from kithara_lite.data.readers.cells import as_json, as_list, as_object, as_text, parse_cell, plain
@@ -18,13 +20,13 @@ _ROLES = {
     **dict.fromkeys(("assistant", "gpt", "model", "bot", "chatgpt", *_CALLERS), "assistant"),
     **dict.fromkeys(("tool", "function", "observation", "ipython", "tool_response"), "tool"),
 }
-# The keys that mark a message or a part, each with its value for "trained".
-_FLAGS = {
-    **dict.fromkeys(("weight", "train", "training", "loss", "loss_weight", "loss_scale", "loss_mask"), 1),
-    "masked": 0,
-}
+_WEIGHT_KEYS = ("weight", "loss_weight", "loss_scale", "loss_mask")  # on a message or a part: any number
+_FLAG_KEYS = ("train", "training", "loss", "masked")  # true or false
+_LARGEST_WEIGHT = 1e6
 _TEXT_TYPES = (None, "text", "input_text", "output_text")
 _MEDIA_TYPES = ("image", "image_url", "input_image", "audio", "input_audio", "video", "input_file")
+
+_Part = tuple[str, float | bool | None]  # text, and what `_take_weight` found on it
 
 
 def read_messages(value: Any, column: str, note: Note) -> list[Message]:
@@ -50,14 +52,14 @@ def read_messages(value: Any, column: str, note: Note) -> list[Message]:
 
 
 def _continues(earlier: Message, message: Message, speaker: str) -> bool:
-    """Whether a bare call belongs to the turn before it. Had that turn closed, no call would follow."""
+    """Whether a message that is only a tool call belongs to the assistant's turn before it."""
     is_bare_call = not message["content"] and set(message) - {"weight"} == {"role", "content", "tool_calls"}
     same_turn = earlier["role"] == "assistant" and earlier.get("weight") == message.get("weight")
     return is_bare_call and same_turn and (speaker in _CALLERS or "tool_calls" in earlier)
 
 
 def _keys(mapping: Mapping[Any, Any]) -> dict[str, Any]:
-    """A copy to take keys out of. Tables give every object the keys of all the others, as nulls."""
+    """A copy with lower-case keys and no nulls, which tables add for the keys of other objects."""
     present = [(str(key).strip().lower(), value) for key, value in mapping.items() if not is_missing(value)]
     if len(keys := dict(present)) < len(present):
         raise BrokenRecord(f"two keys differ only in case or spacing: {excerpt(list(mapping))}")
@@ -74,16 +76,20 @@ def _name_the_rest(keys: dict[str, Any], owner: str, note: Note) -> None:
         note(unused(f"{owner} key", key))
 
 
-def _take_flag(keys: dict[str, Any], what: str) -> bool | None:
-    """Whether it is marked as trained or as context. None if it isn't marked."""
-    marks = {key: plain(keys.pop(key)) for key in _FLAGS if key in keys}
+def _take_weight(keys: dict[str, Any], what: str) -> float | bool | None:
+    """A message's or a part's weight in the loss. A bool if it has only a flag, and None if unmarked."""
+    marks = {key: plain(keys.pop(key)) for key in _WEIGHT_KEYS + _FLAG_KEYS if key in keys}
     for key, mark in marks.items():
-        if mark not in (0, 1):
+        if key in _FLAG_KEYS and mark not in (0, 1):
             raise BrokenRecord(f"{what} has the {key} {excerpt(mark)}; use 1 or 0, or true or false")
-    verdicts = {mark == _FLAGS[key] for key, mark in marks.items()}
-    if len(verdicts) > 1:
-        raise BrokenRecord(f"{what} is marked both as trained and as context: {marks}. Keep one")
-    return verdicts.pop() if verdicts else None
+        if not (isinstance(mark, int | float | Decimal) and 0 <= mark <= _LARGEST_WEIGHT):
+            raise BrokenRecord(f"{what} has the {key} {excerpt(mark)}; use a number from 0 to a million")
+    verdicts = {bool(mark) != (key == "masked") for key, mark in marks.items()}
+    weights = {float(mark) for key, mark in marks.items() if key in _WEIGHT_KEYS}
+    if len(verdicts) > 1 or len(weights) > 1:
+        both = "both as trained and as context" if len(verdicts) > 1 else "with two weights"
+        raise BrokenRecord(f"{what} is marked {both}: {marks}. Keep one")
+    return next(iter(weights or verdicts), None)
 
 
 def _read_message(speaker: str, keys: dict[str, Any], what: str, note: Note) -> Message:
@@ -106,7 +112,7 @@ def _read_message(speaker: str, keys: dict[str, Any], what: str, note: Note) -> 
                 as_text(one.get("thinking") or one.get("text"), f"{what}'s thinking") for one in thoughts
             )
             keys[REASONING_KEYS[0]], content = "".join(texts), [one for one in content if one not in thoughts]
-    flag = _take_flag(keys, what)
+    weight = _take_weight(keys, what)
     parts = [] if calls and content is None else _read_parts(content, what, note)
     message: Message = {"role": role, "content": "".join(text for text, _ in parts)}
     if calls:
@@ -118,22 +124,25 @@ def _read_message(speaker: str, keys: dict[str, Any], what: str, note: Note) -> 
             message[key] = as_text(keys.pop(key), f"{what}'s {key}")
     _name_the_rest(keys, "message", note)
     if role == "assistant":
-        return message | _what_is_trained(parts, flag is not False, bool(calls))
-    if flag or any(mark for _, mark in parts):
+        return message | _what_is_trained(parts, 1 if weight is None else float(weight), bool(calls))
+    if weight or any(mark for _, mark in parts):
         note(f"Rows with a {role} turn marked as trained, though only the assistant's turns are")
     return message
 
 
-def _what_is_trained(parts: list[tuple[str, bool | None]], default: bool, has_calls: bool) -> Message:
-    """A part's own mark comes before its message's."""
-    pieces = [""]
-    for text, mark in parts:
-        if text and (default if mark is None else mark) != (len(pieces) % 2 == 0):
-            pieces.append("")
-        pieces[-1] += text
-    if not "".join(pieces[1::2]) and not (default and (has_calls or not pieces[0])):
+def _what_is_trained(parts: list[_Part], weight: float, has_calls: bool) -> Message:
+    """The keys "weight" and "pieces", where they are needed. A part's own weight wins over its message's."""
+
+    def weight_of(part: _Part) -> float:
+        return weight if part[1] is None else (weight or 1) if part[1] is True else float(part[1])
+
+    runs = itertools.groupby((part for part in parts if part[0]), weight_of)
+    pieces = [("".join(text for text, _ in run), own) for own, run in runs]
+    weights = {own for _, own in pieces}
+    if not any(weights) and not (weight and (has_calls or not pieces)):
         return {"weight": 0}
-    return {"pieces": pieces} if any(pieces[::2]) else {}
+    weight = weight or max(weights)  # which its calls and its end-of-turn token take
+    return ({} if weight == 1 else {"weight": weight}) | ({"pieces": pieces} if weights - {weight} else {})
 
 
 def _is_parts(result: Any) -> bool:
@@ -150,11 +159,10 @@ def _is_parts(result: Any) -> bool:
     return isinstance(result, list) and bool(result) and all(map(is_part, result))
 
 
-def _read_parts(content: Any, what: str, note: Note) -> list[tuple[str, bool | None]]:
-    """The text of each part, with its mark."""
+def _read_parts(content: Any, what: str, note: Note) -> list[_Part]:
     if not isinstance(content, list):
         return [(as_text(content, f"{what}'s content"), None)]
-    parts: list[tuple[str, bool | None]] = []
+    parts: list[_Part] = []
     for part in content:
         if isinstance(part, str):
             parts.append((part, None))
@@ -166,7 +174,7 @@ def _read_parts(content: Any, what: str, note: Note) -> list[tuple[str, bool | N
         keys, name = _keys(part), f"a part of {what}"
         if (kind := keys.pop("type", None)) not in _TEXT_TYPES:
             raise BrokenRecord(f"{what} has a part of type {excerpt(kind)}; only text is trained")
-        parts.append((as_text(_take(keys, "text", "value", "content"), name), _take_flag(keys, name)))
+        parts.append((as_text(_take(keys, "text", "value", "content"), name), _take_weight(keys, name)))
         _name_the_rest(keys, "part", note)
     return parts
 
@@ -188,7 +196,7 @@ def _read_call(call: Any, what: str, note: Note) -> dict[str, Any]:
 
 
 def link_results_to_calls(messages: list[Message]) -> list[Message]:
-    """A copy with the ids and names that some templates need, and the older formats don't have."""
+    """A copy in which calls have ids and results name their call, as some templates need."""
     copies = [dict(message) for message in messages]
     waiting: dict[str, str] = {}
     count = 0

@@ -1,6 +1,7 @@
-"""What some stock templates leave out of a conversation, though the model reads or writes it.
+"""Work around the quirks of stock chat templates, without editing them.
 
-Each gap is found by probing the template, and is filled around it, so the template stays unedited.
+A gap is something that a template leaves out though the model reads or writes it. Gaps are found by rendering
+probes, and filled around the template. A dialect is a form of the messages that a template insists on.
 """
 
 import contextlib
@@ -24,6 +25,7 @@ _CALL = _ANSWER | {
 _RESULT: Message = {"role": "tool", "content": "Hi", "tool_call_id": "call00001"}
 _GRANITE_CALL = "<|tool_call|>"
 
+CALL_PROBE = [_QUESTION, _CALL]
 REASONING_PROBE = [_QUESTION, _ANSWER | {REASONING_KEYS[0]: _THOUGHT}]
 
 
@@ -60,7 +62,7 @@ class Gaps:
         return message
 
     def _prefilled(self, render: Render, messages: list[Message], text: str) -> str:
-        """In the turn that answers the last question, unless it has a thought of its own."""
+        """Put the empty thought into the answer to the last question, unless that has its own."""
         asked = max((count for count, one in enumerate(messages, 1) if one["role"] == "user"), default=0)
         if not 0 < asked < len(messages):
             return text

@@ -6,6 +6,7 @@ the end of each message. A turn begins where the generation prompt would stop af
 and ends with the end-of-turn token that follows its own mark.
 """
 
+import itertools
 import re
 from collections.abc import Callable
 
@@ -16,7 +17,7 @@ MARK = re.compile(r"qzMark(\d+)(c|t\d+)zq")  # letters and digits pass through e
 TAG = r"<[^<>\s]+>|\[/?[A-Z_]+\]"
 _ATOM = re.compile(rf"{TAG}|\w+|.", re.DOTALL)
 
-Span = tuple[int, int]
+Span = tuple[int, int, float]  # a range of characters, and its weight in the loss
 Marks = dict[int, list[tuple[int, str]]]  # for each message: a position, and "c" (content) or "t0" (a call)
 Render = Callable[[list[Message], bool], str]  # messages, and whether to end in the generation prompt
 
@@ -42,6 +43,7 @@ def find_spans(
         if message["role"] != "assistant":
             continue
         own = [position for position, _ in marks.get(index, ())]
+        weight = message.get("weight", 1)
         earlier, spoken = spoken, max([spoken, *own])
         if not is_trained(message):
             continue
@@ -59,7 +61,7 @@ def find_spans(
         ends = [at + len(tag) for tag in closers if (at := text.find(tag, own[-1], limit)) >= 0]
         if own[0] < limit < own[-1]:  # Gemma 4 prints the text beside a call after the call's result
             rest = MARK.split(render([*marked[:index], marked[index] | {"content": ""}], False))[-1]
-            spans.append((start, _follow(text, own[-2], rest.rstrip())))
+            spans.append((start, _follow(text, own[-2], rest.rstrip()), weight))
             start = text.rfind(message["content"].strip(), limit, own[-1])
             if start < 0:
                 raise BrokenRecord(f"the chat template moves and rewrites the text of message {index + 1}")
@@ -75,19 +77,19 @@ def find_spans(
                 remarks.append("Rows given an EOS, as the chat template leaves the last turn open")
         content_end = next((position for position, kind in marks[index] if kind == "c"), None)
         if "pieces" in message and content_end is not None:
-            spans += _without_context(message["pieces"], text, (start, end), content_end)
+            spans += _by_part(message["pieces"], text, (start, end, weight), content_end)
         else:
-            spans.append((start, end))
+            spans.append((start, end, weight))
     return text, spans
 
 
-def _without_context(pieces: list[str], text: str, turn: Span, content_end: int) -> list[Span]:
-    """A turn, less the parts of its content that are context. What closes it is trained in any case."""
-    content = "".join(pieces)
+def _by_part(pieces: list[tuple[str, float]], text: str, turn: Span, content_end: int) -> list[Span]:
+    """Split a turn whose parts differ in weight. What closes the turn keeps the turn's own weight."""
+    content = "".join(piece for piece, _ in pieces)
     body, trailing = content.rstrip(), content[len(content.rstrip()) :]
 
     def place(offset: int) -> int:
-        """Counted back from the content's end, as templates trim or rewrite its start."""
+        """Where an offset of the content is in `text`. It counts back, as templates rewrite the start."""
         if offset >= len(body):
             return content_end + (offset - len(body) if text.startswith(trailing, content_end) else 0)
         for rest in (body[offset:], body[offset:].lstrip()):
@@ -95,13 +97,10 @@ def _without_context(pieces: list[str], text: str, turn: Span, content_end: int)
                 return content_end - len(rest)
         raise BrokenRecord("the chat template rewrites a message whose parts are marked. Mark whole messages")
 
-    edges, offset = [turn[0]], 0
-    for number, piece in enumerate(pieces):
-        if number % 2 == 0 and piece:
-            edges += [place(offset) if offset else turn[0], place(offset + len(piece))]
-        offset += len(piece)
-    edges.append(turn[1])
-    return [(start, end) for start, end in zip(edges[::2], edges[1::2], strict=True) if start < end]
+    pieces = pieces if pieces[-1][1] == turn[2] else [*pieces, ("", turn[2])]
+    edges = [turn[0], *map(place, itertools.accumulate(len(piece) for piece, _ in pieces[:-1])), turn[1]]
+    spans = zip(edges, edges[1:], [weight for _, weight in pieces], strict=False)
+    return [(start, end, weight) for start, end, weight in spans if weight and start < end]
 
 
 def is_trained(message: Message) -> bool:

@@ -11,10 +11,10 @@ from typing import Any
 
 from kithara_lite.console import warn
 from kithara_lite.data.chat.messages import is_prefill, link_results_to_calls, read_messages, read_tools
-from kithara_lite.data.chat.quirks import REASONING_PROBE, Gaps, dialects
+from kithara_lite.data.chat.quirks import CALL_PROBE, REASONING_PROBE, Gaps, dialects
 from kithara_lite.data.chat.spans import MARK, TAG, Span, find_spans, is_trained, with_marks
 from kithara_lite.data.records import BrokenRecord, Conversation, Dropped, Message, Note, kept_token, unused
-from kithara_lite.data.tokenizer import PieceTokenizer, opening_ids
+from kithara_lite.data.tokenizer import Piece, PieceTokenizer, opening_ids
 from kithara_lite.errors import UserError
 
 # Templates that print today's date get 26 July 2024, so that hosts and resumed runs see the same tokens.
@@ -60,6 +60,8 @@ def find_template(tokenizer: Any, setting: str | None) -> Template | None:
 
 
 class ChatTemplate:
+    """A Jinja chat template with its tokenizer, and what probing it shows, such as how turns end."""
+
     def __init__(
         self, tokenizer: Any, template: Template | None, variables: Mapping[str, Any] | None = None
     ) -> None:
@@ -72,16 +74,9 @@ class ChatTemplate:
     def _text(self, tools: Any) -> str:
         return self._texts["tool_use" if tools and "tool_use" in self._texts else "default"]
 
-    def render(
-        self,
-        messages: list[Message],
-        ask: bool = False,
-        *,
-        tools: Any = None,
-        variables: Mapping[str, Any] | None = None,
-    ) -> str:
-        """With `ask`, the text ends in the generation prompt."""
-        return self._gaps.filled(partial(self._stock_text, tools=tools, variables=variables), messages, ask)
+    def render(self, messages: list[Message], ask: bool = False, **options: Any) -> str:
+        """The text, ending in the generation prompt if `ask`. `options` are `tools` and `variables`."""
+        return self._gaps.filled(partial(self._stock_text, **options), messages, ask)
 
     @cached_property
     def _gaps(self) -> Gaps:
@@ -89,11 +84,7 @@ class ChatTemplate:
         return Gaps.of(self._text(None), self._stock_text, without_thinking)
 
     def _stock_text(
-        self,
-        messages: list[Message],
-        ask: bool,
-        tools: Any = None,
-        variables: Mapping[str, Any] | None = None,
+        self, messages: list[Message], ask: bool, tools: Any = None, variables: Any = None
     ) -> str:
         try:
             return self._tokenizer.apply_chat_template(
@@ -128,9 +119,9 @@ class ChatTemplate:
 
     @cached_property
     def stop_tags(self) -> list[str]:
-        """Those of `end_of_turn` that generation stops at. gpt-oss's <|end|> also closes its reasoning."""
+        """The end-of-turn tags that stop generation: not gpt-oss's <|end|>, which also ends reasoning."""
         try:
-            _, text, [(start, end)] = self._locate(Conversation(REASONING_PROBE), note=lambda remark: None)
+            _, text, [(start, end, _)] = self._locate(Conversation(REASONING_PROBE), note=lambda remark: None)
         except BrokenRecord:
             return self.end_of_turn
         return [tag for tag in self.end_of_turn if tag not in text[start:end].removesuffix(tag)]
@@ -138,15 +129,10 @@ class ChatTemplate:
     @cached_property
     def end_of_call(self) -> list[str]:
         """The tag that closes a turn in which a tool is called, if the template has such turns."""
-        call = {"id": "call00001", "type": "function", "function": {"name": "f", "arguments": {}}}
-        probe: list[Message] = [
-            {"role": "user", "content": "Hi"},
-            {"role": "assistant", "content": "", "tool_calls": [call]},
-        ]
         function = {"name": "f", "description": "", "parameters": {"type": "object", "properties": {}}}
         tools = read_tools([function]) if "tool_use" in self._texts else None
         try:
-            _, text, [(_, end)] = self._locate(Conversation(probe, tools), note=lambda remark: None)
+            _, text, [(_, end, _)] = self._locate(Conversation(CALL_PROBE, tools), note=lambda remark: None)
         except BrokenRecord:
             return []
         return re.findall(rf"(?:{TAG})$", text[:end])
@@ -176,7 +162,7 @@ class ChatTemplate:
         )
 
     def _as_text(self, value: Any) -> Any:
-        """A copy with a break in every marker, before its first letter, where tokenizers split anyway."""
+        """Escape turn markers: a break goes before their first letter, where tokenizers split anyway."""
         if isinstance(value, str):
             return self._markers.sub(
                 lambda found: re.sub(r"(?s)^(\W+(?=\w)|.)", rf"\1{_BREAK}", found[0]), value
@@ -185,8 +171,8 @@ class ChatTemplate:
             return {self._as_text(key): self._as_text(item) for key, item in value.items()}
         return list(map(self._as_text, value)) if isinstance(value, list | tuple) else value
 
-    def pieces(self, conversation: Conversation, note: Note) -> list[list[str]]:
-        """The text in pieces: context, trained, context, ... Each is in fragments, to be tokenised apart."""
+    def pieces(self, conversation: Conversation, note: Note) -> tuple[list[Piece], list[float]]:
+        """The rendered text in pieces (context, trained, context, ...), and each one's weight in the loss."""
         answers = [message for message in conversation.messages if is_trained(message)]
         if not answers:
             raise Dropped("it has no assistant's turn to train")
@@ -198,7 +184,7 @@ class ChatTemplate:
         for token in filter(None, (self._tokenizer.pad_token, self._tokenizer.unk_token)):
             if token in text and not self._markers.fullmatch(token):
                 note(kept_token(token))
-        return _cut_at(text, [*itertools.chain(*spans)])
+        return _cut_at(text, _edges(spans)), [0, *(one for *_, weight in spans for one in (weight, 0))]
 
     def prompt_ids(self, messages: Any, tools: Any = None) -> list[int]:
         """The ids that training puts before the answer to these messages."""
@@ -213,7 +199,7 @@ class ChatTemplate:
         return ids
 
     def asking(self, conversation: Conversation, note: Note) -> list[int]:
-        """The same, for messages that have been read. A last turn of the assistant's is continued."""
+        """The prompt's ids for a parsed conversation. If the assistant has the last turn, it stays open."""
         turns, tools, variables = self._as_text(conversation)
         begun = turns.pop() if turns and is_prefill(turns[-1]) else None
         turns = [{**turn, "weight": 0} if _is_empty(turn) else turn for turn in turns]
@@ -228,9 +214,7 @@ class ChatTemplate:
         for remark in remarks:
             if "reasoning" not in remark and "EOS" not in remark:  # those speak of what is trained
                 note(remark)
-        pieces = _cut_at(
-            text, [edge for edge in itertools.chain(*spans) if text.startswith(trained[: edge + 1])]
-        )
+        pieces = _cut_at(text, [edge for edge in _edges(spans) if text.startswith(trained[: edge + 1])])
         return list(itertools.chain(*self._piece_tokenizer.encode([pieces])[0]))
 
     @cached_property
@@ -278,5 +262,10 @@ def _left_open(render: Callable[[list[Message]], str], turns: list[Message], beg
     return text if rest.startswith(" ") else text.rstrip()
 
 
-def _cut_at(text: str, edges: list[int]) -> list[list[str]]:
-    return [text[start:end].split(_BREAK) for start, end in itertools.pairwise([0, *edges, len(text)])]
+def _edges(spans: list[Span]) -> list[int]:
+    return [edge for span in spans for edge in span[:2]]
+
+
+def _cut_at(text: str, edges: list[int]) -> list[Piece]:
+    pieces = (text[start:end] for start, end in itertools.pairwise([0, *edges, len(text)]))
+    return [piece.split(_BREAK) if piece else [] for piece in pieces]

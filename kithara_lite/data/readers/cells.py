@@ -1,6 +1,7 @@
-"""Read one cell as text, a list or an object, in the forms that tables and libraries leave them."""
+"""Find a row's cells by column name, read each as text, numbers, a list or an object, and fill templates."""
 
 import ast
+import contextlib
 import json
 import re
 from collections.abc import Iterable, Mapping
@@ -10,6 +11,7 @@ from kithara_lite.data.readers.json_reader import TypedFloat, parse_json
 from kithara_lite.data.records import BrokenRecord, WrongColumns, column_key, excerpt, is_missing
 from kithara_lite.errors import UserError
 
+_LARGEST_FLOAT32 = 3.4e38
 _LONGEST_PYTHON_LITERAL = 1_000_000  # Python's parser takes hundreds of bytes a character
 
 
@@ -45,6 +47,17 @@ def as_list(value: Any, what: str) -> list[Any]:
     if not isinstance(value := plain(value), list | tuple):
         raise BrokenRecord(f"{what} should be a list, but is {excerpt(value)}")
     return list(value)
+
+
+def as_numbers(value: Any, what: str) -> float | list[Any]:
+    """A finite number or a list, also when a table holds it as text. True is 1, and false is 0."""
+    value = plain(value)
+    if isinstance(value, list | tuple) or (isinstance(value, str) and value.lstrip().startswith("[")):
+        return as_list(value, what)
+    with contextlib.suppress(TypeError, ValueError, OverflowError):
+        if abs(number := float({"true": 1, "false": 0}.get(str(value).lower(), value))) <= _LARGEST_FLOAT32:
+            return number
+    raise BrokenRecord(f"{what} should be a finite number, but is {excerpt(value)}")
 
 
 def as_object(value: Any, what: str) -> Mapping[str, Any]:

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 from typing import IO, Any
 
-from kithara_lite.data.records import BrokenRecord, Record, excerpt
+from kithara_lite.data.records import BrokenRecord, RawRow, excerpt, or_error
 from kithara_lite.errors import UserError
 
 MAX_RECORD_CHARACTERS = 16_000_000
@@ -81,8 +81,8 @@ def limited_lines(file: IO[str], path: str) -> Iterator[str]:
         yield line
 
 
-def read_json(file: IO[str], path: str) -> Iterator[Record]:
-    """The layout is told from the content: people save either one under either suffix."""
+def read_json(file: IO[str], path: str) -> Iterator[RawRow]:
+    """Read JSON Lines or an array, told apart by content, as people save either under either suffix."""
     head = file.read(_READ_SIZE).lstrip()
     file.seek(0)
     # A record that is spread over lines leaves its first line open, and indents or closes on the next.
@@ -92,7 +92,7 @@ def read_json(file: IO[str], path: str) -> Iterator[Record]:
         wrapped = [key for key in _WRAPPER_KEYS if isinstance(record.row, dict) and key in record.row]
         if wrapped and _is_wrapper(record.row, wrapped[0]):
             for number, row in enumerate(record.row[wrapped[0]], 1):
-                yield Record(f"{record.place}, {wrapped[0]} item", number, row)
+                yield RawRow(f"{record.place}, {wrapped[0]} item", number, row)
         else:
             yield record
 
@@ -104,15 +104,11 @@ def _is_wrapper(row: dict[str, Any], key: str) -> bool:
     return holds_records and set(row) <= {key, "version", "name", "description", "meta", "metadata"}
 
 
-def _read_lines(file: IO[str], path: str) -> Iterator[Record]:
+def _read_lines(file: IO[str], path: str) -> Iterator[RawRow]:
     origin = f"{path}, line"
     for number, line in enumerate(limited_lines(file, path), 1):
         if text := line.lstrip("\ufeff").strip():  # files joined with `cat` keep their byte order marks
-            try:
-                row = parse_json(text)
-            except BrokenRecord as error:
-                row = error
-            yield Record(origin, number, row)
+            yield RawRow(origin, number, or_error(parse_json, text))
 
 
 class _Scanner:
@@ -168,18 +164,14 @@ class _Scanner:
         return UserError(f"{self.path}, line {self.line}: {problem}. Nothing after it can be read; mend it.")
 
 
-def _read_values(file: IO[str], path: str) -> Iterator[Record]:
+def _read_values(file: IO[str], path: str) -> Iterator[RawRow]:
     """An array of records, or records that are each spread over several lines."""
     scanner = _Scanner(file, path)
     in_array = scanner.take("[")
     of_strings = in_array and scanner.peek() == '"'
     while scanner.peek() not in ("", "]"):
-        line = scanner.line
-        try:
-            row = parse_json(scanner.value())
-        except BrokenRecord as error:
-            row = error
-        yield Record(f"{path}, line", line, {"text": row} if of_strings and isinstance(row, str) else row)
+        line, row = scanner.line, or_error(parse_json, scanner.value())
+        yield RawRow(f"{path}, line", line, {"text": row} if of_strings and isinstance(row, str) else row)
         scanner.take(",")
     if in_array and not scanner.take("]"):
         raise scanner.error("the file ends before the array's closing ]")

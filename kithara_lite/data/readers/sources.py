@@ -1,7 +1,8 @@
-"""Turn whatever the user names or passes into sources of records."""
+"""Open whatever the user names or passes as sources of rows, and read them: in order, mixed or streamed."""
 
 import copy
 import hashlib
+import itertools
 import json
 import os
 import re
@@ -10,24 +11,30 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import IO, Any
 
+import numpy as np
 from pydantic import ValidationError
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
 from kithara_lite import storage
 from kithara_lite.config.data_schema import SourceConfig
 from kithara_lite.console import console, say
+from kithara_lite.data.example import Example
 from kithara_lite.data.readers.cells import template_fields
-from kithara_lite.data.readers.csv_reader import read_csv
 from kithara_lite.data.readers.files import file_digest, file_suffix, find_files, open_text
 from kithara_lite.data.readers.json_reader import read_json
-from kithara_lite.data.readers.tables import iterate_rows, read_parquet
-from kithara_lite.data.records import BrokenRecord, Notes, Record, Text
+from kithara_lite.data.readers.tables import iterate_rows, read_csv, read_parquet
+from kithara_lite.data.records import BrokenRecord, Document, Notes, RawRow
 from kithara_lite.data.shapes import Shaper
 from kithara_lite.errors import TemporaryError, UserError, suggest
 
 _JSON, _CSV, _TEXT = (".jsonl", ".json", ".ndjson"), (".csv", ".tsv"), (".txt", ".md")
 _SUFFIXES = (*_JSON, *_CSV, *_TEXT, ".parquet")
+_SOURCE_SETTINGS = {"path", "chat", "encoding", "weight"}
 _PASSAGE_CHARACTERS = 250_000
+_MAX_MIXED_EXAMPLES = 100_000_000
+WINDOW_RECORDS = 20_000
+_CHARACTERS_A_RECORD = 2000  # a long text counts as several records, to bound a window's memory
+_OPEN_FILES = 16
 _HUB_NAME = re.compile(
     r"(?:hf://(?:datasets/)?)?(?P<path>.+?)(?::(?P<config>[\w.-]+))?(?:@(?P<split>[\w.-]+))?"
 )
@@ -37,7 +44,7 @@ _HUB_NAME = re.compile(
 class Part:
     """One file, or one collection of rows. It can be read any number of times."""
 
-    read: Callable[[Notes], Iterator[Record]]
+    read: Callable[[Notes], Iterator[RawRow]]
     digest: Callable[[], str]
 
 
@@ -54,6 +61,8 @@ class Source:
 
 @dataclass(frozen=True)
 class SourceOpener:
+    """Opens sources with the settings that they share. It reads no row of a file."""
+
     shaper: Shaper
     encoding: str | None
     streaming: bool
@@ -94,7 +103,7 @@ class SourceOpener:
         rows = self._load_data_set(name, path, match["config"], match["split"])
         return Source(name, [self._rows_part(rows, f"{name}, row")], self.shaper)
 
-    def _read_file(self, path: str, notes: Notes) -> Iterator[Record]:
+    def _read_file(self, path: str, notes: Notes) -> Iterator[RawRow]:
         suffix = file_suffix(path)
         if suffix == ".parquet":
             yield from read_parquet(path)
@@ -138,26 +147,45 @@ class SourceOpener:
                 raise UserError("A stream is read again on resume, and an iterator can't be. Pass files.")
             source = list(source)
 
-        def read(notes: Notes) -> Iterator[Record]:
+        def read(notes: Notes) -> Iterator[RawRow]:
             for number, row in enumerate(iterate_rows(source), 1):
-                yield Record(origin, number, {"text": row} if isinstance(row, str) else row)
+                yield RawRow(origin, number, {"text": row} if isinstance(row, str) else row)
 
-        return Part(read, lambda: _rows_digest(read(Notes()), whole=not self.streaming))
+        return self._known_by_rows(read)
 
     def formatted(self, source: Source, function: Callable[[Any], Any]) -> Source:
-        """A function can't be hashed, so such a source is known by the rows that the function returns."""
+        """The source with `function` applied to each row."""
 
-        def format_part(part: Part) -> Part:
-            def read(notes: Notes) -> Iterator[Record]:
-                for record in part.read(notes):
-                    row = {"text": record.row.text} if isinstance(record.row, Text) else record.row
-                    if not isinstance(row, BrokenRecord):
-                        row = function(copy.deepcopy(row))  # it may change the row, which is read twice
-                    yield record._replace(row=Text(row) if isinstance(row, str) else row)
+        def read(part: Part, notes: Notes) -> Iterator[RawRow]:
+            for record in part.read(notes):
+                row = {"text": record.row.text} if isinstance(record.row, Document) else record.row
+                if not isinstance(row, BrokenRecord):
+                    row = function(copy.deepcopy(row))  # it may change the row, which is read twice
+                yield record._replace(row=Document(row) if isinstance(row, str) else row)
 
-            return Part(read, lambda: _rows_digest(read(Notes()), whole=not self.streaming))
+        return replace(source, parts=[self._known_by_rows(partial(read, part)) for part in source.parts])
 
-        return replace(source, parts=[format_part(part) for part in source.parts])
+    def _known_by_rows(self, read: Callable[[Notes], Iterator[RawRow]]) -> Part:
+        """A part with no file to hash, so its rows are hashed: all of them, or a stream's first thousand."""
+
+        def digest() -> str:
+            hashed = hashlib.sha256()
+            for record in itertools.islice(read(Notes()), 1000 if self.streaming else None):
+                try:
+                    hashed.update(json.dumps(record.row, default=for_json, skipkeys=True).encode())
+                except (RecursionError, ValueError):
+                    problem = "it holds itself, or is nested too deep. Flatten it."
+                    raise UserError(f"{record.place}: {problem}") from None
+            return hashed.hexdigest()
+
+        return Part(read, digest)
+
+
+def for_json(value: Any) -> Any:
+    """A cell that JSON can't hold, as something that it can."""
+    if isinstance(value, Mapping | Example):
+        return dict(value) if isinstance(value, Mapping) else vars(value)
+    return value.tolist() if hasattr(value, "tolist") else str(value)
 
 
 def locate(name: str) -> list[str]:
@@ -176,9 +204,14 @@ def locate(name: str) -> list[str]:
     return paths
 
 
-def read_all(sources: list[Source], notes: Notes) -> Iterator[Record]:
-    """Every record in order, with a progress bar."""
-    parts = [(number, part) for number, source in enumerate(sources) for part in source.parts]
+def read_records(sources: list[Source], notes: Notes) -> Iterator[RawRow]:
+    """Every row of every source, in order."""
+    for number, source in enumerate(sources):
+        for part in source.parts:
+            yield from (record._replace(source=number) for record in part.read(notes))
+
+
+def with_progress(records: Iterator[RawRow]) -> Iterator[RawRow]:
     columns = (
         TextColumn("Tokenising"),
         BarColumn(),
@@ -188,13 +221,89 @@ def read_all(sources: list[Source], notes: Notes) -> Iterator[Record]:
     live = console.is_terminal or console.is_jupyter
     with Progress(*columns, console=console, transient=True, disable=not live) as progress:
         task = progress.add_task("", total=None)
-        records = (record._replace(source=number) for number, part in parts for record in part.read(notes))
         for count, record in enumerate(records, 1):
             if count % 500 == 0:
                 progress.update(task, completed=count)
             if count % 200_000 == 0 and not live:
                 say(f"Tokenised {count:,} rows")
             yield record
+
+
+def choose_weights(listed: Sequence[float] | None, own: list[float | None]) -> Sequence[float] | None:
+    """`data.weights`, or the weights that the sources have themselves."""
+    if any(own):
+        if listed is not None:
+            raise UserError("weights and a source's own weight say the same thing. Keep one of them.")
+        return [weight or 1.0 for weight in own]
+    if listed is not None and (len(listed) != len(own) or not all(weight > 0 for weight in listed)):
+        raise UserError(f"data.weights needs a positive number for each of the {len(own)} sources.")
+    return listed
+
+
+def mix(examples: np.ndarray, sources: np.ndarray, weights: Sequence[float], names: list[str]) -> np.ndarray:
+    """Repeat `examples` [n], from `sources` [n], until each source has its share. None is left out."""
+    groups = [examples[sources == number] for number in range(len(weights))]
+    scale = max(len(group) / weight for group, weight in zip(groups, weights, strict=True))
+    if scale * sum(weights) > _MAX_MIXED_EXAMPLES:
+        raise UserError(
+            f"data.weights make an epoch of over {_MAX_MIXED_EXAMPLES:,} examples. Even them out."
+        )
+    mixed = []
+    for name, group, weight in zip(names, groups, weights, strict=True):
+        if not len(group):
+            raise UserError(f"{name} has a weight, but no example to train on. Remove it.")
+        shuffled = np.random.default_rng(0).permutation(group)
+        mixed.append(np.sort(np.resize(shuffled, round(scale * weight))))
+    return np.concatenate(mixed)
+
+
+def windows(
+    sources: list[Source], weights: Sequence[float] | None, seed: int | None, notes: Notes
+) -> Iterator[list[RawRow]]:
+    """A stream's rows, in endless windows that depend only on the arguments. With no seed, in file order."""
+
+    def passes(numbers: Sequence[int]) -> Iterator[Iterator[RawRow]]:
+        parts = [(number, part) for number in numbers for part in sources[number].parts]
+        return (_interleave(parts, seed, epoch, notes) for epoch in itertools.count())
+
+    if weights is None:
+        stretches = passes(range(len(sources)))  # a window never spans two passes, so each is an epoch
+    else:
+        streams = [itertools.chain.from_iterable(passes([number])) for number in range(len(sources))]
+        random, shares = np.random.default_rng(seed or 0), np.divide(weights, sum(weights))
+        draws = (draw for _ in itertools.count() for draw in random.choice(len(streams), 1000, p=shares))
+        stretches = iter([(next(streams[draw]) for draw in draws)])
+    for records in stretches:
+        window, size = [], 0
+        for record in records:
+            window.append(record)
+            size += 1 + sources[record.source].shaper.characters(record.row) // _CHARACTERS_A_RECORD
+            if size >= WINDOW_RECORDS:
+                yield window
+                window, size = [], 0
+        if window:
+            yield window
+
+
+def _interleave(
+    parts: list[tuple[int, Part]], seed: int | None, epoch: int, notes: Notes
+) -> Iterator[RawRow]:
+    """One pass over the files, several at a time, so that a window isn't all from one of them."""
+    count = len(parts)
+    order = range(count) if seed is None else np.random.default_rng([seed, epoch]).permutation(count)
+    waiting = ((parts[index][0], parts[index][1].read(notes)) for index in order)
+    reading = list(itertools.islice(waiting, 1 if seed is None else _OPEN_FILES))
+    empty = True
+    while reading:
+        source, records = reading.pop(0)
+        if (record := next(records, None)) is None:
+            reading += itertools.islice(waiting, 1)
+        else:
+            empty = False
+            reading.append((source, records))
+            yield record._replace(source=source)
+    if empty:
+        raise UserError("A streamed source has no rows. Check data.train.")
 
 
 def _is_source(item: Any) -> bool:
@@ -204,12 +313,7 @@ def _is_source(item: Any) -> bool:
         path = item.get("path")
         suffix = file_suffix(os.fspath(path)) if isinstance(path, str | os.PathLike) else ".none"
         templates = [item[key] for key in ("prompt", "completion") if isinstance(item.get(key), str)]
-        has_settings = any(map(template_fields, templates)) or set(item) <= {
-            "path",
-            "chat",
-            "encoding",
-            "weight",
-        }
+        has_settings = any(map(template_fields, templates)) or set(item) <= _SOURCE_SETTINGS
         return has_settings and (suffix in _SUFFIXES or not suffix[1:].isalpha())
     if isinstance(item, str):
         return (
@@ -229,24 +333,7 @@ def _not_found(name: str) -> str:
     return f"No data file matches {name} (looked from {os.getcwd()}). {hint}"
 
 
-def _rows_digest(records: Iterator[Record], whole: bool) -> str:
-    def plain(value: Any) -> Any:
-        if isinstance(value, Mapping):
-            return dict(value)
-        return value.tolist() if hasattr(value, "tolist") else str(value)
-
-    digest = hashlib.sha256()
-    for count, record in enumerate(records):
-        if count == 1000 and not whole:
-            break
-        try:
-            digest.update(json.dumps(record.row, default=plain, skipkeys=True).encode())
-        except (RecursionError, ValueError):
-            raise UserError(f"{record.place}: it holds itself, or is nested too deep. Flatten it.") from None
-    return digest.hexdigest()
-
-
-def _read_passages(file: IO[str], path: str) -> Iterator[Record]:
+def _read_passages(file: IO[str], path: str) -> Iterator[RawRow]:
     """A text file is one document. It comes in passages of whole lines, so that any size fits in memory."""
 
     def read() -> str:
@@ -258,5 +345,5 @@ def _read_passages(file: IO[str], path: str) -> Iterator[Record]:
         if damage := re.search("[\udc80-\udcff]", passage):
             line += passage.count("\n", 0, damage.start())
             raise UserError(f"{path}, line {line}: it isn't UTF-8. Save it as UTF-8, or set data.encoding.")
-        yield Record(f"{path}, line", line, Text(passage, before, ends=not following))
+        yield RawRow(f"{path}, line", line, Document(passage, before, ends=not following))
         line, before, passage = line + passage.count("\n"), passage[-1], following

@@ -1,15 +1,151 @@
-"""Read rows from Parquet, and from the tables of pandas, `datasets` and Ray."""
+"""Read tables: CSV and TSV as spreadsheets save them, Parquet, and those of pandas, `datasets` and Ray."""
 
+import csv
+import io
+import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any
+from typing import IO, Any, NamedTuple
 
 from kithara_lite.data.readers.files import open_bytes
-from kithara_lite.data.readers.json_reader import parse_json
-from kithara_lite.data.records import BrokenRecord, Record
+from kithara_lite.data.readers.json_reader import MAX_RECORD_CHARACTERS, limited_lines, parse_json
+from kithara_lite.data.records import BrokenRecord, Notes, RawRow, column_key, excerpt, or_error
 from kithara_lite.errors import UserError
 
+_DELIMITERS = ",\t;|"
+_LINES_TO_SEARCH = 30
 
-def read_parquet(path: str) -> Iterator[Record]:
+KnowsColumns = Callable[[list[str]], bool]
+
+
+class _Header(NamedTuple):
+    lines_above: int
+    delimiter: str
+    padded: bool  # a space follows each delimiter
+    names: list[str]
+
+
+def _find_header(lines: list[str], knows_columns: KnowsColumns) -> _Header:
+    """The first line whose columns are a known shape, or else the first that is as wide as most lines."""
+    candidates = []
+    for (index, line), delimiter in itertools.product(enumerate(lines), _DELIMITERS):
+        padded = line.count(delimiter) == line.count(delimiter + " ") > 0
+        cells = next(csv.reader(io.StringIO(line), delimiter=delimiter, skipinitialspace=padded), [])
+        candidates.append(_Header(index, delimiter, padded, [cell.strip() for cell in cells]))
+
+    def width(header: _Header) -> int:
+        return sum(map(bool, header.names))
+
+    def lines_as_wide(header: _Header) -> int:
+        alike = [other for other in candidates if other.delimiter == header.delimiter]
+        return sum(width(other) == width(header) > 1 for other in alike)
+
+    candidates = [header for header in candidates if width(header)]
+    if known := [header for header in candidates if knows_columns([name for name in header.names if name])]:
+        # A title such as "Text" can look like a header of one column.
+        return next((header for header in known if width(header) > 1), known[0])
+    return max(candidates, key=lines_as_wide)
+
+
+def read_csv(file: IO[str], path: str, knows_columns: KnowsColumns, notes: Notes) -> Iterator[RawRow]:
+    """The rows under the header, wherever that is. Every cell stays text."""
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_CHARACTERS))
+    lines = limited_lines(file, path)
+    head = list(itertools.islice(lines, _LINES_TO_SEARCH))
+    if not "".join(head).strip('" \n' + _DELIMITERS):
+        if next(lines, None) is None:
+            return
+        raise UserError(f"{path} has no header in its first {_LINES_TO_SEARCH} lines. Move it to the top.")
+    header = _find_header(head, knows_columns)
+    origin = f"{path}, line"
+    for number, line in enumerate(head[: header.lines_above], 1):
+        if line.strip(" \n" + header.delimiter):
+            notes.add("Lines above the header, not read", f"{origin} {number}")
+    keys = [column_key(name) for name in header.names if name]
+    if len(set(keys)) < len(keys):
+        repeated = next(key for key in keys if keys.count(key) > 1)
+        raise UserError(f"{origin} {header.lines_above + 1}: two columns are named {repeated}. Rename one.")
+
+    body = itertools.chain(head[header.lines_above + 1 :], lines)
+    for number, cells in _read_rows(body, header, lambda remark, line: notes.add(remark, f"{origin} {line}")):
+        if isinstance(cells, BrokenRecord):
+            yield RawRow(origin, number, cells)
+        elif [cell.strip("\ufeff ") for cell in cells] == header.names and len(keys) > 1:
+            notes.add("Repeats of the header, not read", f"{origin} {number}")
+        elif "".join(cells).strip():
+            yield RawRow(origin, number, _name_cells(cells, header))
+
+
+def _read_rows(
+    body: Iterator[str], header: _Header, note: Callable[[str, int], None]
+) -> Iterator[tuple[int, list[str] | BrokenRecord]]:
+    """The cells of each row, with its first line's number. A stray quote takes in the rows after it, so each
+    row that runs over several lines is looked at again."""
+    taken: list[str] = []
+    reader = _reader((taken.append(line) or line for line in body), header)  # type: ignore[func-returns-value]
+    number = header.lines_above + 2
+    while True:
+        number += len(taken)
+        taken.clear()
+        cells = _next_row(reader, number, taken)
+        if not taken:
+            return
+        if len(taken) == 1 and isinstance(cells, list):
+            yield number, cells
+            continue
+        lines = [(at, line) for at, line in enumerate(taken, number) if line.strip()]
+        whole_rows = sum(_is_row(line, header) for _, line in lines)
+        mostly_rows = 3 * whole_rows >= 2 * len(lines)
+        if header.delimiter == "\t" and whole_rows == len(lines):  # many programs write tabs with no quoting
+            note("Stray quotes, read as text since each line is a whole row", number)
+            yield from ((at, line.removesuffix("\n").split("\t")) for at, line in lines)
+        elif isinstance(cells, list) and isinstance(_name_cells(cells, header), dict):
+            is_prose = not header.padded and all(f"{header.delimiter} " in line for _, line in lines[:-1])
+            if mostly_rows and len(header.names) > 1 and not is_prose:
+                note(
+                    "Quoted cells whose lines look like rows, read as one cell. Check for a stray quote",
+                    number,
+                )
+            yield number, cells
+        else:
+            yield number, cells
+            inside = BrokenRecord(f"it is inside the broken row that starts on line {number}")
+            for at, line in lines[1:]:
+                yield at, _next_row(_reader([line], header), at, [line]) if mostly_rows else inside
+
+
+def _reader(lines: Iterable[str], header: _Header) -> Iterator[list[str]]:
+    return csv.reader(lines, delimiter=header.delimiter, skipinitialspace=header.padded, strict=True)
+
+
+def _next_row(reader: Iterator[list[str]], number: int, lines: list[str]) -> list[str] | BrokenRecord:
+    """The row on line `number`. Once it is read, `lines` holds its lines."""
+    try:
+        return next(reader, [])
+    except csv.Error as error:
+        last = number + len(lines) - 1
+        return BrokenRecord(f'a quote is out of place, up to line {last} ({error}). Write " in a cell as ""')
+
+
+def _is_row(line: str, header: _Header) -> bool:
+    """Whether a line has the header's width. One that starts with a tab is more likely indented."""
+    return line.count(header.delimiter) + 1 == len(header.names) and not line.startswith("\t")
+
+
+def _name_cells(cells: list[str], header: _Header) -> dict[str, str] | BrokenRecord:
+    last_named = max(index for index, name in enumerate(header.names) if name)
+    if len(cells) <= last_named or "".join(cells[last_named + 1 :]).strip():
+        return BrokenRecord(
+            f"it has {len(cells)} cells under a header of {last_named + 1}: {excerpt(cells)}. "
+            f"A cell that holds {header.delimiter!r} or a line break needs double quotes"
+        )
+    return {
+        name or f"unnamed_{index + 1}": cell
+        for index, (name, cell) in enumerate(zip(header.names, cells, strict=False))
+        if name or cell.strip()
+    }
+
+
+def read_parquet(path: str) -> Iterator[RawRow]:
     import pyarrow
     import pyarrow.parquet
 
@@ -19,11 +155,7 @@ def read_parquet(path: str) -> Iterator[Record]:
             places = _json_places(pyarrow.struct(table.schema_arrow))
             rows = (row for batch in table.iter_batches(batch_size=1024) for row in batch.to_pylist())
             for number, row in enumerate(rows, 1):
-                try:
-                    row = _from_arrow(row, places, parse_json)
-                except BrokenRecord as error:
-                    row = error
-                yield Record(f"{path}, row", number, row)
+                yield RawRow(f"{path}, row", number, or_error(_from_arrow, row, places, parse_json))
         except pyarrow.ArrowException as error:
             raise UserError(f"{path} isn't a whole Parquet file ({error}). Copy it again.") from error
 
