@@ -12,6 +12,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from kithara_lite.data.batches.dataloader import BatchPlan, Dataloader
 from kithara_lite.data.batches.rollouts import RolloutPlan, RolloutSize
+from kithara_lite.errors import UserError
 from kithara_lite.models.decoder import Decoder
 from kithara_lite.models.network import Batch, Network
 from kithara_lite.ops.block_tables import LONG_EXAMPLE
@@ -80,13 +81,18 @@ class BatchProfile:
     def of(cls, loader: Dataloader, plan: BatchPlan) -> Self:
         sizes = (plan.rows_per_step, loader.per_device_batch_size, plan.row_length)
         statistics = (plan.longest_example, plan.typical_example, plan.trained_share)
-        return cls(*sizes, *statistics, plan.size if isinstance(plan, RolloutPlan) else None)
+        rollout = plan.size if isinstance(plan, RolloutPlan) else None
+        return cls(*sizes, *statistics, rollout, loader.dataset.field_names)
 
     @property
     def distinct_positions(self) -> int | None:
         return self.rollout.distinct_positions if self.rollout else None
 
     def shape(self, mesh: Mesh, objective_fields: tuple[str, ...] = ()) -> BatchShape:
+        if taken := sorted({*self.fields} & {*objective_fields}):
+            raise UserError(
+                f"data.fields has {taken[0]}, a field that the objective makes. Rename the column."
+            )
         shape = BatchShape(mesh, self.rows, self.rows_per_device, self.row_length)
         return replace(
             shape, extra_fields=self.fields + objective_fields, has_sources=bool(self.distinct_positions)

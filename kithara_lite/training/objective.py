@@ -123,7 +123,11 @@ class Objective(ABC):
 
 
 def checked_sums(objective: Objective, model: Forward, batch: Batch) -> Sums:
-    sums = objective.sums(model, batch)
+    try:
+        sums = objective.sums(model, batch)
+    except KeyError as error:
+        error.add_note(f"The batch has {', '.join(batch)}. To add a column of the data, name it in `fields`.")
+        raise
     if not isinstance(sums, Mapping) or any(jnp.ndim(one) for one in sums.values()):
         raise UserError(f"{type(objective).__name__}.sums must return a dict of scalars. Sum over the rows.")
     if "loss" not in sums and type(objective).loss is Objective.loss:

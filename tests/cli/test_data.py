@@ -107,3 +107,17 @@ def test_for_grpo_it_shows_the_prompt_and_the_expected_answer_and_checks_the_rew
     status, out, err = data("train.objective=grpo", "grpo.rewards=[number_match]", "--json", rows=rows[1:])
     assert (status, json.loads(out)["expected"], json.loads(out)["trained"]) == (0, "red", [])
     assert "Training will refuse this" in err and "number_match applies to no row" in err
+
+
+def test_tokenised_rows_are_shown_with_their_weights_and_fields(data):
+    ids = make_tokenizer().encode("QAB")
+    rows = [{"input_ids": ids, "loss_mask": [0, 0, 0.5, 1], "score": 2}]
+    _, out, _ = data("data.fields=[score]", rows=rows)
+    assert "<s>Q[[AB]]" in out and "token ids with a prompt" in out
+    assert (
+        "Loss weights of the trained tokens, in order: 0.5, 1\nscore of the trained tokens, in order: 2"
+        in out
+    )
+    line = json.loads(data("data.fields=[score]", "--json", rows=rows)[1])
+    assert (line["loss_mask"], line["fields"]) == ([0, 0, 0.5, 1], {"score": [2] * 4})
+    assert "the tokenizer lacks (id 9,999)" in data(rows=[{"input_ids": [*ids, 9999]}])[2]
