@@ -16,6 +16,7 @@ from kithara_lite.data.encoder import (
     CHAT,
     KINDS,
     OWN_TEMPLATES,
+    PROMPT_TOO_LONG,
     PROMPTED_TOKENS,
     SKIPPED,
     WITHOUT_PROMPT,
@@ -23,14 +24,7 @@ from kithara_lite.data.encoder import (
     Encoder,
 )
 from kithara_lite.data.prompts import Prompt, PromptReader
-from kithara_lite.data.readers.sources import (
-    SourceOpener,
-    choose_weights,
-    mix,
-    read_records,
-    windows,
-    with_progress,
-)
+from kithara_lite.data.readers.sources import SourceOpener, choose_weights, mix, read_with_progress, windows
 from kithara_lite.data.records import Notes, RawRow
 from kithara_lite.data.shapes import Shaper, Task
 from kithara_lite.data.store import TokenStore
@@ -107,9 +101,8 @@ class Dataset:
         self._source_names = [one.name for one in sources]
         self._source_digests = [[part.digest() for part in one.parts] for one in sources]
         cache = cache_folder(os.fspath(cache_dir) if cache_dir else None) / "tokens"
-        self._cache_entry = cache / _hash(
-            encoder.digest(), [one.encoding for one in sources], self._source_digests
-        )
+        encodings = [one.encoding for one in sources]
+        self._cache_entry = cache / _hash(encoder.digest(), encodings, self._source_digests)
         self._selection_notes: list[str] = []
         self.store = self._tokenise()
         examples = np.arange(len(self.store.index) // self.sequences_per_example)
@@ -137,7 +130,7 @@ class Dataset:
         return TokenStore.in_memory(lambda notes: self._encoder.encode(window, notes))
 
     def _encode(self, notes: Notes) -> Iterator[list[Encoded]]:
-        return self._encoder.encode(with_progress(read_records(self._sources, notes)), notes)
+        return self._encoder.encode(read_with_progress(self._sources, notes), notes)
 
     @property
     def field_names(self) -> tuple[str, ...]:
@@ -234,7 +227,7 @@ class Dataset:
         return _hash(self.store.digest(), selected, rows, unread)
 
     def bookmarks(self, seed: int | None) -> Path:
-        """The file in the cache where a stream notes how far each window reaches."""
+        """The file in the cache that has how many rows each window of a stream gave."""
         return self._cache_entry.with_suffix(f".{self.fingerprint}-{seed}.json")
 
     @property
@@ -323,9 +316,7 @@ class Dataset:
         if self._weights and (repeats := len(self.examples) - len(np.unique(self.examples))):
             lines.append(f"Repeats that make up the shares in data.weights: {repeats:,}")
         if self.field_names:
-            lines.append(
-                f"Fields, which only a custom loss or objective reads: {', '.join(self.field_names)}"
-            )
+            lines.append(f"Fields, read only by a custom loss or objective: {', '.join(self.field_names)}")
         tags = self._encoder.chat.end_of_turn if self.chat_template else []
         for tag in tags:
             if tag not in self.tokenizer.get_added_vocab():
@@ -365,12 +356,11 @@ class PromptDataset(Dataset):
         self.all_prompts: list[Prompt] = []  # by their numbers in the store
 
         def encode(notes: Notes) -> Iterator[list[Encoded]]:
-            for prompt in reader.read(with_progress(read_records(self._sources, notes)), notes):
+            for prompt in reader.read(read_with_progress(self._sources, notes), notes):
                 if len(prompt.ids) < self.max_seq_len:
                     self.all_prompts.append(prompt)
                 else:
-                    reason = f"the prompt alone fills data.seq_len ({self.max_seq_len})"
-                    notes.add(f"Rows dropped because {reason}", prompt.place)
+                    notes.add(PROMPT_TOO_LONG.format(self.max_seq_len), prompt.place)
             yield list(map(reader.sequence, self.all_prompts))
 
         return TokenStore.in_memory(encode)

@@ -34,6 +34,7 @@ _VERSION = 7
 _BATCH_RECORDS, _BATCH_CHARACTERS = 2000, 2_000_000
 _KEYED_CHARACTERS = 100_000  # of a prompt, to compare it with others
 SKIPPED = "Broken rows skipped"
+PROMPT_TOO_LONG = "Rows dropped because the prompt alone fills data.seq_len ({})"
 OWN_TEMPLATES = (
     "A source of another shape takes its own templates, in place of data.prompt and data.completion:\n"
     '  train:\n    - {path: a.csv, prompt: "{question}", completion: " {label}"}\n    - b.jsonl'
@@ -184,20 +185,15 @@ class Encoder:
         texts = [draft for _, drafts in batch for draft in drafts if isinstance(draft, _Draft)]
         # Only plain text is kept whole, so the rest needn't be tokenised far past the end of a row.
         limits = [None if draft.kind == TEXT else 2 * self.seq_len for draft in texts]
-        tokenised = iter(self._pieces.encode([draft.pieces for draft in texts], limits))
+        ids = iter(self._pieces.encode([draft.pieces for draft in texts], limits))
         encoded: list[Encoded] = []
         for record, drafts in batch:
             whole = [
-                self._joined(one, next(tokenised), record)
-                if isinstance(one, _Draft)
-                else _as_given(one, record)
+                _as_given(one, record) if isinstance(one, Example) else self._joined(one, next(ids), record)
                 for one in drafts
             ]
-            encoded += (
-                self._split(whole[0], record, notes)
-                if whole[0].kind == TEXT
-                else self._cut(whole, record, notes)
-            )
+            fit = self._split if whole[0].kind == TEXT else self._cut
+            encoded += fit(whole, record, notes)
         return encoded
 
     def _joined(self, draft: _Draft, pieces: list[list[int]], record: RawRow) -> Encoded:
@@ -223,25 +219,23 @@ class Encoder:
         if all(len(one.example) <= self.seq_len for one in whole):
             return whole
         if not all(one.example.loss_mask[: self.seq_len].any() for one in whole):
-            notes.add(
-                f"Rows dropped because the prompt alone fills data.seq_len ({self.seq_len})", record.place
-            )
+            notes.add(PROMPT_TOO_LONG.format(self.seq_len), record.place)
             return []
         if any(one.example.loss_mask[self.seq_len :].any() for one in whole):
             notes.add(f"Rows cut at data.seq_len ({self.seq_len}), losing their end", record.place)
         return [one._replace(example=one.example.part(slice(self.seq_len))) for one in whole]
 
-    def _split(self, document: Encoded, record: RawRow, notes: Notes) -> list[Encoded]:
-        """Each part opens with BOS, or else with the token before it, so that every token is predicted."""
+    def _split(self, whole: list[Encoded], record: RawRow, notes: Notes) -> list[Encoded]:
+        """Plain text, in parts. Each opens with BOS or the token before it, so no prediction is lost."""
         longest = min(self.split_text_at or self.seq_len, self.seq_len)
-        whole, opening = document.example, self._pieces.opening[: longest - 1]
-        if len(whole) <= longest:
-            return [document]
+        text, opening = whole[0].example, self._pieces.opening[: longest - 1]
+        if len(text) <= longest:
+            return whole
         notes.add("Texts split into several examples, with nothing lost", record.place)
         room, parts = longest - max(1, len(opening)), []
-        for start in range(whole.loss_mask.argmax(), len(whole), room):
+        for start in range(text.loss_mask.argmax(), len(text), room):
             lead = np.arange(len(opening)) if opening else [start - 1]
-            part = whole.part(np.concatenate([lead, np.arange(start, min(start + room, len(whole)))]))
+            part = text.part(np.concatenate([lead, np.arange(start, min(start + room, len(text)))]))
             part.loss_mask[0] = 0
             parts.append(Encoded(part, record.source, _key(part.tokens[len(lead) :].tobytes()), TEXT))
         return parts

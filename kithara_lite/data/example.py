@@ -61,7 +61,7 @@ class Example:
         return len(self.tokens)
 
     def part(self, places: slice | np.ndarray) -> Self:
-        """The tokens at `places`, with their mask and fields. The first must be one that isn't trained."""
+        """The tokens at `places`, with their mask and fields. A slice shares their memory."""
         fields = {name: values[places] for name, values in self.fields.items()}
         return self.unchecked(self.tokens[places], self.loss_mask[places], fields)
 

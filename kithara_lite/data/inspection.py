@@ -13,7 +13,8 @@ from kithara_lite.data.example import Example
 from kithara_lite.data.tokenizer import decode, decode_span
 
 _BARS, _BAR_WIDTH = 8, 40
-_LONGEST_RUN_SHOWN = 1200
+_LONGEST_RUN_SHOWN, _VALUES_SHOWN = 1200, 12
+_SIDES = ("chosen", "rejected")
 
 
 def _sequences(dataset: Dataset, limit: int | None) -> list[int]:
@@ -35,7 +36,7 @@ def describe_examples(dataset: Dataset, limit: int | None) -> Iterator[dict[str,
             "token_ids": tokens.tolist(),
             "text": decode(tokenizer, tokens.tolist()),
             "trained": [decode_span(tokenizer, tokens, *span) for span in example.trained_spans()],
-            **({"side": ("chosen", "rejected")[sequence % 2]} if dataset.is_preference else {}),
+            **({"side": _SIDES[sequence % 2]} if dataset.is_preference else {}),
             **({"loss_mask": example.loss_mask.tolist()} if _is_weighted(example) else {}),
             **({"fields": fields} if fields else {}),
         }
@@ -55,18 +56,14 @@ def show_examples(dataset: Dataset, limit: int) -> None:
         example = dataset.store[sequence]
         token_ids, trained = example.tokens, example.loss_mask > 0
         number, side = divmod(sequence, dataset.sequences_per_example)
-        name = f"Pair {number + 1}, {('chosen', 'rejected')[side]}" if dataset.is_preference else None
+        name = f"Pair {number + 1}, {_SIDES[side]}" if dataset.is_preference else f"Example {number + 1}"
         how = "highlighted" if coloured else "in [[ ]]"
-        say(
-            f"{name or f'Example {number + 1}'}: {len(trained)} tokens, {trained.sum()} trained ({how})",
-            "bold",
-        )
+        say(f"{name}: {len(trained)} tokens, {trained.sum()} trained ({how})", "bold")
         weights = {"Loss weights": example.loss_mask} if _is_weighted(example) else {}
         for title, values in (weights | dict(example.fields)).items():
             runs = [f"{value:g}" for value, _ in itertools.groupby(values[trained].tolist())]
-            say(
-                f"{title} of the trained tokens, in order: {', '.join(runs[:12])}{', ...' * (len(runs) > 12)}"
-            )
+            shown = runs if len(runs) <= _VALUES_SHOWN else [*runs[:_VALUES_SHOWN], "..."]
+            say(f"{title} of the trained tokens, in order: {', '.join(shown)}")
         text = Text()
         edges = [0, *itertools.chain(*example.trained_spans()), len(token_ids)]
         for run, (start, end) in enumerate(itertools.pairwise(edges)):
@@ -79,10 +76,8 @@ def _show_prompts(dataset: PromptDataset, limit: int) -> None:
     for number, one in enumerate(describe_examples(dataset, limit), 1):
         say(f"Prompt {number}: {len(one['token_ids'])} tokens, which the model answers", "bold")
         say(_shortened(one["text"]))
-        say(
-            f"Expected answer: {'none' if one['expected'] is None else _shortened(one['expected'])}\n",
-            "green",
-        )
+        expected = "none" if one["expected"] is None else _shortened(one["expected"])
+        say(f"Expected answer: {expected}\n", "green")
 
 
 def _shortened(text: str) -> str:

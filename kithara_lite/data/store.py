@@ -17,7 +17,7 @@ from kithara_lite.data.encoder import Encoded
 from kithara_lite.data.example import Example
 from kithara_lite.data.records import Notes
 
-_TRAINED = np.uint32(1 << 31)  # a token's id and whether it is trained share one word
+_TRAINED, _ID = np.array(2**31, np.uint32), np.array(2**31 - 1, np.uint32)  # the bits of a token's word
 _INDEX = [("length", "<i4"), ("trained", "<i4"), ("source", "<i4"), ("kind", "u1"), ("key", "<u8")]
 _FILES: dict[str, Any] = {"tokens.bin": "<u4", "index.bin": [*_INDEX, ("arrays", "<u2")], "values.bin": "<f4"}
 
@@ -35,18 +35,19 @@ class TokenStore:
         self._words, self.index, self._values, self._digest = words, index, values, about["digest"]
         self.token_ids: list[int] = about["token_ids"]  # every id that occurs, in order
         self.field_names, self.notes = tuple(about["field_names"]), Notes(**about["notes"])
-        self._ends = np.cumsum(index["length"], dtype=np.int64)
-        self._value_ends = np.cumsum(index["length"].astype(np.int64) * index["arrays"])
+        lengths = index["length"].astype(np.int64)
+        self._starts = np.r_[0, np.cumsum(lengths)]
+        self._value_starts = np.r_[0, np.cumsum(lengths * index["arrays"])]
 
     def __getitem__(self, sequence: int) -> Example:
-        words = self._words[self._ends[sequence - 1] if sequence else 0 : self._ends[sequence]]
+        words = self._words[self._starts.item(sequence) : self._starts.item(sequence + 1)]
         mask, fields = (words >= _TRAINED).astype(np.float32), {}
         if len(self._values):
-            start = self._value_ends[sequence - 1] if sequence else 0
-            arrays = self._values[start : self._value_ends[sequence]].reshape(-1, len(words))
+            start, end = self._value_starts[sequence : sequence + 2]
+            arrays = self._values[start:end].reshape(-1, len(words))
             fields = dict(zip(self.field_names, arrays, strict=False))
             mask = arrays[-1] if len(arrays) > len(fields) else mask
-        return Example.unchecked((words & ~_TRAINED).view(np.int32), mask, fields)
+        return Example.unchecked((words & _ID).view(np.int32), mask, fields)
 
     def digest(self) -> str:
         """A hash of the examples themselves, whatever files and library versions they came from."""
@@ -105,7 +106,8 @@ def _write(files: Sequence[IO[bytes]], encode: Encode) -> dict[str, Any]:
             file.write(array.tobytes())
         of_words.update(words.tobytes())
         of_values.update(values.tobytes())
-        token_ids.update(np.unique(words & ~_TRAINED).tolist())
+        ids = np.sort(words & _ID)  # many times faster than np.unique
+        token_ids.update(ids[np.diff(ids, prepend=-1) > 0].tolist())
     sizes = [file.tell() for file in files]
     digest = of_words.hexdigest() + (of_values.hexdigest() if sizes[-1] else "")
     about = {"sizes": sizes, "digest": digest, "token_ids": sorted(token_ids), "field_names": names}

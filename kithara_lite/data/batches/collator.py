@@ -9,7 +9,7 @@ of those a row may have, and None turns sharing off.
 
 import bisect
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -24,7 +24,7 @@ def collate(
     rows: Sequence[Sequence[Example]],
     width: int,
     distinct: int | None = None,
-    field_names: Iterable[str] | None = None,
+    field_names: Sequence[str] | None = None,
     drop_last_tokens: bool = False,
 ) -> dict[str, np.ndarray]:
     """Write each row's examples end to end, as arrays [rows, width] that are 0 in the padding.
@@ -41,26 +41,25 @@ def collate(
     if field_names is None:
         field_names = sorted({name for row in rows for example in row for name in example.fields})
     shape, counting = (len(rows), width), np.arange(width, dtype=np.int32)
-    tokens, positions, segments, targets = (np.zeros(shape, np.int32) for _ in range(4))
-    weights, fields = np.zeros(shape, np.float32), {name: np.zeros(shape, np.float32) for name in field_names}
+    batch = {name: np.zeros(shape, np.int32) for name in ("tokens", "positions", "segments", "targets")}
+    batch |= {name: np.zeros(shape, np.float32) for name in ("weights", *field_names)}
     for row, examples in enumerate(rows):
+        tokens, positions, segments, targets, weights, *fields = (array[row] for array in batch.values())
         start = 0
         for segment, example in enumerate(examples, 1):
-            ids = example.tokens
-            end, predicting = start + len(ids) - drop_last_tokens, slice(start, start + len(ids) - 1)
-            tokens[row, start:end] = ids[:-1] if drop_last_tokens else ids
-            positions[row, start:end] = counting[: end - start]
-            segments[row, start:end] = segment
-            targets[row, predicting] = ids[1:]
-            weights[row, predicting] = example.loss_mask[1:]
-            for name, array in fields.items():
+            ids, last = example.tokens, start + len(example.tokens) - 1
+            end = last if drop_last_tokens else last + 1
+            tokens[start:end] = ids[:-1] if drop_last_tokens else ids
+            positions[start:end] = counting[: end - start]
+            segments[start:end] = segment
+            targets[start:last] = ids[1:]
+            weights[start:last] = example.loss_mask[1:]
+            for number, name in enumerate(field_names):
                 if name not in example.fields:
                     raise UserError(f"Only some of the examples have the field {name}. Give it to all.")
-                array[row, predicting] = example.fields[name][1:]
+                fields[number][start:last] = example.fields[name][1:]
             start = end
-    batch = {"tokens": tokens, "positions": positions, "segments": segments, "targets": targets}
-    sources = {"sources": np.stack([_sources(row, width) for row in rows])} if distinct else {}
-    return batch | {"weights": weights} | fields | sources
+    return batch | ({"sources": np.stack([_sources(row, width) for row in rows])} if distinct else {})
 
 
 def _sources(examples: Sequence[Example], width: int) -> np.ndarray:

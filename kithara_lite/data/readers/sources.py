@@ -211,17 +211,13 @@ def read_records(sources: list[Source], notes: Notes) -> Iterator[RawRow]:
             yield from (record._replace(source=number) for record in part.read(notes))
 
 
-def with_progress(records: Iterator[RawRow]) -> Iterator[RawRow]:
-    columns = (
-        TextColumn("Tokenising"),
-        BarColumn(),
-        TextColumn("{task.completed:,} rows"),
-        TimeElapsedColumn(),
-    )
+def read_with_progress(sources: list[Source], notes: Notes) -> Iterator[RawRow]:
+    rows_read = TextColumn("{task.completed:,} rows")
+    columns = TextColumn("Tokenising"), BarColumn(), rows_read, TimeElapsedColumn()
     live = console.is_terminal or console.is_jupyter
     with Progress(*columns, console=console, transient=True, disable=not live) as progress:
         task = progress.add_task("", total=None)
-        for count, record in enumerate(records, 1):
+        for count, record in enumerate(read_records(sources, notes), 1):
             if count % 500 == 0:
                 progress.update(task, completed=count)
             if count % 200_000 == 0 and not live:
