@@ -102,7 +102,7 @@ class PieceTokenizer:
         return [one.ids for one in self._backend.encode_batch_fast(texts, add_special_tokens=False)]
 
     def _anchor(self, before: str) -> str:
-        """Text that puts the tokenizer in the state that `before` leaves it in, and merges with nothing."""
+        """A short stand-in for `before`: what follows it gets the same ids, and never merges with it."""
         for token in self._special_by_ending.get(before[-2:], ()):
             if before.endswith(token):
                 return token

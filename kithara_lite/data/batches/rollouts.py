@@ -77,7 +77,7 @@ class RolloutSize:
 
     @property
     def _siblings(self) -> int:
-        """How many of a prompt's answers go in one row, when they are spread evenly over the fewest."""
+        """How many of a prompt's answers share a row. They are spread evenly over the fewest rows."""
         text, generations = self.longest_text, self.config.generations
         more = max(_DISTINCT_ROW - text, text // 4) // self._longest_answer
         most = max(1, min(min(self.seq_len, WIDEST_ROW) // text, 1 + more))

@@ -138,7 +138,7 @@ def _remove_marks(marked_text: str) -> tuple[str, Marks]:
 
 
 def _follow(text: str, position: int, expected: str) -> int:
-    """Where `text`, read from `position`, parts from `expected`. Tags and words match whole or not at all."""
+    """Where `text`, read from `position`, first differs from `expected`. Tags and words match whole."""
     if text.startswith(expected, position):
         return position + len(expected)
     for atom in _ATOM.findall(expected):

@@ -222,7 +222,7 @@ class ChatTemplate:
         return PieceTokenizer(self._tokenizer)
 
     def _locate(self, conversation: Conversation, note: Note) -> tuple[list[Message], str, list[Span]]:
-        """The form of the messages that the template takes, their text, and its trained ranges."""
+        """Try each dialect until the template takes one. Returns it, its text, and the trained spans."""
         messages, tools, variables = conversation
         render = partial(self.render, tools=tools, variables=variables)
         closers, errors = self.end_of_turn, []

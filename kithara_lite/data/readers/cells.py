@@ -25,7 +25,7 @@ def as_json(value: Any) -> str:
 
 
 def as_text(value: Any, what: str) -> str:
-    """A cell as it was typed. Numbers and truth values are answers too."""
+    """A cell as text. Numbers and truth values keep the spelling that they were typed in."""
     if isinstance(value, str):
         return value
     if isinstance(value, TypedFloat):
@@ -90,7 +90,7 @@ def listed(names: Iterable[Any]) -> str:
 
 
 def find_column(name: str, by_key: Mapping[str, Any], setting: str) -> Any:
-    """`by_key` has each of the row's columns under its `column_key`."""
+    """The row's own spelling of a column's name. `by_key` has its columns by their `column_key`."""
     if column_key(name) not in by_key:
         raise WrongColumns(
             f"{setting} names the column {name}, which is missing or null. "
@@ -104,7 +104,7 @@ def template_fields(template: str | None) -> list[str]:
 
 
 def field_columns(template: str, by_key: Mapping[str, Any], setting: str) -> dict[str, Any]:
-    """The column of each field. {answers.text[0]} reaches into a cell, if no column is so named."""
+    """The column for each name in a template's braces. {answers.text[0]} may reach into a nested cell."""
     return {
         field: find_column(
             field if column_key(field) in by_key else re.split(r"[.\[]", field)[0], by_key, setting

@@ -97,7 +97,7 @@ def file_digest(path: str, whole: bool) -> str:
 
 @contextlib.contextmanager
 def open_text(path: str, encoding: str | None, notes: Notes) -> Iterator[IO[str]]:
-    """Every line ends in "\\n". Undecodable bytes come as surrogates, so that their line can be named."""
+    """Open a file as text. Undecodable bytes come as surrogates, so that an error can name their line."""
     with open_bytes(path) as file:
         encoding = _choose_encoding(file, path, encoding, notes)
         file.seek(0)

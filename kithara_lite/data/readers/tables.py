@@ -78,7 +78,7 @@ def read_csv(file: IO[str], path: str, knows_columns: KnowsColumns, notes: Notes
 def _read_rows(
     body: Iterator[str], header: _Header, note: Callable[[str, int], None]
 ) -> Iterator[tuple[int, list[str] | BrokenRecord]]:
-    """The cells of each row, with its first line's number. A stray quote takes in the rows after it, so each
+    """Each row's line number and cells. A stray quote takes in the rows after it, so each
     row that runs over several lines is looked at again."""
     taken: list[str] = []
     reader = _reader((taken.append(line) or line for line in body), header)  # type: ignore[func-returns-value]
@@ -191,7 +191,7 @@ def _json_places(kind: Any) -> Any:
 
 
 def _from_arrow(value: Any, places: Any = None, parse: Callable[[str], Any] = str) -> Any:
-    """Arrow gives each object the keys of all the others as nulls, which a tool call would be trained on.
+    """Drop the null keys that Arrow adds to give all objects the same ones, or they would be trained on.
 
     Inside a JSON cell, a null is the user's own.
     """
