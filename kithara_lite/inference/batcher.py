@@ -12,7 +12,7 @@ import numpy as np
 from kithara_lite.data.batches.collator import Row, collate
 from kithara_lite.data.example import Example
 from kithara_lite.inference import programs
-from kithara_lite.inference.layout import PACKED_PROMPTS, Shape
+from kithara_lite.inference.layout import PACKED_PROMPTS, Shape, with_layers_apart
 from kithara_lite.inference.requests import Answer, Decoding, Request
 from kithara_lite.models.blocks.state import Packed
 from kithara_lite.models.decoder import Decoder
@@ -20,6 +20,8 @@ from kithara_lite.models.network import Weights
 from kithara_lite.models.precision import not_finite
 from kithara_lite.parallel.sharding import row_shards
 
+LOOK_AHEAD = 64  # prompts that a prefill passes over, in search of some that fill the end of its rows
+HALVING_STEPS = 24  # that must be left, for fewer rows to repay compiling their program
 STEPS_BETWEEN_CHECKS = 8  # of `stops_after`, which runs on the host
 
 
@@ -53,6 +55,7 @@ class Batcher:
         self._program: tuple[Any, ...] = (decoder, shape.paging)
         self._prefilling = replace(decoder, distinct_positions=shape.distinct), shape.paging
         self._weights, self._shape, self._decoding, self._watch = weights, shape, decoding, watch
+        self._decode_weights = with_layers_apart(decoder, weights)
         self._replicas, self._switches = row_shards(decoder.mesh), decoder.spec.rope_switches
         self._most_samples = min(PACKED_PROMPTS, shape.rows // self._replicas)
         is_stop = np.isin(np.arange(decoder.spec.vocab_size), list(decoding.stop_ids))
@@ -88,14 +91,15 @@ class Batcher:
 
     def lower(self, name: str) -> jax.stages.Lowered:
         """The program "prefill" or "decode", as this batcher calls it. The weights may be abstract."""
-        held = self._weights, self._state
         if name == "prefill":
             batch = collate([[]] * self._replicas, self._shape.width, self._shape.distinct)
             packed: Any = np.zeros((3, self._replicas, self._most_samples), np.int32)
-            return programs.prefill.lower(*self._prefilling, *held, batch, Packed(*packed))
+            return programs.prefill.lower(
+                *self._prefilling, self._weights, self._state, batch, Packed(*packed)
+            )
         rows: Any = np.zeros((len(programs.Rows._fields), len(self._rows)), np.int32)
         rest = programs.Rows(*rows), self._rules, np.int32(1), np.int32(0), self._texts()
-        return programs.decode.lower(*self._program, *held, *rest)
+        return programs.decode.lower(*self._program, self._decode_weights, self._state, *rest)
 
     def _groups(self, requests: Iterable[Request]) -> Iterator[_Group]:
         for request in requests:
@@ -116,8 +120,8 @@ class Batcher:
         could_wait = 8 * sum(map(len, free)) < len(self._rows)
         rows = [Row(self._shape.width, self._shape.distinct) for _ in free]
         packed: Any = np.zeros((3, len(free), self._most_samples), np.int32)
-        entries, started, taken = [0] * len(free), {}, 0
-        for group in self._waiting:
+        entries, started, taken = [0] * len(free), {}, []
+        for number, group in enumerate(self._waiting):
             prompt = Example([*group[0].request.prompt, *group[0].tokens])
             with_rows = [replica for replica, places in enumerate(free) if len(places) >= len(group)]
             with_room = (
@@ -128,8 +132,10 @@ class Batcher:
             if (replica := next(with_room, -1)) < 0:
                 if not with_rows and could_wait:
                     return False
-                break
-            taken += 1
+                if not with_rows or number - len(taken) == LOOK_AHEAD:
+                    break
+                continue
+            taken.append(number)
             rows[replica].add(prompt)
             for text in group:
                 place = free[replica].pop(0)
@@ -138,8 +144,8 @@ class Batcher:
                 entries[replica] += 1
         for row, text in started.items():
             self._rows[row] = text
-        for _ in range(taken):
-            self._waiting.popleft()
+        for number in reversed(taken):
+            del self._waiting[number]
         if taken:
             batch = collate([row.examples for row in rows], self._shape.width, self._shape.distinct)
             self._state = programs.prefill(
@@ -161,11 +167,11 @@ class Batcher:
         if self._waiting:
             few = len(live) - max(1, len(self._rows) // 32)
         else:
-            few = len(self._rows) // 2 if len(self._rows) > self._shape.fewest_rows else 0
+            few = len(self._rows) // 2 if self._halving_pays() else 0
         until = np.int32(self._steps), np.int32(max(few, 0))
         self._state, results = programs.decode(
             *self._program,
-            self._weights,
+            self._decode_weights,
             self._state,
             programs.Rows(*rows),
             self._rules,
@@ -192,8 +198,11 @@ class Batcher:
         return texts
 
     def _can_halve(self) -> bool:
-        is_half_empty = 2 * self._rows.count(None) >= len(self._rows) > self._shape.fewest_rows
-        return is_half_empty and not self._waiting
+        return 2 * self._rows.count(None) >= len(self._rows) and self._halving_pays() and not self._waiting
+
+    def _halving_pays(self) -> bool:
+        left = max((self._wanted(text) for text in self._rows if text), default=HALVING_STEPS)
+        return len(self._rows) > self._shape.fewest_rows and left >= HALVING_STEPS
 
     def _wanted(self, text: _Text) -> int:
         """A text that passes LongRoPE's short length changes from its start, so it waits for a prefill."""

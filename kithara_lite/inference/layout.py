@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import psutil
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
@@ -20,11 +21,20 @@ from kithara_lite.models.decoder import Decoder
 from kithara_lite.models.network import Weights
 from kithara_lite.models.pages import page_table
 from kithara_lite.models.spec import ModelSpec
+from kithara_lite.models.stack import UNSTACKED
 from kithara_lite.ops.quantization import Quantized
 from kithara_lite.parallel.hosts import gather_from_hosts
 from kithara_lite.parallel.machine import host_bytes
 from kithara_lite.parallel.mesh import first_device
-from kithara_lite.parallel.sharding import GATHERED, TOKENS, bytes_per_device, in_use, moved_like, row_shards
+from kithara_lite.parallel.sharding import (
+    GATHERED,
+    TOKENS,
+    bytes_per_device,
+    in_use,
+    moved_like,
+    replicated,
+    row_shards,
+)
 
 COPY_BYTES = 4 * 2**30  # the most that a device spends on a copy of the weights: a quarter of a v5e
 FREE_SHARE = 0.6  # of the free memory, for the cache; the rest is for prefill's activations and the logits
@@ -102,6 +112,28 @@ def laid_out(decoder: Decoder, weights: Weights) -> Weights:
     moved = {name: jax.tree.map(moved_like, one, wanted[name]) for name, one in moving.items()}
     staying = {name: jax.tree.map(_renamed, weights[name], wanted[name]) for name in wanted.keys() - moving}
     return staying | moved
+
+
+def with_layers_apart(decoder: Decoder, weights: Weights) -> Weights:
+    """For decoding on one CPU device, add each stack of matrices as its separate layers, in the same memory.
+
+    XLA's CPU backend would copy each layer out of its stack at every token. Matrices that must be converted
+    or dequantized are written anew anyway. The weights may be abstract.
+    """
+    if decoder.mesh.size > 1 or first_device(decoder.mesh).platform != "cpu" or decoder.dtype != jnp.float32:
+        return weights
+
+    def layers(stack: Any) -> tuple:
+        place = replicated(decoder.mesh)
+        if isinstance(stack, jax.ShapeDtypeStruct):
+            return (jax.ShapeDtypeStruct(stack.shape[1:], stack.dtype, sharding=place),) * len(stack)
+        return tuple(jax.device_put(list(np.asarray(stack)), place, may_alias=True))
+
+    return weights | {
+        UNSTACKED + name: layers(weights[name])
+        for name, info in decoder.spec.weights().items()
+        if info.is_layer_matrix and len(info.shape) == 3 and not decoder.quantize
+    }
 
 
 def choose_shape(decoder: Decoder, weights: Weights, load: Load, free_bytes: int | None = None) -> Shape:

@@ -23,6 +23,7 @@ from kithara_lite.ops.rope import rope_table
 from kithara_lite.parallel.sharding import Axes, by_rows, gathered
 
 Named = dict[str, Any]
+UNSTACKED = "unstacked."  # before a stack's name among the weights: a tuple of its layers, for CPU decoding
 
 
 @dataclass(frozen=True)
@@ -86,6 +87,9 @@ class Stack:
         windows, window_choices = _distinct([self._window(kind.window, length) for kind in kinds])
         ropes, rope_choices = _distinct([kind.rope for kind in kinds])
         tables = jnp.stack([_rope_table(rope, context) for rope in ropes])
+        unstacked = {
+            name: one for name in layer.site.weights if (one := weights.get(UNSTACKED + prefix + name))
+        }
 
         def run(
             x: Array, state: State, shared: Named, own: Weights, number: Array, rope: Array, window: Array
@@ -98,6 +102,9 @@ class Stack:
                 rope=tables[rope if len(ropes) > 1 else 0],
                 windows=windows,
                 window_choice=window,
+                unstacked={
+                    name: ((number - numbers.start) // numbers.step, one) for name, one in unstacked.items()
+                },
                 shared=dict(shared),
                 outputs={},
             )

@@ -17,6 +17,7 @@ from kithara_lite.inference.lowering import lowered_programs
 from kithara_lite.inference.requests import Decoding, Load, Request
 from kithara_lite.inference.sampling import choose_sampling
 from kithara_lite.models.blocks.state import StateInfo
+from kithara_lite.models.stack import UNSTACKED
 from kithara_lite.parallel.sharding import bytes_per_device, replicated
 from tests.support.accelerators import partitioned
 from tests.support.tiny_models import tiny_model
@@ -82,7 +83,7 @@ def test_refilled_rows_give_the_log_probabilities_of_whole_passes(model, answers
 
 
 def test_keys_as_an_accelerator_keeps_them_give_the_same_answers(model, shape, answers, monkeypatch):
-    monkeypatch.setattr(StateInfo, "is_turned", lambda *_: False)
+    monkeypatch.setattr(StateInfo, "tiled_along", lambda *_: None)
     unseen = replace(shape, rows=6, fewest_rows=6)  # so that no compiled program is used again
     assert_same(list(model.engine().stream(REQUESTS, DECODING, unseen)), answers)
 
@@ -193,3 +194,14 @@ def test_decode_moves_no_weight_and_copies_no_cache(folder):
     name = "layers.mlp.up_proj.weight"  # as training uses it, which the check must notice
     gather = jax.jit(lambda one: one + 1, out_shardings=replicated(model.network.mesh))
     assert decode_step.collectives_off_the_rows(gather.lower(model.trained[name]).compile().as_text())
+
+
+def test_a_cpu_decodes_with_no_copy_of_a_matrix_or_a_page(tmp_path):
+    sizes = {"hidden_size": 256, "intermediate_size": 1024, "head_dim": 32, "num_key_value_heads": 4}
+    with on_devices(1):
+        model = Model.from_preset(tiny_model(tmp_path, **sizes), precision="float32")
+    [decode] = lowered_programs(model.network, Load(32, 30, 60), 2**30, ["decode"]).programs.values()
+    assert decode.compile().memory_analysis().temp_size_in_bytes < 2**20  # each of the two is this large
+    weights = layout.with_layers_apart(model.network, model.trained)
+    stack, layers = (weights[f"{prefix}layers.mlp.up_proj.weight"] for prefix in ("", UNSTACKED))
+    assert layers[1].unsafe_buffer_pointer() == stack.unsafe_buffer_pointer() + 2**20

@@ -67,6 +67,8 @@ class Context:
     windows: tuple[int | None, ...] = ()  # the stack's, since a kernel's window is fixed when it is built
     window_choice: Any = None
     gather: Callable[[Array, Axes], Array] | None = None
+    # By a matrix's name: this layer's place in its stack, and that stack's layers as separate arrays.
+    unstacked: Mapping[str, tuple[Array, tuple[Array, ...]]] = field(default_factory=dict)
     # Named values. A block sets them in its own `call`, outside any shard_map, checkpoint or loop.
     shared: dict[str, Any] = field(default_factory=dict)  # for later layers; one layer alone sets each name
     outputs: dict[str, Array] = field(default_factory=dict)  # for the predictions' `layer_outputs`
@@ -179,7 +181,7 @@ class Block(keras.layers.Layer):
         return variable
 
     def declare_state(
-        self, name: str, shape: tuple[int, ...], axes: Axes, dtype: str | None = None, **flags: bool
+        self, name: str, shape: tuple[int, ...], axes: Axes, dtype: str | None = None, **flags: Any
     ) -> str:
         """Declare one sequence's decoding state, and return its key in `context.state`. See state.py."""
         key = f"{self.site.path}{name}{list(shape)}"  # layers with the same key share an array

@@ -17,6 +17,8 @@ from kithara_lite.models.blocks.base import Block, Context
 from kithara_lite.parallel.mesh import first_device
 from kithara_lite.parallel.sharding import whole_tokens
 
+FEW_ROWS = 64  # up to here, transposing a CPU's activations costs less than repacking the matrix
+
 ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "silu": jax.nn.silu,
     "gelu": partial(jax.nn.gelu, approximate=False),
@@ -43,12 +45,12 @@ class Linear(Block):
             self.lora = self.add_part("", Adapter(lora, self.outputs, self.axes), width)
 
     def call(self, x: Array, context: Context) -> Array:
-        product = _flat_product if first_device(context.attention.mesh).platform == "cpu" else _product
-        if context.weights_stay and context.attention.mesh.size > 1:
-            product = partial(_product_on_shards, mesh=context.attention.mesh)
-        x = context.lay_out(x)
+        product, x = _product_for(context), context.lay_out(x)
         if self.gathers_late and (gather := context.gather):  # for the product, and again for its gradient
             y = jax.checkpoint(lambda x, shard: product(x, gather(shard, self.axes)))(x, self.weight.value)
+        elif unstacked := context.unstacked.get(f"{self.site.path}weight"):
+            place, matrices = unstacked  # a branch reads its matrix in place, where a slice would be a copy
+            y = jax.lax.switch(place, [partial(product, matrix=one) for one in matrices], x)
         else:
             y = product(x, self.weight.value)
         if self.bias is not None:
@@ -98,6 +100,16 @@ def unit_rms(x: Array, eps: float) -> Array:
     return wide * jax.lax.rsqrt(jnp.square(wide).mean(-1, keepdims=True) + eps)
 
 
+def _product_for(context: Context) -> Callable[[Array, Array], Array]:
+    """The function for `x @ matrix.T`, with x [rows, seq, inputs], that suits this pass and these devices."""
+    mesh = context.attention.mesh
+    if context.weights_stay and mesh.size > 1:
+        return partial(_product_on_shards, mesh=mesh)
+    if first_device(mesh).platform != "cpu":
+        return _product
+    return _transposed_product if context.is_decode and len(context.positions) <= FEW_ROWS else _flat_product
+
+
 def _product(x: Array, matrix: Array) -> Array:
     return jnp.einsum("...i,oi->...o", x, matrix)
 
@@ -105,6 +117,12 @@ def _product(x: Array, matrix: Array) -> Array:
 def _flat_product(x: Array, matrix: Array) -> Array:
     """For a matrix's gradient over two leading axes, XLA's CPU backend transposes x, which is very slow."""
     return _product(x.reshape(-1, x.shape[-1]), matrix).reshape(*x.shape[:-1], -1)
+
+
+def _transposed_product(x: Array, matrix: Array) -> Array:
+    """XLA's CPU backend repacks a product's right operand at every call, so the matrix goes on the left."""
+    y = jax.lax.dot_general(matrix, x.reshape(-1, x.shape[-1]), (((1,), (1,)), ((), ())))
+    return y.T.reshape(*x.shape[:-1], -1)
 
 
 def _product_on_shards(x: Array, matrix: Array, mesh: Mesh) -> Array:

@@ -19,17 +19,21 @@ class KvCache(Block):
 
     def build(self, width: int) -> None:
         shape, axes = (self.kv_heads, 1, self.head_size), ("heads", "slots", None)
-        self.keys = self.declare_state("keys", shape, axes, borrowed=self.borrowed, turns_on_cpu=True)
-        self.values = self.declare_state("values", shape, axes, borrowed=self.borrowed)
+        self.keys = self.declare_state("keys", shape, axes, borrowed=self.borrowed, summed_axis=-1)
+        self.values = self.declare_state("values", shape, axes, borrowed=self.borrowed, summed_axis=-2)
 
     def write(self, k: Array, v: Array, context: Context) -> None:
         """Each is [rows, kv_heads, seq, head_size]. Nothing is kept in training, or by a borrower."""
         if (state := context.state) is None or self.borrowed:
             return
-        heads, page = state.split(self.keys)[0], state.arrays[self.values].shape[3]
+        assert context.paging
+        heads, page = state.split(self.keys)[0], context.paging.page
         for key, value in ((self.keys, k), (self.values, v)):
-            turned = state.infos[key].is_turned(first_device(state.mesh).platform)
-            new, layout = state.as_stored(key, value), {"reach": state.reach, "turned": turned}
+            axis = state.infos[key].tiled_along(first_device(state.mesh).platform)
+            new, layout = (
+                state.as_stored(key, value),
+                {"slots": page, "reach": state.reach, "summed_axis": axis},
+            )
             if context.is_decode:
                 put = partial(with_token, first_page=state.first_pages[key], **layout)
                 specs = (state.spec(key), PartitionSpec(TOKENS, heads), PartitionSpec(TOKENS))
@@ -42,16 +46,19 @@ class KvCache(Block):
                     new,
                     PartitionSpec(ROWS, heads),
                     count=lambda length: -(-jnp.minimum(length, state.reach) // page),
-                    make=lambda row, _, *at, layout=layout: page_of_prompt(row, *at, slots=page, **layout),
+                    make=lambda row, _, *at, layout=layout: page_of_prompt(row, *at, **layout),
                 )
 
     def attend(self, q: Array, context: Context, cap: float | None, sinks: Array | None = None) -> Array:
         """In decode, after `write`. q [rows, heads, 1, head_size] is already scaled; sinks are [heads]."""
         state = context.state
-        assert state
+        assert state and context.paging
         heads, cache = state.split(self.keys)[0], state.spec(self.keys)
         by_row, platform = PartitionSpec(TOKENS, heads), first_device(state.mesh).platform
-        layout = {"turned": state.infos[self.keys].is_turned(platform), "on_cpu": platform == "cpu"}
+        layout = {
+            "slots": context.paging.page,
+            "is_tiled": bool(state.infos[self.keys].tiled_along(platform)),
+        }
         attend = partial(attend_to_pages, first_page=state.first_pages[self.keys], cap=cap, **layout)
         specs = (by_row, cache, cache, PartitionSpec(TOKENS), PartitionSpec(heads))
         return state.on_devices(attend, specs, by_row)(

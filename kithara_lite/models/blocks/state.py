@@ -15,6 +15,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.sharding import Mesh, PartitionSpec
 
+from kithara_lite.ops.cached_attention import tiled
 from kithara_lite.parallel.sharding import ACTIVATION_RULES, ROWS, TOKENS, Axes
 
 State = dict[str, Array]
@@ -26,7 +27,7 @@ class StateInfo:
     axes: Axes
     dtype: str
     borrowed: bool = False  # it is that of the last layer before it that keeps such state for the same window
-    turns_on_cpu: bool = False  # there its last two axes, which no mesh splits, change places
+    summed_axis: int | None = None  # of a KV cache, which a CPU stores in tiles. See ops/cached_attention.py
 
     def page_shape(self, slots: int) -> tuple[int, ...]:
         return tuple(
@@ -34,11 +35,11 @@ class StateInfo:
         )
 
     def stored_shape(self, slots: int, platform: str) -> tuple[int, ...]:
-        shape = self.page_shape(slots)
-        return (*shape[:-2], shape[-1], shape[-2]) if self.is_turned(platform) else shape
+        page = jax.ShapeDtypeStruct(self.page_shape(slots), self.dtype)
+        return jax.eval_shape(lambda page: tiled(page, self.tiled_along(platform)), page).shape
 
-    def is_turned(self, platform: str) -> bool:
-        return self.turns_on_cpu and platform == "cpu"
+    def tiled_along(self, platform: str) -> int | None:
+        return self.summed_axis if platform == "cpu" else None
 
     def stored_type(self, platform: str) -> str:
         """To write one number of a bfloat16 array, XLA's CPU backend would convert all of it and back."""
