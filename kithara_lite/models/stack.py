@@ -18,8 +18,8 @@ from kithara_lite.models.pages import page_table
 from kithara_lite.models.remat import rematerialised
 from kithara_lite.models.rope_config import Rope
 from kithara_lite.models.spec import ModelSpec
+from kithara_lite.ops.heads import rope_table
 from kithara_lite.ops.quantization import Quantized, dequantize
-from kithara_lite.ops.rope import rope_table
 from kithara_lite.parallel.sharding import Axes, by_rows, gathered
 
 Named = dict[str, Any]

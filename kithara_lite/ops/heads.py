@@ -1,9 +1,16 @@
-"""Between a projection's [rows, seq, heads * size] and attention's [rows, heads, seq, size].
+"""Preparing attention's heads: splitting and joining them, and rotary position embedding (RoPE).
 
-A TPU keeps arrays in tiles of 8 positions by 128 numbers, so whole tiles only have to change places. With
-`by_tiles` the compiler is shown that, and lets the products on either side do it, in place of a copy.
+A projection gives [rows, seq, heads * size], and attention takes [rows, heads, seq, size]. A TPU keeps arrays
+in tiles of 8 positions by 128 numbers, so whole tiles only have to change places. With `by_tiles` the
+compiler is shown that, and lets the products on either side do it, in place of a copy.
 """
 
+from collections.abc import Sequence
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.experimental.layout import Layout, with_layout_constraint
 
@@ -36,3 +43,35 @@ def join_heads(x: Array, by_tiles: bool) -> Array:
         return x.swapaxes(1, 2).reshape(rows, length, -1)
     tiles = row_major(x).reshape(rows, heads, -1, TILE_POSITIONS, size).transpose(0, 2, 3, 1, 4)
     return with_layout_constraint(tiles, _TILED).reshape(rows, length, -1)
+
+
+def rope_table(positions: jax.Array, frequencies: Sequence[float], amplitude: float) -> jax.Array:
+    """Integer positions [rows, seq] -> float32 cosines and sines [2, rows, seq, head_size / 2]."""
+    angles = positions[..., None].astype(jnp.float32) * np.asarray(frequencies, np.float32)
+    return jnp.stack([jnp.cos(angles), jnp.sin(angles)]) * amplitude
+
+
+def rotate(x: jax.Array, table: jax.Array, scale: float = 1.0) -> jax.Array:
+    """Turn and scale x [rows, heads, seq, head_size]. Channel i pairs with channel i + head_size / 2."""
+    cos, sin = table[:, :, None] * scale
+    first, second = (half.astype(jnp.float32) for half in jnp.split(x, 2, axis=-1))
+    turned = (first * cos - second * sin, second * cos + first * sin)
+    return jnp.concatenate([half.astype(x.dtype) for half in turned], axis=-1)
+
+
+@partial(jax.custom_vjp, nondiff_argnums=(2,))
+def rotate_by_product(x: jax.Array, table: jax.Array, scale: float = 1.0) -> jax.Array:
+    """The same numbers, for a TPU. There, half a head fills half of a register, and cutting the head in two
+    and joining it again takes two more passes over memory. A product swaps the halves exactly, in passing."""
+    cos, sin = table[:, :, None] * scale
+    swap = np.roll(np.eye(x.shape[-1], dtype=x.dtype), x.shape[-1] // 2, axis=0)
+    swapped = jnp.matmul(x, swap, preferred_element_type=jnp.float32)
+    turned = x * jnp.concatenate([cos, cos], axis=-1) + swapped * jnp.concatenate([-sin, sin], axis=-1)
+    return turned.astype(x.dtype)
+
+
+def _turn_back(scale: float, table: jax.Array, gradient: jax.Array) -> tuple[jax.Array, None]:
+    return rotate_by_product(gradient, jnp.stack([table[0], -table[1]]), scale), None
+
+
+rotate_by_product.defvjp(lambda x, table, scale: (rotate_by_product(x, table, scale), table), _turn_back)

@@ -9,16 +9,22 @@ import jax
 from kithara_lite.config.schema import DistributedConfig
 from kithara_lite.console import say
 from kithara_lite.parallel.hosts import start_runtime
-from kithara_lite.self_test.answering import generation, shared_prompts
-from kithara_lite.self_test.experts import exchange, grouped_product
 from kithara_lite.self_test.kernels import (
     attention,
     chunked_delta_rule,
     chunked_loss,
+    exchange,
+    grouped_product,
     quantized_product,
     skipped_blocks,
 )
-from kithara_lite.self_test.training import mesh_axis, one_device, save_and_restore
+from kithara_lite.self_test.training import (
+    generation,
+    mesh_axis,
+    one_device,
+    save_and_restore,
+    shared_prompts,
+)
 from kithara_lite.self_test.trial import Check, Row, run_check
 
 # Lengths are such that every kernel has several blocks or chunks, at the sizes that training gives it.

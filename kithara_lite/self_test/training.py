@@ -1,4 +1,4 @@
-"""Checks of whole updates of a tiny random model, through the public interface alone."""
+"""Checks of a tiny random model, through the public interface: updates, checkpoints, generation and GRPO."""
 
 import functools
 import json
@@ -15,14 +15,25 @@ from typing import Any
 import jax
 import numpy as np
 import optax
+from jax.nn import log_softmax
 
-from kithara_lite import Callback, Checkpointer, Dataloader, Model, TextCompletionDataset, Trainer, storage
+from kithara_lite import (
+    Callback,
+    Checkpointer,
+    Dataloader,
+    Model,
+    PromptDataset,
+    TextCompletionDataset,
+    Trainer,
+    storage,
+)
 from kithara_lite.console import console
 from kithara_lite.parallel.hosts import gather_from_hosts
 from kithara_lite.self_test.trial import Comparison, Skipped, Trial
 
 TOLERANCE = 2e-3  # float32, summed in another order, and with another chip's exp and tanh
 _UPDATES = 3
+_WIDTH = 320  # more than a page of the KV cache on any chip
 PROBE = [list(range(5, 37))]
 _ON_ONE_CPU = (
     "import json, sys; from kithara_lite.self_test.training import train; "
@@ -64,6 +75,50 @@ def save_and_restore(trial: Trial) -> Comparison:
             Checkpointer(folder, trained).save(_UPDATES, blocking=True)
             Checkpointer(folder, restored).load()
     return Comparison(["the logits"], [restored.logits(PROBE)], [trained.logits(PROBE)], 0)
+
+
+def generation(trial: Trial) -> Comparison:
+    """Prompts of uneven length that begin alike, against whole passes over their texts."""
+    random = np.random.default_rng(0)
+    start = random.integers(5, 250, 240).tolist()
+    prompts = [start + random.integers(5, 250, 1 + n % 20).tolist() for n in range(64)]
+    with quiet():
+        model = tiny_model({})
+        with trial.timing("run"):
+            options: dict = {"strip_prompt": True, "return_decoded": False, "return_log_probs": True}
+            answers = model.generate(prompts, max_new_tokens=24, temperature=1.0, seed=0, **options)
+    texts = [prompt + ids for prompt, (ids, _) in zip(prompts, answers, strict=True)]
+    every = log_softmax(model.logits([text + [0] * (_WIDTH - len(text)) for text in texts]))
+    expected = [
+        one[len(prompt) - 1 + np.arange(len(ids)), ids]
+        for one, prompt, (ids, _) in zip(np.asarray(every), prompts, answers, strict=True)
+    ]
+    found = np.concatenate([log_probs for _, log_probs in answers])
+    # A random model finds all tokens about as likely, and that common part would hide an error.
+    usual = np.concatenate(expected).mean()
+    return Comparison(
+        ["the log-probabilities"], [found - usual], [np.concatenate(expected) - usual], TOLERANCE
+    )
+
+
+def shared_prompts(trial: Trial) -> Comparison:
+    """An update of GRPO that computes each prompt once, against one with a row for each answer."""
+
+    def first_token(completion_ids: list[list[int]], **_: object) -> list[float]:
+        return [ids[0] for ids in completion_ids]
+
+    def change_in_logits(packed: bool) -> np.ndarray:
+        model, rows = tiny_model({}), [{"prompt": f"{n} is a number. " * 3} for n in range(8)]
+        prompts, before = PromptDataset(rows, model.tokenizer, max_seq_len=256), model.logits(PROBE)
+        loader = Dataloader(prompts.to_packed_dataset() if packed else prompts)
+        grpo = {"rewards": [first_token], "generations": 4, "max_new_tokens": 4}
+        Trainer(model, optax.sgd(0.1), loader, steps=1, grpo=grpo).train()
+        return model.logits(PROBE) - before
+
+    with quiet():
+        with trial.timing("run"):
+            found = change_in_logits(packed=True)
+        return Comparison(["the change in the logits"], [found], [change_in_logits(packed=False)], TOLERANCE)
 
 
 def train(

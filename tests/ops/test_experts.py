@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from kithara_lite.ops import dispatch, grouped_matmul
-from kithara_lite.self_test import experts, reference
+from kithara_lite.self_test import kernels, reference
 from kithara_lite.self_test.trial import run_check
 from tests.support.kernel_memory import kernel_memory
 
@@ -18,7 +18,7 @@ from tests.support.kernel_memory import kernel_memory
 @pytest.mark.parametrize("kernel", ["loop", "batched", "megablox"])
 def test_each_group_takes_its_own_matrix_and_unused_rows_reach_nothing(kernel):
     row = run_check(
-        kernel, partial(experts.grouped_product, kernel=kernel, inputs=640, outputs=208, rows=300)
+        kernel, partial(kernels.grouped_product, kernel=kernel, inputs=640, outputs=208, rows=300)
     )
     assert row.status == "passed" and row.error < 0.01, row
 
@@ -59,20 +59,20 @@ def test_the_check_fails_if_a_group_takes_a_row_of_the_next(monkeypatch):
         *first, sizes, factors = arguments
         return grouped_matmul.grouped_matmul(*first, sizes + jnp.array([1, 0, -1, 0]), factors)
 
-    monkeypatch.setattr(experts, "grouped_matmul", shifted)
-    check = partial(experts.grouped_product, kernel="loop", inputs=640, outputs=16, rows=300)
+    monkeypatch.setattr(kernels, "grouped_matmul", shifted)
+    check = partial(kernels.grouped_product, kernel="loop", inputs=640, outputs=16, rows=300)
     assert "the product: off by" in run_check("loop", check).note
 
 
 @pytest.mark.parametrize("sizes", [None, {"fsdp": 1, "expert": 2, "context": 2, "tensor": 2}])
 def test_no_pick_is_dropped_however_many_go_to_one_device(sizes):
-    row = run_check("exchange", partial(experts.exchange, sizes=sizes, length=13))
+    row = run_check("exchange", partial(kernels.exchange, sizes=sizes, length=13))
     assert row.status == "passed" and row.error < 0.01, row
 
 
 def test_the_check_fails_without_the_further_rounds(monkeypatch):
     monkeypatch.setattr(dispatch.lax, "pmax", lambda *_: 1)
-    assert "the output: off by" in run_check("exchange", partial(experts.exchange, length=13)).note
+    assert "the output: off by" in run_check("exchange", partial(kernels.exchange, length=13)).note
 
 
 @pytest.mark.parametrize(("inputs", "outputs"), [(2048, 1536), (2880, 5760), (14336, 4096), (704, 2816)])

@@ -3,7 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from kithara_lite.ops.rope import rope_table, rotate, rotate_by_product
+from kithara_lite.ops.heads import rope_table, rotate, rotate_by_product
 
 
 def test_neighbouring_far_positions_stay_apart_in_bfloat16():

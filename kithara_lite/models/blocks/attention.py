@@ -12,8 +12,7 @@ from jax.ad_checkpoint import checkpoint_name
 from kithara_lite.models.blocks.base import Block, Context, scaled
 from kithara_lite.models.blocks.basic import Linear, RMSNorm
 from kithara_lite.models.blocks.kv_cache import KvCache
-from kithara_lite.ops.heads import fills_tiles, join_heads, split_heads
-from kithara_lite.ops.rope import rotate, rotate_by_product
+from kithara_lite.ops.heads import fills_tiles, join_heads, rotate, rotate_by_product, split_heads
 
 
 class SelfAttention(Block):

@@ -63,7 +63,7 @@ class Context:
     prefixes: SharedPrefixes | None = None  # prefix sharing: a row then has each distinct token once
     # The stack sets the rest for each layer.
     state: LayerState | None = None  # in prefill and decode
-    rope: Any = None  # from ops.rope.rope_table
+    rope: Any = None  # from ops.heads.rope_table
     windows: tuple[int | None, ...] = ()  # the stack's, since a kernel's window is fixed when it is built
     window_choice: Any = None
     gather: Callable[[Array, Axes], Array] | None = None
