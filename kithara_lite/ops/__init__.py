@@ -1,1 +1,1 @@
-"""Attention, RoPE, the chunked loss and quantization, in pure JAX."""
+"""The numerical kernels: attention, the delta rule, experts, the chunked loss and quantization."""

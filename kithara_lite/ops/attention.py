@@ -32,10 +32,12 @@ UNBRANCHED_LENGTH = 4096
 
 @dataclass(frozen=True)
 class Attention:
+    """Attention's kernel and its settings, for one mesh. Calling it runs the kernel under `shard_map`."""
+
     mesh: Mesh
     kernel: str  # splash | cudnn | xla
-    cap: float | None = None
-    block: int | None = None
+    cap: float | None = None  # the scores' soft cap
+    block: int | None = None  # `model.attention_block`
     long_examples: bool = False  # whether the data's typical example has LONG_EXAMPLE tokens or more
     fixed_loops: bool = False  # whether the XLA path takes the GPU's form, in ops/gpu_attention.py
 
@@ -98,8 +100,8 @@ class Attention:
         )(sinks, *(padded(x, 2, parts) for x in (q, k, v)), padded(segments, 1, parts))[:, :, :length]
 
     def _on_whole_rows(self, q: Array, k: Array, v: Array, *others: Any) -> Array:
-        """The context axis trades positions for heads, and back (as in DeepSpeed-Ulysses). Each device then
-        has whole rows for a few heads, so the work is even under any mask."""
+        """Context parallelism, as in DeepSpeed-Ulysses: an all-to-all trades positions for heads, and another
+        trades them back. Each device has whole rows for a few heads, so the work is even under any mask."""
         heads, parts = q.shape[1], self.mesh.shape["context"]
         # If the heads don't divide, each gets its own key head, and heads of zeros fill the last devices.
         k, v = (_with_whole_heads(x, heads if heads % parts else parts) for x in (k, v))
@@ -144,7 +146,8 @@ class Attention:
         return min(length, 64 if device.platform == "cpu" else 512)
 
     def checked(self, head_size: int, dtype: np.dtype, has_sinks: bool = False) -> "Attention":
-        """This, if it agrees with the XLA path on a small input, gradients too. Else the XLA path."""
+        """The start-up check. Returns this kernel if its output and gradients agree with the XLA path's on a
+        random row, and otherwise warns and returns the XLA path."""
         fallback = replace(self, kernel="xla")
         if self.kernel == "xla":
             return self

@@ -1,6 +1,7 @@
 """Attention in plain XLA, a block at a time, so that memory grows with the length and not its square.
 
-Each block of queries visits only the key blocks that it can see, so short packed examples are cheap.
+Each block of queries visits only the key blocks that it can see, so short packed examples are cheap. That
+takes loops whose length depends on the data, which suit a CPU or a TPU. GPUs use ops/gpu_attention.py.
 """
 
 from functools import partial
@@ -50,7 +51,7 @@ def blockwise_attention(
 def _scores(
     q: Array, k: Array, earliest: Array, i: Array, j: Array, cap: float | None
 ) -> tuple[Array, Array]:
-    """Query block i against key block j: the capped scores, and which of them count."""
+    """Query block i against key block j: the soft-capped scores, and the mask of those that are visible."""
     block = k.shape[2]
     scores = _einsum("rhqd,rhkd->rhqk", q, k)
     queries = i * block + jnp.arange(q.shape[2])[:, None] % block

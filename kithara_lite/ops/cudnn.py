@@ -47,14 +47,14 @@ def largest_head(device: Any) -> int:
 @dataclass(frozen=True)
 class CudnnBlocks:
     def forward(self, is_causal: bool, blocks: Blocks) -> tuple[Array, Array]:
-        return _call(cudnn._dot_product_attention_fwd_p, is_causal, blocks, is_training=True)
+        return _call("fwd", is_causal, blocks, is_training=True)
 
     def backward(self, is_causal: bool, blocks: Blocks, out: Array, logsumexp: Array, d_out: Array) -> tuple:
-        kernel = cudnn._dot_product_attention_bwd_p
-        return _call(kernel, is_causal, blocks, logsumexp, out, d_out)
+        return _call("bwd", is_causal, blocks, logsumexp, out, d_out)
 
 
-def _call(kernel: Primitive, is_causal: bool, blocks: Blocks, *results: Array, **options: Any) -> tuple:
+def _call(direction: str, is_causal: bool, blocks: Blocks, *results: Array, **options: Any) -> tuple:
+    kernel = getattr(cudnn, f"_dot_product_attention_{direction}_p")
     options |= {
         "scale": 1.0,
         "seed": 0,

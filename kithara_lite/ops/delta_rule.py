@@ -35,13 +35,14 @@ class DeltaInputs(NamedTuple):
     beta: Array  # likewise, from 0 to 1: how far the memory moves towards the value
 
     def afresh_at(self, starts: Array) -> "DeltaInputs":
-        """With nothing remembered from before the tokens where `starts` [rows, seq] is set."""
+        """Reset the memory wherever `starts` [rows, seq] is set, so that packed examples stay apart."""
         kept = jnp.maximum(self.log_decay, FORGOTTEN)
         return self._replace(log_decay=jnp.where(starts[..., None, None], FORGOTTEN, kept))
 
 
 def delta_step(memory: Array, tokens: DeltaInputs) -> tuple[Array, Array]:
-    """One token a row. memory [rows, key heads, group, key size, value size] -> the output, as v, and it."""
+    """One token a row. memory [rows, key heads, group, key size, value size] -> the output, shaped as v,
+    and the new memory."""
     q, k, v, log_decay, beta = (x[:, 0] for x in tokens)
     q, k = (x[:, :, None, :, None] for x in _normalised(q, k))
     memory = memory * jnp.exp(log_decay)[..., None, None]
@@ -126,7 +127,7 @@ def _updated(memory: Array, k: Array, log_decay: Array, changes: Array) -> Array
 
 @partial(jax.custom_jvp, nondiff_argnums=(1,))
 def _inverse(lower: Array, precision: lax.Precision) -> Array:
-    """Of 1 + a strictly lower triangle, by joining the inverses of diagonal blocks two at a time.
+    """The inverse of 1 + a strictly lower triangle, by joining diagonal blocks' inverses two at a time.
 
     The series (1 - L)(1 + L^2)(1 + L^4)... is as short, but where keys are alike its terms reach 1e17.
     """

@@ -1,4 +1,9 @@
-"""Tokens to their experts and back. No token is dropped, and every sort is of one device's own tokens."""
+"""Dropless routing for a mixture of experts, with expert parallelism: tokens go to their experts and back.
+
+A pick is one token's choice of one expert. Each device sorts its own picks by expert, and where the experts
+are split over devices, an all-to-all carries each pick to its expert's device. There is no capacity factor,
+so poor load balancing costs time and changes no result.
+"""
 
 import math
 from collections.abc import Callable
@@ -12,7 +17,7 @@ from jax.sharding import Mesh, PartitionSpec
 
 from kithara_lite.parallel.sharding import ROWS, TOKENS, padded, row_shards
 
-SLACK = 2  # one exchange has room for this many times an even share of a device's picks
+SLACK = 2  # an all-to-all has room for this many times the picks that even routing would send
 
 # (weights, x [picks, width] sorted by expert, routing weights [picks, 1], picks for each expert) -> like x
 Experts = Callable[[Any, Array, Array, Array], Array]
@@ -20,13 +25,13 @@ Experts = Callable[[Any, Array, Array, Array], Array]
 
 class Routing(NamedTuple):
     chosen: Array  # [..., top]: experts' numbers. Their count, one past the last, stands for none
-    weights: Array  # [..., top] in float32
+    weights: Array  # [..., top]: the routing weights, in float32
 
 
 def through_experts(
     experts: Experts, weights: Any, x: Array, routing: Routing, mesh: Mesh, owners: tuple[str, ...]
 ) -> Array:
-    """x [rows, seq, width] -> the sum of each token's experts' results.
+    """x [rows, seq, width] -> each token's experts' results, summed by its routing weights.
 
     Every weight is [experts, ...]. They stay split over the mesh axes `owners`, and tokens travel to them.
     """
@@ -36,13 +41,13 @@ def through_experts(
     def even(array: Array) -> Array:
         return padded(padded(array, 0, row_shards(mesh)), 1, mesh.shape["context"])
 
-    def own_share(array: Array) -> Array:
-        """The tensor axis has the same tokens throughout, so here it splits them."""
+    def own_part(array: Array) -> Array:
+        """The devices of the tensor axis all hold the same tokens, so each routes a part of them."""
         flat = padded(array.reshape(-1, array.shape[-1]), 0, parts := mesh.shape["tensor"])
         return flat.reshape(parts, -1, array.shape[-1])[lax.axis_index("tensor")] if parts > 1 else flat
 
-    def on_device(weights: Any, x: Array, from_none: Array, shares: Array) -> Array:
-        own = own_share(x), Routing(own_share(from_none) + count, own_share(shares))
+    def on_device(weights: Any, x: Array, from_none: Array, routing_weights: Array) -> Array:
+        own = own_part(x), Routing(own_part(from_none) + count, own_part(routing_weights))
         local = partial(_locally, partial(experts, weights), count // devices)
         result = _exchanged(local, count, owners, *own) if devices > 1 else local(*own)
         return lax.all_gather(result, "tensor", tiled=True)[: math.prod(x.shape[:2])].reshape(x.shape)
@@ -69,8 +74,11 @@ def _locally(experts: Callable[..., Array], count: int, x: Array, routing: Routi
 def _exchanged(
     local: Callable[..., Array], count: int, owners: tuple[str, ...], x: Array, routing: Routing
 ) -> Array:
-    """Each pick goes to its expert's device and back. A buffer for the worst case would be mostly empty, so
-    the picks that a smaller one has no room for go in further rounds, which are skipped if there are none."""
+    """Expert parallelism, for x [tokens, width]: each pick goes to its expert's device and back.
+
+    A buffer for the worst case would be mostly empty. So the buffer is smaller, and the picks that it has no
+    room for go in further rounds, which are skipped if there are none.
+    """
     devices, (tokens, top) = lax.axis_size(owners), routing.chosen.shape
     each, picks = count // devices, tokens * top
     most = tokens * min(top, each)  # for one device
@@ -104,7 +112,8 @@ def _exchanged(
 
 
 def _sorted(keys: Array, count: int) -> tuple[Array, Array, Array]:
-    """The picks in the order of their keys [tokens, top], each one's place there, and how many have each."""
+    """Sort the picks by their keys [tokens, top]. Returns the picks in that order [picks], each pick's place
+    in it [tokens, top], and how many picks have each key [count]."""
     order = jnp.argsort(keys.ravel())
     sizes = (keys.reshape(-1, 1) == jnp.arange(count)).sum(0, dtype=jnp.int32)
     return order, jnp.argsort(order).reshape(keys.shape), sizes

@@ -86,7 +86,7 @@ def _divergence(head: DivergenceHead, *arrays: Array) -> Array:
 
 def _forward(head: DivergenceHead, *arrays: Array, gradients: bool = True) -> tuple[Array, Sweep]:
     hidden, table, targets, weights, other = arrays
-    sweep = head._sweep(hidden, table, targets, weights, gradients, other.astype(head.teacher.dtype))
+    sweep = head.sweep(hidden, table, targets, weights, gradients, other.astype(head.teacher.dtype))
     return (sweep.losses * weights).sum(), sweep
 
 

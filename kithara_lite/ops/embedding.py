@@ -14,8 +14,11 @@ _MOST_SHARDS_OF_TOKENS = 8
 
 
 def goes_by_columns(tokens: int, table_shape: tuple[int, ...], mesh_shape: Mapping[str, int]) -> bool:
-    """Left to XLA, each device makes a whole vector for every device's tokens, which grows with the mesh.
-    Once that is several times its part of the table, it is cheaper to split the table by columns."""
+    """Whether to reshard the embedding table by columns before the lookup.
+
+    With the table sharded by vocabulary, XLA has each device make a whole vector for every device's tokens,
+    which grows with the mesh. Once that is several times a device's part of the table, resharding is cheaper.
+    """
     (vocab, hidden), sharers = table_shape, math.prod(mesh_shape[axis] for axis in GATHERED)
     shards = sharers * mesh_shape["tensor"]
     is_many = tokens // mesh_shape["data"] > _MOST_SHARDS_OF_TOKENS * vocab // shards

@@ -19,7 +19,7 @@ _TILED = Layout((0, 1, 3, 2, 4))  # [rows, seq / 8, 8, heads, size], as a row-ma
 
 
 def row_major(x: Array) -> Array:
-    """The same numbers. Their gradient is laid out this way too."""
+    """Constrain x, and its gradient, to a row-major layout in memory. The numbers don't change."""
     return with_layout_constraint(x, Layout(tuple(range(x.ndim))))
 
 
@@ -52,7 +52,7 @@ def rope_table(positions: jax.Array, frequencies: Sequence[float], amplitude: fl
 
 
 def rotate(x: jax.Array, table: jax.Array, scale: float = 1.0) -> jax.Array:
-    """Turn and scale x [rows, heads, seq, head_size]. Channel i pairs with channel i + head_size / 2."""
+    """RoPE on x [rows, heads, seq, size], times `scale`. Channel i pairs with channel i + size / 2."""
     cos, sin = table[:, :, None] * scale
     first, second = (half.astype(jnp.float32) for half in jnp.split(x, 2, axis=-1))
     turned = (first * cos - second * sin, second * cos + first * sin)
@@ -61,8 +61,9 @@ def rotate(x: jax.Array, table: jax.Array, scale: float = 1.0) -> jax.Array:
 
 @partial(jax.custom_vjp, nondiff_argnums=(2,))
 def rotate_by_product(x: jax.Array, table: jax.Array, scale: float = 1.0) -> jax.Array:
-    """The same numbers, for a TPU. There, half a head fills half of a register, and cutting the head in two
-    and joining it again takes two more passes over memory. A product swaps the halves exactly, in passing."""
+    """`rotate` for a TPU, with the same results. There, half a head fills half of a register, so splitting
+    the head and joining it again takes two more passes over memory. A product with a permutation matrix swaps
+    the halves exactly, and needs neither."""
     cos, sin = table[:, :, None] * scale
     swap = np.roll(np.eye(x.shape[-1], dtype=x.dtype), x.shape[-1] // 2, axis=0)
     swapped = jnp.matmul(x, swap, preferred_element_type=jnp.float32)

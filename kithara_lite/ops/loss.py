@@ -29,15 +29,20 @@ _einsum = partial(jnp.einsum, preferred_element_type=jnp.float32)
 
 
 class Sweep(NamedTuple):
+    """The result of one pass over the chunks."""
+
     losses: Array  # [rows, seq]
     d_hidden: Array | None  # of sum(weights * losses)
     d_table: Array | None
 
 
 def has_large_chunks(trained: bool, sharers: int, replicas: int) -> bool:
-    """A trained head's whole gradient is read and written once a chunk, and its larger chunks take the room
-    that the layers' gradients don't need yet. A head that every device holds is read whole for each chunk,
-    and is only held so where memory is spare."""
+    """Whether the loss takes chunks four times as large, because each chunk has a high fixed cost.
+
+    A trained head's whole gradient is read and written once a chunk, and the memory of the layers' gradients
+    is still free at that point. A head that is replicated, not sharded, is read whole for each chunk, and is
+    only replicated where memory is spare. `sharers` is the number of devices that the head is sharded over.
+    """
     return trained or sharers == 1 < replicas
 
 
@@ -50,7 +55,10 @@ def chunk_size(positions: int, vocab_shard: int, sharers: int, sparse: bool, roo
 
 @dataclass(frozen=True)
 class Head:
-    """Shapes: hidden [rows, seq, size]; table [vocab, size]; targets and weights [rows, seq]."""
+    """The output projection, fused with its loss.
+
+    Shapes: hidden [rows, seq, size]; table [vocab, size]; targets and weights, the loss mask, [rows, seq].
+    """
 
     mesh: Mesh
     dtype: jnp.dtype
@@ -70,10 +78,13 @@ class Head:
         """Each target's log-probability, and 0 where the weight is 0. Its gradient costs a second sweep."""
         return _log_probs(self, hidden, table, targets, weights)
 
-    def _sweep(
+    def sweep(
         self, hidden: Array, table: Array, targets: Array, weights: Array, gradients: bool, *others: Array
     ) -> Sweep:
-        """`others` are more tables of as many rows, for a subclass's `_chunk`."""
+        """One pass over the chunks: each position's loss, and with `gradients` those of the weighted sum.
+
+        `others` are more tables with as many rows, for a subclass's `_chunk`.
+        """
         vocab_axes = partition(table.shape, ("vocab", None), self.mesh.shape)[0]
         rows, vocab = PartitionSpec(ROWS, "context"), PartitionSpec(vocab_axes or None)
         table_gradient = gradients and self.trained
@@ -160,7 +171,8 @@ class Head:
     def _backward(
         self, vocab_axes: tuple[str, ...], pool: tuple[str, ...], table: Array, *chunk: Array
     ) -> tuple[Array, Array | None]:
-        """From each position's loss's `slopes` by its logits, the gradients of hidden and of the table."""
+        """The gradients of hidden and of the table. `slopes` [positions, this device's ids] is the derivative
+        of each position's loss by its logits."""
         hidden, logits, slopes, weights = chunk
         my_part = partial(lax.psum_scatter, axis_name=pool, tiled=True) if pool else lambda x: x
         split = tuple(axis for axis in vocab_axes if axis not in pool)
@@ -174,32 +186,32 @@ class Head:
 
 
 def scaled_gradients(sweep: Sweep, factor: Array) -> tuple:
-    """The gradients of both functions below, for hidden, table, targets and weights."""
+    """A sweep's gradients times `factor`, as a VJP's results for hidden, table, targets and weights."""
     d_hidden, d_table = jax.tree.map(lambda x: (x * factor).astype(x.dtype), sweep[1:])
     return d_hidden, d_table, None, None
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _cross_entropy(head: Head, hidden: Array, table: Array, targets: Array, weights: Array) -> Array:
-    return (head._sweep(hidden, table, targets, weights, gradients=False).losses * weights).sum()
+    return (head.sweep(hidden, table, targets, weights, gradients=False).losses * weights).sum()
 
 
 def _cross_entropy_forward(head: Head, *arrays: Array) -> tuple[Array, Sweep]:
     hidden, table, targets, weights = arrays
-    sweep = head._sweep(hidden, table, targets, weights, gradients=True)
+    sweep = head.sweep(hidden, table, targets, weights, gradients=True)
     return (sweep.losses * weights).sum(), sweep
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _log_probs(head: Head, hidden: Array, table: Array, targets: Array, weights: Array) -> Array:
-    return -head._sweep(hidden, table, targets, weights, gradients=False).losses
+    return -head.sweep(hidden, table, targets, weights, gradients=False).losses
 
 
 def _log_probs_backward(head: Head, arrays: tuple, d_log_probs: Array) -> tuple:
     hidden, table, targets, weights = arrays
     effects = jnp.where(weights != 0, -d_log_probs, 0)
     largest = jnp.maximum(jnp.abs(effects).max(), 1e-30)  # the sweep wants weights of about 1
-    return scaled_gradients(head._sweep(hidden, table, targets, effects / largest, gradients=True), largest)
+    return scaled_gradients(head.sweep(hidden, table, targets, effects / largest, gradients=True), largest)
 
 
 _cross_entropy.defvjp(_cross_entropy_forward, lambda _, sweep, d_sum: scaled_gradients(sweep, d_sum))

@@ -1,4 +1,8 @@
-"""Between a packed row's whole texts and its distinct tokens, where the texts share prefixes."""
+"""Prefix sharing: a prefix that several texts of a packed row have in common is computed once.
+
+Most of a layer sees only the row's distinct tokens. Attention and recurrences need whole texts, so this
+copies arrays from the one form to the other.
+"""
 
 from dataclasses import dataclass
 from functools import partial
@@ -32,7 +36,7 @@ class SharedPrefixes:
         return _taken(x, self.sources, axis)
 
     def distinct(self, x: Array, axis: int = 1) -> Array:
-        """The other way."""
+        """[rows, ..., seq, ...] -> [rows, ..., distinct, ...], from where each token first stands."""
         return _taken(x, self.firsts, axis)
 
 

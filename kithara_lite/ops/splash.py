@@ -27,7 +27,7 @@ PRODUCTS = {"fwd": 2, "dq": 3, "dkv": 4}
 
 @dataclass(frozen=True)
 class _Causal:
-    """A class, since the kernels are traced again for a mask function that doesn't compare equal."""
+    """The causal, sliding-window mask. It is a class, since JAX traces again for an unequal function."""
 
     window: int | None
     row_length: int  # JAX keeps a trace with its cost, which depends on this too
@@ -124,7 +124,7 @@ def _kernel(
 
 @dataclass(frozen=True)
 class _Work:
-    """The most that a call can do: the compiler is told before any batch is known."""
+    """An upper bound on a call's work, for the compiler's cost estimate, which precedes any batch."""
 
     visits: int
     block: int
@@ -153,7 +153,7 @@ class _Work:
 
 @partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _priced(work: _Work, kernel: Callable, examples: Any, q: Array, k: Array, v: Array, sinks: Any) -> Array:
-    """Splash's own gradient, but traced where its cost can be declared."""
+    """Call splash with its cost declared. The custom VJP is splash's own, traced with the cost as well."""
     with work.declared():
         return kernel(q, k, v, examples, sinks)
 

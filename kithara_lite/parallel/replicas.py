@@ -1,4 +1,5 @@
-"""Running the mesh's replicas apart, so that nothing crosses its data axis until their results are added."""
+"""Gradient accumulation under data parallelism: each replica adds up its own micro-batches' gradients, so
+that they cross the data axis once an update."""
 
 from collections.abc import Callable
 from typing import Any
@@ -22,7 +23,8 @@ def replica_mesh(mesh: Mesh) -> Mesh:
 
 
 def on_each_replica(function: Callable[..., Any], mesh: Mesh) -> Callable[..., Any]:
-    """For a function of arrays [rows, ...] on a `replica_mesh`. Its results become [replicas, ...]."""
+    """Run a function of arrays [rows, ...] on each replica's own rows, on a `replica_mesh`. Its results
+    become [replicas, ...]."""
 
     def dealt(x: jax.Array) -> jax.Array:
         x = x.reshape(mesh.shape[REPLICA], -1, *x.shape[1:])
