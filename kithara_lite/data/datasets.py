@@ -97,13 +97,13 @@ class Dataset:
         )
         weights = choose_weights(weights, [one.weight for one in sources])
 
-        self._encoder, self._weights, self._sources = encoder, weights, sources
+        self._encoder, self.source_weights, self._sources = encoder, weights, sources
         self._source_names = [one.name for one in sources]
         self._source_digests = [[part.digest() for part in one.parts] for one in sources]
         cache = cache_folder(os.fspath(cache_dir) if cache_dir else None) / "tokens"
         encodings = [one.encoding for one in sources]
         self._cache_entry = cache / _hash(encoder.digest(), encodings, self._source_digests)
-        self._selection_notes: list[str] = []
+        self.selection_notes: list[str] = []
         self.store = self._tokenise()
         examples = np.arange(len(self.store.index) // self.sequences_per_example)
         if not len(examples):
@@ -115,7 +115,7 @@ class Dataset:
                 raise UserError("\n".join([lost, *self.store.notes.lines(), OWN_TEMPLATES]))
         self.examples = self._mix(examples)
         if (chat_template or chat_template_args) and not self.chat_template:
-            self._selection_notes.append("The chat template isn't used, as no row is chat. See data.chat")
+            self.selection_notes.append("The chat template isn't used, as no row is chat. See data.chat")
 
     def _tokenise(self) -> TokenStore:
         if self.stream:  # its first window stands in for the whole in summaries
@@ -124,7 +124,7 @@ class Dataset:
 
     def windows(self, seed: int | None, notes: Notes) -> Iterator[list[RawRow]]:
         """A stream's rows, a window at a time and without end."""
-        return windows(self._sources, self._weights, seed, notes)
+        return windows(self._sources, self.source_weights, seed, notes)
 
     def tokenise_window(self, window: list[RawRow]) -> TokenStore:
         return TokenStore.in_memory(lambda notes: self._encoder.encode(window, notes))
@@ -188,10 +188,9 @@ class Dataset:
         if count >= len(distinct):
             raise UserError(f"data.eval: holding out {fraction} of {len(distinct)} examples leaves none.")
         order = np.random.default_rng([seed, 2]).permutation(distinct)
-        rest = self._select(np.sort(order[count:]), f"Held out for evaluation: {count:,}")
-        rest.examples = rest._mix(rest.examples)
+        rest = self._select(self._mix(np.sort(order[count:])), f"Held out for evaluation: {count:,}")
         held_out = self._select(np.sort(order[:count]), "Held out of the training data")
-        held_out._weights, held_out.store = None, copy.copy(self.store)
+        held_out.source_weights, held_out.store = None, copy.copy(self.store)
         held_out.store.notes = Notes()  # the training data's summary has them
         return rest, held_out
 
@@ -205,7 +204,7 @@ class Dataset:
     def _select(self, examples: np.ndarray, note: str) -> Self:
         selection = copy.copy(self)
         selection.examples = examples
-        selection._selection_notes = [*self._selection_notes, note]
+        selection.selection_notes = [*self.selection_notes, note]
         return selection
 
     def _refuse_stream(self, what: str) -> None:
@@ -213,16 +212,16 @@ class Dataset:
             raise UserError(f"{what} needs all the examples first, so it can't go with data.streaming.")
 
     def _mix(self, examples: np.ndarray) -> np.ndarray:
-        if self._weights is None or self.stream:
+        if self.source_weights is None or self.stream:
             return examples
         sources = self.store.index["source"][examples * self.sequences_per_example]
-        return mix(examples, sources, self._weights, self._source_names)
+        return mix(examples, sources, self.source_weights, self._source_names)
 
     @property
     def fingerprint(self) -> str:
         """A hash of the examples and their order. Checkpoints hold it, so no version may change it."""
         selected = hashlib.sha256(self.examples.astype("<i8").tobytes()).hexdigest()
-        unread = [self._source_digests, self._weights] if self.stream else None
+        unread = [self._source_digests, self.source_weights] if self.stream else None
         rows = [self.max_seq_len, self.sequences_per_example, self.packed]
         return _hash(self.store.digest(), selected, rows, unread)
 
@@ -313,7 +312,7 @@ class Dataset:
             counts = np.bincount(self.column("source")[:, 0], minlength=len(self._source_names))
             for name, count in zip(self._source_names, counts, strict=True):
                 lines.append(f"From {name}: {count:,} ({count / len(self.examples):.0%})")
-        if self._weights and (repeats := len(self.examples) - len(np.unique(self.examples))):
+        if self.source_weights and (repeats := len(self.examples) - len(np.unique(self.examples))):
             lines.append(f"Repeats that make up the shares in data.weights: {repeats:,}")
         if self.field_names:
             lines.append(f"Fields, read only by a custom loss or objective: {', '.join(self.field_names)}")
@@ -324,7 +323,7 @@ class Dataset:
                     f"The template ends turns with {tag}, which isn't one token here, so generation won't "
                     "stop at it. Add it to model.new_tokens, or set data.chat_template=plain"
                 )
-        return lines + self._selection_notes + self.store.notes.lines()
+        return lines + self.selection_notes + self.store.notes.lines()
 
 
 class SFTDataset(Dataset):

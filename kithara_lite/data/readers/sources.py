@@ -90,7 +90,7 @@ class SourceOpener:
                 ) from None
         own = entry.model_dump(include={"prompt", "completion", "chat"}, exclude_none=True)
         opener = replace(self, shaper=replace(self.shaper, **own), encoding=entry.encoding or self.encoding)
-        return replace(opener._open_named(entry.path), weight=entry.weight)
+        return replace(opener.open(entry.path)[0], weight=entry.weight)
 
     def _open_named(self, name: str) -> Source:
         if paths := locate(name):
