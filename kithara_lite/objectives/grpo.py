@@ -22,7 +22,7 @@ from kithara_lite.training.rows import Rows
 
 @dataclass(frozen=True)
 class GRPO(Objective):
-    """A token carries its answer's advantage, and in `shares` its own weight in the update's loss."""
+    """A token carries its answer's advantage, and in `loss_weights` its own weight in the update's loss."""
 
     settings: GrpoConfig
     # The reference model of the KL term. Without one here, it is the model with its adapter off.
@@ -54,14 +54,14 @@ class GRPO(Objective):
         if settings.beta:  # Schulman's k3. With the ratio, its gradient is that of the KL itself
             kl = (jnp.expm1(reference - log_probs) - (reference - log_probs)) * jnp.exp(log_ratios)
             losses, sums["kl"] = losses + settings.beta * kl, (kl * weights).sum()
-        return sums | {"loss": (losses * batch["shares"]).sum()}
+        return sums | {"loss": (losses * batch["loss_weights"]).sum()}
 
     def counts(self, batch: Batch) -> Sums:
         return {"loss": jnp.ones(())} | dict.fromkeys(("kl", "clipped"), batch["weights"].sum())
 
     @property
     def batch_fields(self) -> tuple[str, ...]:
-        return ("advantages", "shares", *["sampled"] * (self.settings.iterations > 1))
+        return ("advantages", "loss_weights", *["sampled"] * (self.settings.iterations > 1))
 
     @property
     def reference_passes(self) -> int:
@@ -92,7 +92,7 @@ class GRPO(Objective):
 
 def _on_policy_loss(predictions: DecoderPredictions, batch: Batch) -> Array:
     """Every ratio is 1, so the gradient is a weighted cross-entropy's, which takes one sweep of the head."""
-    effects = batch["advantages"] * batch["shares"]
+    effects = batch["advantages"] * batch["loss_weights"]
     largest = jnp.maximum(jnp.abs(effects).max(), 1e-30)  # the sweep wants weights of about 1
     weighted = largest * replace(predictions, batch=batch | {"weights": effects / largest}).cross_entropy()
     return weighted - jax.lax.stop_gradient(weighted) - effects.sum()

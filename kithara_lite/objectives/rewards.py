@@ -1,4 +1,4 @@
-"""From the model's answers to their rewards, their advantages, and their shares of GRPO's loss."""
+"""From the model's answers to their rewards, their advantages, and their weights in GRPO's loss."""
 
 import itertools
 from collections.abc import Sequence
@@ -141,8 +141,8 @@ class RewardedRollouts(Rollouts):
         examples = []
         for one in rollouts:
             length = settings.max_new_tokens if settings.loss == "dr_grpo" else len(one.token_ids)
-            share = 1 / (tokens if settings.loss == "dapo" else length * len(rollouts))
-            fields = {"advantages": one.notes["advantage"], "shares": share, "sampled": one.log_probs}
+            weight = 1 / (tokens if settings.loss == "dapo" else length * len(rollouts))
+            fields = {"advantages": one.notes["advantage"], "loss_weights": weight, "sampled": one.log_probs}
             if one.notes["advantage"] or settings.beta:
                 examples.append(answer_example(one.prompt.ids, one.token_ids, fields))
         return examples

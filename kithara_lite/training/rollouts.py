@@ -24,6 +24,8 @@ from kithara_lite.training.feed import LiveSource, SourceFailure
 from kithara_lite.training.rows import Rows
 from kithara_lite.training.stopping import abandon_if_signalled
 
+_RENAMED = {"shares": "loss_weights"}  # fields, from their names in checkpoints that hold `texts`
+
 
 @dataclass(frozen=True)
 class Rollout:
@@ -82,7 +84,10 @@ class Rollouts(LiveSource):
     def restore(self, state: Any, step: int) -> None:
         self._round, self._steps_made = dict(state or {}), step
         if "texts" in self._round:  # some checkpoints hold each as (prompt, answer, the answer's fields)
-            self._round["examples"] = [answer_example(*text) for text in self._round.pop("texts")]
+            self._round["examples"] = [
+                answer_example(prompt, answer, {_RENAMED.get(key, key): fields[key] for key in fields})
+                for prompt, answer, fields in self._round.pop("texts")
+            ]
         elif state:
             self._round["examples"] = [Example(*example) for example in state["examples"]]
 

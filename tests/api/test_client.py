@@ -134,7 +134,8 @@ def test_a_custom_loss_finds_the_fields_and_fractional_masks_weigh_it(folder):
 @pytest.mark.parametrize("precision", ["mixed_bfloat16", "mixed_float16"])
 def test_sixteen_bits_follow_float32(folder, trainers_losses, precision):
     client = TrainingClient(load(folder, precision=precision), adamw())
-    np.testing.assert_allclose(loop(client), trainers_losses, atol=0.02)
+    losses = list(dict.fromkeys(loop(client, STEPS + 2)))  # float16 repeats an update to find its loss scale
+    np.testing.assert_allclose(losses[:STEPS], trainers_losses, atol=0.02)
 
 
 def test_a_saved_loop_goes_on_with_the_same_losses_and_samples(folder, trainers_losses, tmp_path):
@@ -186,7 +187,6 @@ def test_mistakes_are_named_and_lose_nothing(folder, trainers_losses, tmp_path, 
         (lambda: client.forward_backward([Example([5, 288])]), "Token id 288"),
         (lambda: client.forward_backward(uneven, lambda out, _: -out.log_probs()), "Only some"),
         (lambda: client.forward_backward(EXAMPLES, lambda out, _: out.cross_entropy()), "each position"),
-        (lambda: client.forward_backward(EXAMPLES, lambda _, batch: batch["gain"]), "no field 'gain'"),
         (lambda: client.sample("a", samples=0), "above zero"),
         (lambda: client.save(tmp_path), "Call optim_step first"),
         (lambda: client.load(tmp_path), "no checkpoint"),

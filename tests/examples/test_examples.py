@@ -69,6 +69,11 @@ def test_custom_loss():
     assert result.steps < 500
 
 
+def test_policy_gradient(tmp_path):
+    assert len(run_example("policy_gradient.py", **TINY)["history"]) == 3
+    assert has_learned(tmp_path / "runs/policy_gradient")
+
+
 def test_nnx_module():
     result = run_example("nnx_module.py", tokenizer=ModelSource("builtin:tiny").folder.path, steps=10)[
         "result"

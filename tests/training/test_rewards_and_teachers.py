@@ -392,5 +392,5 @@ def test_the_step_for_the_compiler_has_the_plans_rows_and_the_teacher(has_data, 
     workload = read_workload(config, Job.from_config(config, spec, None), reads_all=False)
     step = planned_step(config, workload, jax.devices()[:2])
     assert (step.shape.rows, step.shape.row_length) == (workload.job.rows, 48) == (6 if has_data else 12, 48)
-    teacher = step.objective.frozen_models["teacher"]._abstract_weights()
-    assert sum(weight.size for weight in teacher.values()) == 999_885_952
+    teacher = step.others["teacher"].abstract_weights()
+    assert sum(weight.size for weight in jax.tree.leaves(teacher)) == 999_885_952
