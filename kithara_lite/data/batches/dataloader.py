@@ -75,7 +75,7 @@ class BatchPlan:
     distinct_positions: int | None = None  # of a row, if its texts share prefixes and batches have `sources`
 
     def __init__(self, dataset: Dataset, rows_per_step: int, seed: int | None) -> None:
-        self._dataset, self.rows_per_step, self._seed = dataset, rows_per_step, seed
+        self.dataset, self.rows_per_step, self.seed = dataset, rows_per_step, seed
         self._lengths = dataset.column("length")  # [examples, sequences of an example]
         self.row_length = dataset.max_seq_len * dataset.sequences_per_example
         room = dataset.fill_limit or self.row_length  # a longer example has a row to itself
@@ -102,13 +102,13 @@ class BatchPlan:
 
         Pairs add `sequences`: 2 * pair for chosen, 2 * pair + 1 for rejected, and -1 for padding.
         """
-        dataset, field_names = self._dataset, self._dataset.field_names
+        dataset, field_names = self.dataset, self.dataset.field_names
         if self._stream:
             streamed = {row: self._stream.row(step * self.rows_per_step + int(row)) for row in sorted(rows)}
             return collate([streamed[row] for row in rows], self.row_length, field_names=field_names)
         epoch, step = divmod(step, self._steps)
-        if self._seed is not None and epoch != self._epoch:
-            self._packing.deal([self._seed, 0, epoch])
+        if self.seed is not None and epoch != self._epoch:
+            self._packing.deal([self.seed, 0, epoch])
             self._epoch = epoch
         chosen = [self._packing.row(step * self.rows_per_step + int(row)) for row in rows]
         stored = [dataset.sequences(dataset.examples[examples]).ravel().tolist() for examples in chosen]
@@ -131,7 +131,7 @@ class _StreamRows:
     """
 
     def __init__(self, dataset: Dataset, seed: int | None) -> None:
-        self._dataset, self._seed, self._bookmarks = dataset, seed, dataset.bookmarks(seed)
+        self.dataset, self.seed, self._bookmarks = dataset, seed, dataset.bookmarks(seed)
         try:
             self._row_counts: list[int] = json.loads(self._bookmarks.read_text())
         except (OSError, ValueError):
@@ -140,7 +140,7 @@ class _StreamRows:
 
     def _rewind(self) -> None:
         self._reading_notes = Notes()
-        self._windows = enumerate(self._dataset.windows(self._seed, self._reading_notes))
+        self._windows = enumerate(self.dataset.windows(self.seed, self._reading_notes))
         self._first_row = self._end_row = 0
 
     def row(self, row: int) -> list[Example]:
@@ -157,7 +157,7 @@ class _StreamRows:
 
     def _load(self, number: int, window: list[RawRow]) -> int:
         """Tokenise and pack a window, and return its number of rows."""
-        self._store = self._dataset.tokenise_window(window)
+        self._store = self.dataset.tokenise_window(window)
         for line in self._reading_notes.lines() + self._store.notes.lines():
             if UNUSED not in line and not line.startswith("Texts split"):
                 warn(f"Window {number + 1} of the stream. {line}")
@@ -165,9 +165,9 @@ class _StreamRows:
         count = 0
         if len(self._store.index):
             self._packing = Packing(
-                self._store.index["length"], self._dataset.max_seq_len, self._dataset.packed
+                self._store.index["length"], self.dataset.max_seq_len, self.dataset.packed
             )
-            self._packing.deal(None if self._seed is None else [self._seed, number])
+            self._packing.deal(None if self.seed is None else [self.seed, number])
             count = self._packing.row_count
         if number == len(self._row_counts):
             self._row_counts.append(count)

@@ -106,8 +106,8 @@ class RolloutPlan(BatchPlan):
 
     def __init__(self, loader: RolloutLoader, prompts: int, max_examples: int | None) -> None:
         rollout, whole = loader.rollout, loader.dataset
-        self._dataset = dataset = whole if max_examples is None else whole.sample(max_examples, loader.seed)
-        self._seed, self.once = loader.seed if loader.shuffle else None, loader.once
+        self.dataset = dataset = whole if max_examples is None else whole.sample(max_examples, loader.seed)
+        self.seed, self.once = loader.seed if loader.shuffle else None, loader.once
         lengths = dataset.column("length").ravel() - 1
         self.size = size = RolloutSize(
             rollout, prompts, int(lengths.max()), dataset.max_seq_len, dataset.packed
@@ -129,11 +129,11 @@ class RolloutPlan(BatchPlan):
 
     def examples(self, number: int) -> list[int]:
         """The prompts' numbers in rollout batch `number`. At an epoch's end, it is filled from the next."""
-        count, every = self.size.prompts, self._dataset.examples
+        count, every = self.size.prompts, self.dataset.examples
         places = range(number * count, (number + 1) * count)
         epochs_and_places = (divmod(place, len(every)) for place in places)
         return [
-            int(every[_order(len(every), self._seed, epoch)[place]])
+            int(every[_order(len(every), self.seed, epoch)[place]])
             for epoch, place in epochs_and_places
             if not (self.once and epoch)
         ]
