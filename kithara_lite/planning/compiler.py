@@ -1,7 +1,8 @@
 """Asks the real TPU or GPU compiler about a run's programs. The devices are only described: none is used."""
 
 import importlib.util
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from jax.experimental import topologies
@@ -29,6 +30,9 @@ from kithara_lite.planning.workload import Workload
 _ANSWERS = 64  # that are decoded together, where no rollout says how many
 # KiB of shared memory in each of a GPU's cores, by compute capability. The others have 100.
 _SHARED_KIB = {"7.0": 96, "7.5": 64, "8.0": 164, "9.0": 228, "10.0": 228}
+# XLA asks a real card how much scratch CUB's sort needs. It takes that sort for long arrays, such as the
+# experts' picks of 4,096 tokens, so a described card gets XLA's own.
+_DESCRIBED_OPTIONS: dict[str, dict[str, Any]] = {"tpu": {}, "gpu": {"xla_gpu_enable_cub_radix_sort": False}}
 
 
 @dataclass(frozen=True)
@@ -45,6 +49,7 @@ class Verdict:
 def compile_training(config: Config, workload: Workload, hardware: Hardware) -> Verdict:
     devices = described_devices(hardware)
     step = planned_step(config, workload, devices)
+    step = replace(step, compiler_options={**_DESCRIBED_OPTIONS[hardware.platform], **step.compiler_options})
     layout = dict(step.shape.mesh.shape), step.shape.rows_per_device
     try:
         step, compiled = compile_to_fit(step)
@@ -75,7 +80,8 @@ def compile_generation(name: str, config: Config, job: Job, hardware: Hardware) 
         found = lowered(hardware.chip.hbm_bytes - held)
     except UserError:  # no cache fits. The peak will show that, and the traffic is still of use
         found = lowered(2**60)
-    compiled, needed = compiled_size(found.programs[name].compile, hardware.platform)
+    compile_it = partial(found.programs[name].compile, _DESCRIBED_OPTIONS[hardware.platform])
+    compiled, needed = compiled_size(compile_it, hardware.platform)
     peak, program = _peak_and_program(compiled, hardware) if compiled else (needed, None)
     peak += held - stored + bytes_per_device(moving_weights(frozen | trained, found.weights))
     return Verdict(dict(found.decoder.mesh.shape), found.shape.rows, None, peak, program)
