@@ -4,8 +4,9 @@ The names in `__all__` are the whole public interface. Each is imported on first
 package is instant and touches no device.
 """
 
-import importlib
+import ast
 import os
+import pkgutil
 from typing import TYPE_CHECKING, Any
 
 # Keras reads this once, when it is first imported, and wants TensorFlow without it.
@@ -35,27 +36,13 @@ if TYPE_CHECKING:  # `as` tells editors and type checkers that a name is exporte
 
 __version__ = "0.1.0"
 
+# Each public name's module. It is read from the imports above, so that they are the only list of the names.
 _HOMES = {
-    "Callback": "reporting.events",
-    "Checkpointer": "checkpointing.checkpointer",
-    "CustomModel": "api.custom_model",
-    "Dataloader": "data.batches.dataloader",
-    "Example": "data.example",
-    "KerasHubModel": "api.model",
-    "Model": "api.model",
-    "Objective": "training.objective",
-    "PreferenceDataset": "data.datasets",
-    "Profiler": "training.loop",
-    "PromptDataset": "data.datasets",
-    "SFTDataset": "data.datasets",
-    "TextCompletionDataset": "data.datasets",
-    "Trainer": "api.trainer",
-    "TrainingClient": "run.client",
-    "UserError": "errors",
-    "evaluate": "api.evaluation",
-    "train_on_ray": "launch.ray_cluster",
+    node.names[0].name: str(node.module)
+    for node in ast.walk(ast.parse(pkgutil.get_data(__name__, "__init__.py") or b""))
+    if isinstance(node, ast.ImportFrom) and node.names[0].asname
 }
-__all__ = list(_HOMES)
+__all__ = sorted(_HOMES)
 
 # Kithara's names that have no counterpart here, and what to write instead.
 _LEFT_OUT = {
@@ -70,7 +57,7 @@ def __getattr__(name: str) -> Any:
         raise ImportError(f"kithara_lite has no {name}. Use {_LEFT_OUT[name]}.")
     if name not in _HOMES:
         raise AttributeError(f"kithara_lite has no {name!r}. It has: {', '.join(__all__)}.")
-    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+    return pkgutil.resolve_name(f"{_HOMES[name]}:{name}")
 
 
 def __dir__() -> list[str]:

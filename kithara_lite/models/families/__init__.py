@@ -1,6 +1,7 @@
 """The table of model families, which reads a config.json into a `ModelSpec` and writes one for an export."""
 
 from importlib import import_module
+from pkgutil import iter_modules
 from typing import Any
 
 from kithara_lite.errors import UserError
@@ -8,29 +9,8 @@ from kithara_lite.models.families.common import Family, Wrapper
 from kithara_lite.models.settings import Settings
 from kithara_lite.models.spec import ModelSpec
 
-# Each is a `model_type` of config.json, and the file here whose FAMILY reads it.
-_MODEL_TYPES = (
-    "llama",
-    "mistral",
-    "qwen2",
-    "qwen3",
-    "qwen3_5_text",
-    "qwen3_5_moe_text",
-    "gemma",
-    "gemma2",
-    "gemma3_text",
-    "gemma4_text",
-    "gemma4_unified_text",
-    "granite",
-    "smollm3",
-    "phi3",
-    "olmo3",
-    "mixtral",
-    "qwen3_moe",
-    "granitemoe",
-    "gpt_oss",
-    "ministral3",
-)
+# Each file here is named after a `model_type` of config.json, and its FAMILY reads such a config.
+_MODEL_TYPES = [module.name for module in iter_modules(__path__) if module.name != "common"]
 FAMILIES: dict[str, Family] = {name: import_module(f"{__name__}.{name}").FAMILY for name in _MODEL_TYPES}
 
 # Keys that say nothing about the function from tokens to logits. Any other that is switched on is refused.
@@ -72,14 +52,14 @@ def spec_from_config(config: dict[str, Any]) -> ModelSpec:
 
 
 def wrapper_of(config: dict[str, Any]) -> Wrapper | None:
-    """A multimodal config's wrapper. If families share one, `text_config` picks; by default, the first."""
+    """A multimodal config's wrapper. If families share one, its `text_config` chooses among them."""
     known = (family.wrapper for family in FAMILIES.values() if family.wrapper)
     wrappers = {one.text_type: one for one in known if one.model_type == config.get("model_type")}
     if not wrappers:
         return None
     inner = Settings(Settings(config, {}).mapping("text_config"), {}, "text_config.")
     if inner.get("model_type") in (None, config["model_type"]):
-        return next(iter(wrappers.values()))
+        return next(one for one in wrappers.values() if one.is_default)
     return wrappers[inner.choice("model_type", wrappers)]
 
 

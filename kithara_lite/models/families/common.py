@@ -40,6 +40,7 @@ class Wrapper:
     text_type: str
     text_module: str
     other_modules: tuple[str, ...]
+    is_default: bool = True  # whether it is meant by a config that doesn't name its text model's type
 
     def text_name(self, tensor: str) -> str | None:
         """A tensor's name in a text-only checkpoint, or None if it belongs to another tower."""

@@ -38,5 +38,5 @@ FAMILY = common.Family(
     DEFAULTS,
     read,
     exported=partial(version_4_spelling, usual=_USUAL_ROPE),
-    wrapper=replace(mistral.WRAPPER, text_type="ministral3"),
+    wrapper=replace(mistral.WRAPPER, text_type="ministral3", is_default=False),
 )
