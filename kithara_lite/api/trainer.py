@@ -17,8 +17,7 @@ from kithara_lite.checkpointing.checkpointer import Checkpointer
 from kithara_lite.config.checks import dotted, unmet_needs
 from kithara_lite.config.evaluation_schema import EvaluationConfig
 from kithara_lite.config.loading import load_config, load_section
-from kithara_lite.config.methods import MethodSection
-from kithara_lite.config.objectives import SECTIONS, USUAL_FOR_PAIRS
+from kithara_lite.config.objectives import SECTIONS, USUAL_FOR_PAIRS, MethodSection
 from kithara_lite.config.schema import Config, TrainConfig
 from kithara_lite.data.batches.dataloader import Dataloader
 from kithara_lite.data.from_config import DATASETS

@@ -13,18 +13,17 @@ import yaml
 from kithara_lite import storage
 from kithara_lite.config import keys, yaml_tree
 from kithara_lite.config.checks import conflicts
-from kithara_lite.config.keys import Schema
+from kithara_lite.config.keys import Schema, SectionT, as_meant, locate, validate
 from kithara_lite.config.schema import Config, MeshConfig
-from kithara_lite.config.values import SectionT, as_meant, locate, validate
-from kithara_lite.config.yaml_tree import Text
+from kithara_lite.config.yaml_tree import Scalar
 from kithara_lite.console import warn
 from kithara_lite.errors import UserError, suggest
 from kithara_lite.locations import recipes_folder
 
-_Setting = tuple[tuple[Text, ...], Any]  # a key's path, and its value as it was written
+_Setting = tuple[tuple[Scalar, ...], Any]  # a key's path, and its value as it was written
 
 _STRATEGIES = {"auto": {}, "fsdp": {}, "data": {"data": -1, "fsdp": 1}, "tensor": {"fsdp": 1, "tensor": -1}}
-_HEADING: dict[Text, Any] = {}  # as a section's value, it keeps the keys that the section has
+_HEADING: dict[Scalar, Any] = {}  # as a section's value, it keeps the keys that the section has
 _RIVALS: dict[Any, Any] = {("train", "steps"): ("train", "epochs"), ("train", "epochs"): ("train", "steps")}
 
 
@@ -44,7 +43,7 @@ def load_config(
     if not isinstance(tree, dict):
         raise UserError(f"{name}: a config is a mapping of sections, such as `model: {{name: NAME}}`.")
     tree = _merged(list(_settings(tree, keys.root())), list(_override_settings(overrides)))
-    tree.setdefault(Text("model", name), {})  # so that what is missing is model.name
+    tree.setdefault(Scalar("model", name), {})  # so that what is missing is model.name
     config = validate(Config, tree, name)
     for key, problem in conflicts(config):
         raise UserError(f"{locate(tree, {}, key.split('.'), name)[-1]}: {problem}")
@@ -108,17 +107,19 @@ def _find(name: str) -> Path:
     raise UserError(f"There is no config file or recipe {name}. {suggest(name, known)}")
 
 
-def _settings(tree: dict[Text, Any], schema: Schema, parents: tuple[Text, ...] = ()) -> Iterator[_Setting]:
+def _settings(
+    tree: dict[Scalar, Any], schema: Schema, parents: tuple[Scalar, ...] = ()
+) -> Iterator[_Setting]:
     """Flatten a tree to its keys, so that an override changes only what it names."""
     for name, value in tree.items():
         head, dot, rest = name.partition(".") if keys.section_keys(schema) else (name, "", "")
-        path, inner = (*parents, Text(head, name.place)), keys.child(schema, head)
+        path, inner = (*parents, Scalar(head, name.place)), keys.child(schema, head)
         if not inner:
             raise UserError(f"{name.place}: {keys.unknown_key('.'.join(parents), head, schema)}")
         is_section, is_optional = keys.section_keys(inner), keys.option_of(inner, "null")
         if dot or (is_section and isinstance(value, dict)):
             yield path, _HEADING
-            yield from _settings({Text(rest, name.place): value} if dot else value, inner, path)
+            yield from _settings({Scalar(rest, name.place): value} if dot else value, inner, path)
         elif is_section and not is_optional and as_meant(value, inner) is None:
             yield path, _HEADING  # its keys are all commented out
         elif is_section and value == "":
@@ -127,7 +128,7 @@ def _settings(tree: dict[Text, Any], schema: Schema, parents: tuple[Text, ...] =
             yield path, value
 
 
-def _merged(written: list[_Setting], changes: list[_Setting]) -> dict[Text, Any]:
+def _merged(written: list[_Setting], changes: list[_Setting]) -> dict[Scalar, Any]:
     places: dict[tuple[str, ...], str] = {}
     for path, value in written:  # `train.steps: 1` beside `train: {steps: 2}` is no repeat to YAML
         if value != {} and path in places:
@@ -137,7 +138,7 @@ def _merged(written: list[_Setting], changes: list[_Setting]) -> dict[Text, Any]
     # A run's length given in an override replaces the file's, whichever way the file gave it.
     lengths = [path for path, value in changes if path in _RIVALS and as_meant(value, {"type": "null"})]
     kept = [setting for setting in written if _RIVALS.get(setting[0]) not in lengths]
-    tree: dict[Text, Any] = {}
+    tree: dict[Scalar, Any] = {}
     for path, value in kept + changes:
         section = functools.reduce(dict.__getitem__, path[:-1], tree)
         before = section.pop(path[-1], None)  # so that the key, which holds the place, is the new one
@@ -154,7 +155,7 @@ def _override_settings(overrides: Mapping[str, Any] | Sequence[str]) -> Iterator
         yield from _settings(tree, keys.root())
 
 
-def _parse_override(override: str, place: str) -> dict[Text, Any]:
+def _parse_override(override: str, place: str) -> dict[Scalar, Any]:
     """Brackets and braces are YAML only for a key that takes them, so templates and globs stay text."""
     name, _, text = override.partition("=")
     if not name or not text:
@@ -162,7 +163,7 @@ def _parse_override(override: str, place: str) -> dict[Text, Any]:
             f"{place}: write key=value, such as train.steps=100, or key=null to unset it. "
             "Quote the whole override if it has spaces."
         )
-    key = Text(name.strip(), place)
+    key = Scalar(name.strip(), place)
     schema = functools.reduce(keys.child, key.split("."), keys.root())
     if keys.option_of(schema, {"[": "array", "{": "object"}.get(text[0], "")):
         if text[0] + text[-1] in ("[]", "{}"):
@@ -171,9 +172,9 @@ def _parse_override(override: str, place: str) -> dict[Text, Any]:
             raise UserError(f"{place}: the {text[0]} is not closed. Quote an override that has spaces.")
     if text[0] == text[-1] and text[0] in "'\"" and "\n" not in text:
         with contextlib.suppress(UserError):  # text such as: "{a}" or "{b}"
-            if isinstance(quoted := yaml_tree.from_yaml(text, place), Text):
+            if isinstance(quoted := yaml_tree.from_yaml(text, place), Scalar):
                 return {key: quoted}
-    return {key: Text(text, place)}
+    return {key: Scalar(text, place)}
 
 
 def _warn_of_backslashes(config: Config) -> None:

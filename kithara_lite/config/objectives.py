@@ -1,16 +1,102 @@
 """The training methods by name, each with the keys of `train` that it reads.
 
 `objectives/NAME.py` holds the method itself, and is given those keys' values. One with many keys has a
-section of its own instead, and is given that as `settings`.
+section of its own instead, which is named after it, and is given that as `settings`.
 """
 
 from collections.abc import Iterator
-from typing import Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, NonNegativeFloat, PositiveFloat, create_model
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, create_model, model_validator
 
-from kithara_lite.config.methods import DistillConfig, GrpoConfig, MethodSection
+from kithara_lite.config.evaluation_schema import Scorers
 from kithara_lite.config.section import Section
+from kithara_lite.scoring.scorers import LARGEST_SCORE
+
+_Count = Annotated[int, Field(gt=0, le=2**17)]
+
+
+class MethodSection(Section):
+    def models(self) -> dict[str, tuple[str, str | None]]:
+        """The keys that name other models and adapters, each with its name and revision."""
+        return {}
+
+    def problem(self) -> str | None:
+        """What keeps the method from running with these keys."""
+        return None
+
+
+class DistillConfig(MethodSection):
+    """For `train.objective: distill`."""
+
+    teacher: str | None = None
+    """Any model that `model.name` takes, with the student's tokenizer. It is frozen."""
+    revision: str | None = None
+    """A branch, tag or commit of the teacher."""
+    adapter: str | None = None
+    """A PEFT adapter for the teacher."""
+    quantize: Literal["int8", "nf4"] | None = None
+    """Hold the teacher's layer matrices in 8 or 4 bits."""
+    divergence: Literal["forward_kl", "reverse_kl", "jsd"] = "forward_kl"
+    """`forward_kl` is KL(teacher || student). `jsd` is the Jensen-Shannon divergence."""
+    temperature: PositiveFloat = 1.0
+    """Divides both models' logits. On-policy answers are sampled at it too."""
+    on_policy: bool = False
+    """The student writes the answers, so the data needs prompts alone. `train.batch_size` counts prompts."""
+    max_new_tokens: _Count = 256
+    """The longest on-policy answer."""
+
+    def models(self) -> dict[str, tuple[str, str | None]]:
+        named = {"teacher": (self.teacher, self.revision), "adapter": (self.adapter, None)}
+        return {key: (name, revision) for key, (name, revision) in named.items() if name}
+
+    def problem(self) -> str | None:
+        if not self.teacher:
+            return "distill.teacher is not set. Name a model with the student's tokenizer."
+        if not self.on_policy and self.max_new_tokens != DistillConfig().max_new_tokens:
+            return "distill.max_new_tokens works only with distill.on_policy. Set that, or remove the key."
+        return None
+
+
+class GrpoConfig(MethodSection):
+    """For `train.objective: grpo`."""
+
+    rewards: Scorers = []
+    """Built-in names, or `file.py:function` with TRL's signature. An answer's reward is their sum."""
+    reward_weights: list[float] | None = None
+    """A weight for each reward in that sum. Default: 1."""
+    reward_timeout: PositiveFloat | None = 120
+    """Seconds that a reward may take over one prompt's answers before the run saves and stops."""
+    prompts: _Count = 8
+    """Prompts an update."""
+    generations: Annotated[int, Field(ge=2, le=4096)] = 8
+    """Answers a prompt."""
+    max_new_tokens: _Count = 256
+    """The longest answer. With its prompt, it also has to fit `data.seq_len`."""
+    temperature: PositiveFloat = 1.0
+    """Of the answers, and of the log-probabilities in the loss."""
+    beta: NonNegativeFloat = 0.0
+    """The weight of the KL to the starting model. At 0 there is no reference."""
+    epsilon: PositiveFloat = 0.2
+    """The probability ratio is clipped this far from 1. It is 1 itself in a round's first update."""
+    iterations: PositiveInt = 1
+    """Updates on each round of answers."""
+    loss: Literal["dapo", "grpo", "dr_grpo", "gspo"] = "dapo"
+    """How tokens are weighed: by their number in the update, in the answer, or by `max_new_tokens`. `gspo`
+    is `grpo` with one ratio for each answer."""
+
+    @model_validator(mode="after")
+    def _one_weight_each(self) -> Self:
+        if self.reward_weights is not None and len(self.reward_weights) != len(self.rewards):
+            raise ValueError(f"reward_weights needs one number for each of the {len(self.rewards)} rewards.")
+        if not all(abs(weight) <= LARGEST_SCORE for weight in self.reward_weights or ()):
+            raise ValueError("reward_weights has a number too large to average. Give weights near 1.")
+        return self
+
+    def problem(self) -> str | None:
+        if not self.rewards:
+            return "grpo.rewards is empty. Name a built-in one, such as [number_match], or file.py:function."
+        return None
 
 
 def key(name: str, default: Any, meaning: str, kind: Any = NonNegativeFloat) -> dict[str, Any]:

@@ -14,8 +14,7 @@ from pydantic import (
 
 from kithara_lite.config.data_schema import DataConfig
 from kithara_lite.config.evaluation_schema import EvaluationConfig
-from kithara_lite.config.methods import DistillConfig, GrpoConfig, MethodSection
-from kithara_lite.config.objectives import SECTIONS, ObjectiveKeys
+from kithara_lite.config.objectives import SECTIONS, DistillConfig, GrpoConfig, MethodSection, ObjectiveKeys
 from kithara_lite.config.section import Section
 
 Fraction = Annotated[float, Field(ge=0, lt=1)]

@@ -1,4 +1,4 @@
-"""YAML and Python values as plain lists and dicts of Text, which keeps its place and has no type yet."""
+"""YAML and Python values as lists and dicts of `Scalar`s, which know their place and have no type yet."""
 
 import itertools
 import json
@@ -37,8 +37,8 @@ _SYNTAX_HINTS = {
 }
 
 
-class Text(str):
-    """A key or a value as it was written."""
+class Scalar(str):
+    """A YAML key or value as it was written, before the schema says whether it is a number or text."""
 
     place: str  # such as "run.yaml, line 3"
     quoted: bool  # quoted text is never null, and stays text wherever text is allowed
@@ -70,15 +70,15 @@ def from_python(value: Any, place: str, depth: int = 0) -> Any:
         raise UserError(f"{place}: values are nested more than {MAX_DEPTH} deep, which is the limit.")
     if isinstance(value, Mapping):
         return {
-            Text(str(key), place): from_python(_with_named_scorers(key, item), place, depth + 1)
+            Scalar(str(key), place): from_python(_with_named_scorers(key, item), place, depth + 1)
             for key, item in value.items()
         }
     if isinstance(value, list | tuple):
         return [from_python(item, place, depth + 1) for item in value]
     if isinstance(value, str | os.PathLike):
-        return Text(os.fsdecode(value), place, quoted=True)
+        return Scalar(os.fsdecode(value), place, quoted=True)
     if value is None or isinstance(value, numbers.Real):
-        return Text("null" if value is None else str(value), place)
+        return Scalar("null" if value is None else str(value), place)
     raise UserError(
         f"{place}: a config can't hold a {type(value).__name__}, only text, numbers, paths, lists and dicts. "
         "To train on objects in memory, give them to SFTDataset and Trainer."
@@ -170,5 +170,5 @@ class _Loader(yaml.SafeLoader):
 
     def construct_object(self, node: Any, deep: bool = False) -> Any:
         if node.id == "scalar":
-            return Text(node.value, self.place(node.start_mark.line), quoted=bool(node.style))
+            return Scalar(node.value, self.place(node.start_mark.line), quoted=bool(node.style))
         return super().construct_object(node, deep)

@@ -2,8 +2,7 @@
 
 import importlib
 
-from kithara_lite.config.methods import MethodSection
-from kithara_lite.config.objectives import OBJECTIVES, SECTIONS
+from kithara_lite.config.objectives import OBJECTIVES, SECTIONS, MethodSection
 from kithara_lite.config.schema import Config, TrainConfig
 from kithara_lite.training.objective import Objective
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
-from kithara_lite.config.methods import DistillConfig
+from kithara_lite.config.objectives import DistillConfig
 from kithara_lite.config.schema import ModelConfig
 from kithara_lite.data.batches.rollouts import RolloutConfig, answer_example
 from kithara_lite.data.datasets import Dataset

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from kithara_lite.config.methods import GrpoConfig
+from kithara_lite.config.objectives import GrpoConfig
 from kithara_lite.data.batches.rollouts import RolloutConfig
 from kithara_lite.models.decoder import DecoderPredictions, at_temperature
 from kithara_lite.models.network import Batch, Predictions

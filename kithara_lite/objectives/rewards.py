@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from kithara_lite.config.methods import GrpoConfig
+from kithara_lite.config.objectives import GrpoConfig
 from kithara_lite.console import warn
 from kithara_lite.data.batches.rollouts import answer_example
 from kithara_lite.data.example import Example
