@@ -4,7 +4,13 @@ import numpy as np
 import pytest
 
 from kithara_lite.errors import UserError
-from kithara_lite.models.families import FAMILIES, UnknownFamily, portable_config, spec_from_config
+from kithara_lite.models.families import (
+    FAMILIES,
+    UnknownFamily,
+    portable_config,
+    spec_from_config,
+    wrapper_of,
+)
 from kithara_lite.models.stored import flat_fields
 from tests.support.tiny_models import TINY_CONFIGS
 
@@ -100,7 +106,7 @@ def test_the_text_model_of_a_gemma3_with_vision_is_read():
 
 
 def test_an_unknown_architecture_is_named_with_the_known_ones():
-    with pytest.raises(UnknownFamily, match=r"jamba.*JambaForCausalLM.*llama, mistral"):
+    with pytest.raises(UnknownFamily, match=r"jamba.*JambaForCausalLM.*llama, .*mistral"):
         spec_from_config({"model_type": "jamba", "architectures": ["JambaForCausalLM"]})
 
 
@@ -166,3 +172,9 @@ def test_any_odd_value_is_accepted_or_refused_but_never_crashes(family):
             except UserError as error:
                 refusals.append(str(error))
     assert any("hidden_size is 'text'" in message for message in refusals)
+
+
+def test_a_shared_wrapper_goes_by_its_text_config_and_has_a_default():
+    named = {"model_type": "mistral3", "text_config": {"model_type": "ministral3"}}
+    assert wrapper_of(named).text_type == "ministral3"
+    assert wrapper_of({"model_type": "mistral3"}).text_type == "mistral"
