@@ -6,7 +6,7 @@ from pathlib import Path
 
 from benchmarks import tpu_compiler as compiled
 from kithara_lite.config.loading import load_config
-from kithara_lite.formats.adapter_choice import lora_from_config
+from kithara_lite.formats.peft import lora_from_config
 from kithara_lite.planning import advice
 from kithara_lite.planning.gpus import CARDS
 from kithara_lite.planning.hardware import CHIPS, Chip

@@ -17,9 +17,9 @@ from kithara_lite.data.datasets import Dataset
 from kithara_lite.data.example import Example
 from kithara_lite.data.tokenizer import load_tokenizer
 from kithara_lite.errors import UserError
-from kithara_lite.formats.adapter_choice import lora_from_config, mention_frozen_experts, open_model
 from kithara_lite.formats.export import Export
 from kithara_lite.formats.loading import DecoderWeights
+from kithara_lite.formats.peft import lora_from_config, mention_frozen_experts, open_model
 from kithara_lite.inference.engine import Engine
 from kithara_lite.inference.generation_config import read_processors
 from kithara_lite.inference.prompts import answer_limits

@@ -30,7 +30,7 @@ def run(args: argparse.Namespace) -> Iterator[dict[str, Any]] | None:
     from kithara_lite.data import inspection
     from kithara_lite.data.batches.dataloader import Dataloader
     from kithara_lite.data.from_config import datasets_as_trained
-    from kithara_lite.formats.adapter_choice import lora_from_config, open_model
+    from kithara_lite.formats.peft import lora_from_config, open_model
     from kithara_lite.objectives import objective_from_config
     from kithara_lite.training.model import ModelFacts
     from kithara_lite.training.spec import resolve_config

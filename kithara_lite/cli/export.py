@@ -25,7 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> dict[str, Any]:
     from kithara_lite.api.from_config import open_run, restore_run
-    from kithara_lite.formats.export import push_to_hub
+    from kithara_lite.formats.destination import push_to_hub
     from kithara_lite.parallel.hosts import from_first_host
     from kithara_lite.run.outputs import RunOutputs
 

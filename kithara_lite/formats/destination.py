@@ -12,10 +12,12 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
+import huggingface_hub as hub
+
 from kithara_lite import storage
 from kithara_lite.console import say
-from kithara_lite.errors import UserError
-from kithara_lite.formats.tensors import DamagedFile, read_header
+from kithara_lite.errors import TemporaryError, UserError
+from kithara_lite.formats.tensors import INDEX, DamagedFile, read_header
 from kithara_lite.storage import PathLike, RemoteFile, retried
 
 MANIFEST = ".kithara_lite.json"
@@ -204,6 +206,34 @@ class Destination:
 
     def _errors(self) -> AbstractContextManager[None]:
         return storage.explained(self.name, _ADVICE)
+
+
+def push_to_hub(folder: PathLike, repo_id: str) -> str:
+    """Upload an export, without any other files in its folder. A new repository is private. Gives its URL."""
+    destination = Destination(folder)
+    if destination.in_bucket:
+        raise UserError(f"Can't push from {destination.name}. Export to a local folder to push it.")
+    destination.check()
+    if not (names := list(destination.ours())):
+        raise UserError(f"{destination.name} holds no export to push.")
+    api = hub.HfApi()
+    try:
+        url = storage.retried(api.create_repo, repo_id.removeprefix("hf://"), private=True, exist_ok=True)
+        storage.retried(
+            api.upload_folder,
+            repo_id=url.repo_id,
+            folder_path=destination.root,
+            allow_patterns=[*names, MODEL_CARD],
+            # Weights left by an earlier push, sharded differently, could be loaded in place of these.
+            delete_patterns=["model*.safetensors"] if INDEX in names else None,
+            commit_message="Upload a fine-tune made with kithara-lite",
+        )
+    except Exception as error:  # the client's HTTP library, and so its errors, differ by version
+        raise (TemporaryError if storage.may_pass(error) else UserError)(
+            f"Can't push to {repo_id}: {str(error).strip()}\nThe export is whole in {destination.name}. "
+            "Check the network and the name, and log in with `hf auth login` and a token that may write."
+        ) from error
+    return str(url)
 
 
 def _digest(file: RemoteFile) -> str:

@@ -1,10 +1,17 @@
-"""Exporting a trained model: as a PEFT adapter, a Hugging Face model or a KerasHub preset."""
+"""Exporting a trained model: as a PEFT adapter, a Hugging Face model or a KerasHub preset.
 
+Beside the weights goes what a server needs: the tokenizer, the chat template and the generation config.
+"""
+
+import copy
 import functools
+import json
 import math
 import os
+import shutil
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -13,27 +20,56 @@ import jax
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
-from kithara_lite import storage
 from kithara_lite.console import say, warn
 from kithara_lite.data.chat.template import Template
-from kithara_lite.errors import TemporaryError, UserError
-from kithara_lite.formats import companions, loading, peft
+from kithara_lite.errors import UserError
+from kithara_lite.formats import loading, peft
 from kithara_lite.formats.checkpoint import checkpoint_shapes
 from kithara_lite.formats.destination import MODEL_CARD, Destination, Staging
 from kithara_lite.formats.keras_hub import presets
-from kithara_lite.formats.source import CONFIG, PROMPT_FORMAT, ModelSource
-from kithara_lite.formats.tensors import INDEX, Shapes, StoredTensor, total_bytes, write_shards
+from kithara_lite.formats.source import CONFIG, GENERATION_CONFIG, PROMPT_FORMAT, SENTENCEPIECE, ModelSource
+from kithara_lite.formats.tensors import Shapes, StoredTensor, total_bytes, write_shards
 from kithara_lite.models.blocks.adapter import Adapter
 from kithara_lite.models.blocks.base import LoraSpec, WeightInfo
 from kithara_lite.models.families import portable_config, whole_config, wrapper_of
 from kithara_lite.models.families.common import Wrapper
 from kithara_lite.parallel.hosts import failing_together
+from kithara_lite.reporting.records import STDERR, format_score
+from kithara_lite.storage import PathLike
 
 DTYPES = ("float32", "bfloat16", "float16")
 SAMPLED_LAYERS = 4  # at least this many of a stack show what rounding does to the update
 
-FolderName = str | os.PathLike[str]
 ENOUGH = 0.95  # of the update, for a 16-bit export
+_LOADERS = {
+    "transformers": """from transformers import AutoModelForCausalLM
+
+model = AutoModelForCausalLM.from_pretrained("path/to/this")""",
+    "peft": """from peft import AutoPeftModelForCausalLM
+from transformers import GenerationConfig
+
+model = AutoPeftModelForCausalLM.from_pretrained("path/to/this")
+# PEFT keeps the base model's stop tokens, which may not end a turn.
+model.generation_config = GenerationConfig.from_pretrained("path/to/this")""",
+    "keras-hub": """from keras_hub.models import CausalLM
+
+model = CausalLM.from_preset("path/to/this")""",
+}
+
+# For a checkpoint with other towers, where AutoModelForCausalLM may give the text model alone, or nothing.
+_WHOLE_LOADERS = {
+    "transformers": """from transformers import AutoModelForImageTextToText
+
+model = AutoModelForImageTextToText.from_pretrained("path/to/this")""",
+    "peft": """from peft import PeftConfig, PeftModel
+from transformers import AutoModelForImageTextToText, GenerationConfig
+
+base = PeftConfig.from_pretrained("path/to/this").base_model_name_or_path
+model = PeftModel.from_pretrained(AutoModelForImageTextToText.from_pretrained(base), "path/to/this")
+# PEFT keeps the base model's stop tokens, which may not end a turn.
+model.generation_config = GenerationConfig.from_pretrained("path/to/this")""",
+}
+_PROCESSOR_FILES = "*processor_config.json"
 
 
 @dataclass(frozen=True)
@@ -56,7 +92,7 @@ class Export:
     scores: Mapping[str, Any] = field(default_factory=dict)  # on held-out data, for the model card
     computed_in: str = "float32"  # the type that `auto` means, unless it would lose the update
 
-    def write_adapter(self, folder: FolderName) -> None:
+    def write_adapter(self, folder: PathLike) -> None:
         if (lora := self.lora) is None:
             raise UserError("A full fine-tune has no adapter. Export the whole model, with --format merged.")
         weights = self._adapter(lora)
@@ -69,24 +105,24 @@ class Export:
 
         self._write(folder, write)
 
-    def write_model(self, folder: FolderName, dtype: str) -> None:
+    def write_model(self, folder: PathLike, dtype: str) -> None:
         def write(staging: Staging, dtype: str, tensors: Iterator[np.ndarray]) -> None:
             shapes, carried = self._layout()
             staging.reserve(staging.streamed, total_bytes(shapes, dtype, carried.values()))
             self._write_text_files(staging.local)
             types = {"dtype": dtype, "torch_dtype": dtype}
             if self._wrapper:
-                companions.copy_processor_files(staging.local, self.source)
+                _copy_processor_files(staging.local, self.source)
                 config = whole_config(self.source.config, **types)
             else:
                 config = portable_config(self.source.config) | types
-            companions.write_json(staging.local / CONFIG, config)
+            _write_json(staging.local / CONFIG, config)
             stored = self.source.checkpoint.layout.split(tensors, checkpoint_shapes(self.source.spec))
             write_shards(staging.streamed, shapes, dtype, stored, carried)
 
         self._write_whole(folder, "transformers", dtype, write)
 
-    def write_keras_hub(self, folder: FolderName, dtype: str) -> None:
+    def write_keras_hub(self, folder: PathLike, dtype: str) -> None:
         def write(staging: Staging, dtype: str, tensors: Iterator[np.ndarray]) -> None:
             staging.reserve(staging.local, total_bytes(checkpoint_shapes(self.source.spec), dtype))
             self._write_text_files(staging.local / presets.HUGGING_FACE_FILES)
@@ -111,7 +147,7 @@ class Export:
 
     def _write_whole(
         self,
-        folder: FolderName,
+        folder: PathLike,
         library: str,
         asked: str,
         write_weights: Callable[[Staging, str, Iterator[np.ndarray]], None],
@@ -133,9 +169,8 @@ class Export:
                 for names in [weights[name].tensors]
                 for layer in layers
             )
-            dtype, remark = choose_type(
-                narrow, kept_fraction(changes, narrow), asked != "auto", bool(adapter)
-            )
+            kept = kept_fraction(changes, narrow)
+            dtype, remark = choose_type(narrow, kept, asked != "auto", bool(adapter))
             write_weights(staging, dtype, tensors)
             self._write_card(staging.local, library, remark)
             if remark:
@@ -143,9 +178,7 @@ class Export:
 
         self._write(folder, write, chain(sample, tensors))
 
-    def _write(
-        self, folder: FolderName, write: Callable[[Staging], None], tensors: Iterable[Any] = ()
-    ) -> None:
+    def _write(self, folder: PathLike, write: Callable[[Staging], None], tensors: Iterable[Any] = ()) -> None:
         with failing_together():
             try:
                 if jax.process_index() == 0:
@@ -162,15 +195,51 @@ class Export:
                         pass
 
     def _write_card(self, folder: Path, library: str, remark: str = "") -> None:
+        """With `adapter_apart`, the folder holds the base model, and the adapter is in `adapter/`."""
+        source, lora, scores, hub_id = self.source, self.lora, dict(self.scores), self.source.folder.hub_id
         with_towers = library == "transformers" and self._wrapper is not None
-        card = (self.source, self.lora, library, self.prompt_format, self.adapter_apart)
-        companions.write_model_card(folder, *card, with_towers, self.scores, remark)
+        base = hub_id or Path(source.name).name  # a shared card shouldn't show a local path
+        method = "All of its text model was trained." if with_towers else "All of its weights were trained."
+        if lora:
+            where = "" if library == "peft" else ", and is merged into the weights"
+            if self.adapter_apart:
+                where = ", and is in `adapter/`. The weights here are the base model's"
+            kind = f"{'rsLoRA' if lora.rslora else 'LoRA'} of rank {lora.rank} and alpha {lora.alpha:g}"
+            method = f"{kind} was trained on {', '.join(lora.targets)}{where}."
+        is_whole = wrapper_of(source.config) and (with_towers or library == "peft")
+        loader = (_LOADERS | _WHOLE_LOADERS if is_whole else _LOADERS)[library]
+        lines = [
+            "---",
+            *([f"base_model: {hub_id}"] if hub_id else []),
+            f"library_name: {library}",
+            "pipeline_tag: text-generation",
+            "tags: [kithara-lite]",
+            "---",
+            f"# A fine-tune of {base}\n",
+            f"Made with kithara-lite. {method} The base model's licence applies.\n",
+            *([f"{remark}\n"] if remark else []),
+            f"```python\n{loader}",
+            *(['model.load_adapter("path/to/this/adapter")'] if self.adapter_apart else []),
+            "```\n",
+        ]
+        if self.prompt_format:  # indented, since a template could close a fence
+            lines.append("Ask it as it was trained. Names in braces stand for a row's columns.\n")
+            for key, value in self.prompt_format.items():
+                lines.append(f"    {key}: {json.dumps(value, ensure_ascii=False)}")
+            lines.append("")
+        if scores:
+            names = [name for name in scores if not name.endswith(STDERR)]
+            spread = " A metric is of greedy answers, ± its standard error." * (len(names) < len(scores))
+            lines.append(f"Measured on the held-out data, on the weights as they were trained.{spread}\n")
+            lines += [f"    {' '.join(name.split())}: {format_score(scores, name)}" for name in names]
+            lines.append("")
+        (folder / MODEL_CARD).write_text("\n".join(lines), encoding="utf-8")
 
     def _write_text_files(self, folder: Path) -> None:
-        companions.write_tokenizer(folder, self.tokenizer, self.chat_template)
-        companions.write_generation_config(folder, self.source, self.stop_token_ids)
+        _write_tokenizer(folder, self.tokenizer, self.chat_template)
+        _write_generation_config(folder, self.source, self.stop_token_ids)
         if self.prompt_format:
-            companions.write_json(folder / PROMPT_FORMAT, dict(self.prompt_format))
+            _write_json(folder / PROMPT_FORMAT, dict(self.prompt_format))
 
     def _adapter(self, lora: LoraSpec) -> dict[str, np.ndarray]:
         return {name: _to_host(self.trained[name]) for name in self.source.spec.weights(lora)}
@@ -209,36 +278,6 @@ class Export:
         elif own:
             Adapter.merge(lora, values, own, info.is_transposed)
         return values
-
-
-def push_to_hub(folder: FolderName, repo_id: str) -> str:
-    """Upload an export, without any other files in its folder. A new repository is private. Gives its URL."""
-    from huggingface_hub import HfApi
-
-    destination = Destination(folder)
-    if destination.in_bucket:
-        raise UserError(f"Can't push from {destination.name}. Export to a local folder to push it.")
-    destination.check()
-    if not (names := list(destination.ours())):
-        raise UserError(f"{destination.name} holds no export to push.")
-    api = HfApi()
-    try:
-        url = storage.retried(api.create_repo, repo_id.removeprefix("hf://"), private=True, exist_ok=True)
-        storage.retried(
-            api.upload_folder,
-            repo_id=url.repo_id,
-            folder_path=destination.root,
-            allow_patterns=[*names, MODEL_CARD],
-            # Weights left by an earlier push, sharded differently, could be loaded in place of these.
-            delete_patterns=["model*.safetensors"] if INDEX in names else None,
-            commit_message="Upload a fine-tune made with kithara-lite",
-        )
-    except Exception as error:  # the client's HTTP library, and so its errors, differ by version
-        raise (TemporaryError if storage.may_pass(error) else UserError)(
-            f"Can't push to {repo_id}: {str(error).strip()}\nThe export is whole in {destination.name}. "
-            "Check the network and the name, and log in with `hf auth login` and a token that may write."
-        ) from error
-    return str(url)
 
 
 def _gathered(weight: jax.Array, info: WeightInfo, layers: range) -> Iterator[np.ndarray]:
@@ -304,3 +343,42 @@ def choose_type(narrow: str, kept: float, is_asked_for: bool, has_adapter: bool)
         return narrow, f"{loss}. An export in float32 keeps it all.{adapter}"
     advice = f"Load them so: vLLM needs --dtype float32.{adapter}"
     return "float32", f"{loss}, so the weights are in float32. {advice}"
+
+
+def _write_json(path: Path, content: dict[str, Any]) -> None:
+    path.write_text(json.dumps(content, indent=2) + "\n")
+
+
+def _write_tokenizer(folder: Path, tokenizer: Any, chat_template: Template | None) -> None:
+    if chat_template is not None:
+        tokenizer = copy.copy(tokenizer)
+        tokenizer.chat_template = chat_template
+    tokenizer.save_pretrained(folder)
+    # transformers 5 saves two settings in forms that version 4 fails on. Both versions read the older ones.
+    settings = json.loads((folder / "tokenizer_config.json").read_bytes())
+    if settings.get("tokenizer_class") == "TokenizersBackend":
+        settings["tokenizer_class"] = "PreTrainedTokenizerFast"
+    if isinstance(settings.get("extra_special_tokens"), list):
+        settings["additional_special_tokens"] = settings.pop("extra_special_tokens")
+    _write_json(folder / "tokenizer_config.json", settings)
+    # Converters to other formats want the SentencePiece model, which transformers no longer saves.
+    original = Path(tokenizer.name_or_path, SENTENCEPIECE)
+    if tokenizer.name_or_path and original.is_file():
+        shutil.copyfile(original, folder / SENTENCEPIECE)
+
+
+def _copy_processor_files(folder: Path, source: ModelSource) -> None:
+    for name in source.folder.names:
+        if "/" not in name and fnmatchcase(name, _PROCESSOR_FILES):
+            shutil.copyfile(source.folder.fetch(name), folder / name)
+
+
+def _write_generation_config(folder: Path, source: ModelSource, stop_token_ids: tuple[int, ...]) -> None:
+    """The base model's settings, stopping also at the tokens that training ended turns with."""
+    config = portable_config(source.config)
+    settings = {key: config[key] for key in ("bos_token_id", "pad_token_id") if config.get(key) is not None}
+    settings |= source.generation_config
+    settings.pop("_from_model_config", None)  # it lets transformers rebuild the file from config.json
+    if stops := [int(one) for one in dict.fromkeys((*source.stop_token_ids(), *stop_token_ids))]:
+        settings["eos_token_id"] = stops
+    _write_json(folder / GENERATION_CONFIG, settings)

@@ -14,6 +14,8 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
+import huggingface_hub as hub
+
 from kithara_lite import storage
 from kithara_lite.console import format_bytes, say
 from kithara_lite.errors import TemporaryError, UserError
@@ -158,8 +160,6 @@ class _HubRepository(_RemoteFolder):
     """One commit of a repository, in the hub's own cache. Without the hub, it is what that cache holds."""
 
     def __init__(self, repo_id: str, revision: str | None, first_file: str) -> None:
-        import huggingface_hub as hub
-
         self.hub_id = repo_id
         self._failure: Exception | None = None
         cached = None
@@ -199,7 +199,6 @@ class _HubRepository(_RemoteFolder):
         return type(failure)(f"The cached copy has no {what}. {failure}")
 
     def _open(self, name: str) -> RemoteFile:
-        import huggingface_hub as hub
         from huggingface_hub.utils import build_hf_headers, get_session, hf_raise_for_status
 
         url = hub.hf_hub_url(self.label, name, revision=self.path.name)
@@ -233,8 +232,6 @@ class _HubRepository(_RemoteFolder):
         return RemoteFile(f"{self.label}/{name}", size or 0, fetch)
 
     def _copy(self, name: str) -> None:
-        import huggingface_hub as hub
-
         with _hub_errors(self.label):
             storage.retried(hub.hf_hub_download, self.label, name, revision=self.path.name)
 

@@ -24,7 +24,7 @@ SINGLE_FILE = "model.safetensors"
 SHARD_BYTES = 4 * 2**30
 
 _DTYPES = {"F64": np.float64, "F32": np.float32, "F16": np.float16, "BF16": ml_dtypes.bfloat16}
-_READABLE = _DTYPES | {"U8": np.uint8, "F8_E4M3": ml_dtypes.float8_e4m3fn}  # for packed.py
+_READABLE = _DTYPES | {"U8": np.uint8, "F8_E4M3": ml_dtypes.float8_e4m3fn}  # for MXFP4 and FP8
 _LARGEST_HEADER = 100 * 2**20
 _WINDOW_BYTES = 16 * 2**20
 _FETCH_AGAIN = "Download or copy it again."

@@ -12,9 +12,9 @@ from kithara_lite.data.from_config import datasets_as_trained
 from kithara_lite.data.readers.sources import locate
 from kithara_lite.data.tokenizer import check_shared_tokenizer
 from kithara_lite.errors import TemporaryError, UserError
-from kithara_lite.formats.adapter_choice import lora_from_config, open_model
 from kithara_lite.formats.checkpoint import lacks_safetensors
 from kithara_lite.formats.keras_hub.presets import is_kaggle_name
+from kithara_lite.formats.peft import lora_from_config, open_model
 from kithara_lite.formats.source import CONFIG, ModelSource
 from kithara_lite.formats.tensors import INDEX, SINGLE_FILE
 from kithara_lite.launch.access import Unchecked, check_hub_access, check_wandb_key

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from kithara_lite.config.schema import Config, MeshConfig, ModelConfig, OptimizerConfig
 from kithara_lite.data.batches.rollouts import RolloutSize
-from kithara_lite.formats.adapter_choice import lora_from_config
+from kithara_lite.formats.peft import lora_from_config
 from kithara_lite.models.blocks.base import LoraSpec
 from kithara_lite.models.remat import unrolls
 from kithara_lite.models.spec import ModelSpec

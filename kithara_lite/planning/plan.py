@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 from kithara_lite.config.schema import Config, MeshConfig
 from kithara_lite.console import console, format_bytes, say, warn
 from kithara_lite.errors import UserError
-from kithara_lite.formats.adapter_choice import lora_from_config
+from kithara_lite.formats.peft import lora_from_config
 from kithara_lite.planning import advice
 from kithara_lite.planning.gpus import CARDS, MEMORY_FRACTION, memory_fraction
 from kithara_lite.planning.hardware import CHIPS, Hardware, Slice, create_command, slices_of

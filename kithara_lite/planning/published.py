@@ -34,7 +34,7 @@ def spec_for_planning(config: Config) -> tuple[Config, "ModelSpec"]:
 
     The config comes back with any adapter that the model's folder holds.
     """
-    from kithara_lite.formats.adapter_choice import open_model
+    from kithara_lite.formats.peft import open_model
     from kithara_lite.models.families import spec_from_config
 
     model = config.model

@@ -15,7 +15,7 @@ from kithara_lite.data.datasets import Dataset
 from kithara_lite.data.from_config import datasets_as_trained
 from kithara_lite.data.readers.sources import locate
 from kithara_lite.errors import TemporaryError, UserError
-from kithara_lite.formats.adapter_choice import open_model
+from kithara_lite.formats.peft import open_model
 from kithara_lite.objectives import objective_from_config
 from kithara_lite.planning.job import Job, planned_facts
 from kithara_lite.planning.published import is_out_of_reach

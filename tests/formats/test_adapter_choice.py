@@ -2,7 +2,7 @@ import pytest
 
 from kithara_lite import Model, SFTDataset, UserError
 from kithara_lite.config.loading import load_config
-from kithara_lite.formats.adapter_choice import lora_from_config
+from kithara_lite.formats.peft import lora_from_config
 from kithara_lite.formats.source import ModelSource
 from tests.support.tiny_models import tiny_model
 

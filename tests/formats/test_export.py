@@ -14,7 +14,7 @@ from safetensors.numpy import load_file
 
 from kithara_lite.errors import UserError
 from kithara_lite.formats import loading, tensors
-from kithara_lite.formats.export import push_to_hub
+from kithara_lite.formats.destination import push_to_hub
 from kithara_lite.formats.source import ModelSource
 from kithara_lite.models.blocks.base import LoraSpec
 from tests.support.exports import full_export, lora_export

@@ -5,7 +5,7 @@ import jax
 import pytest
 
 from kithara_lite.config.loading import load_config
-from kithara_lite.formats.adapter_choice import lora_from_config
+from kithara_lite.formats.peft import lora_from_config
 from kithara_lite.models.decoder import Decoder
 from kithara_lite.parallel.mesh import build_mesh
 from kithara_lite.parallel.sharding import bytes_per_device

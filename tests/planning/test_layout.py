@@ -9,7 +9,7 @@ import pytest
 from kithara_lite import Trainer
 from kithara_lite.config.loading import dump_config, load_config
 from kithara_lite.config.schema import MeshConfig
-from kithara_lite.formats.adapter_choice import lora_from_config
+from kithara_lite.formats.peft import lora_from_config
 from kithara_lite.planning import fitting, layout
 from kithara_lite.planning.advice import active_parameter_count, parameter_count
 from kithara_lite.planning.hardware import parse_slice
