@@ -15,8 +15,7 @@ import jax
 
 from kithara_lite import storage
 from kithara_lite.checkpointing import files
-from kithara_lite.checkpointing.files import Arrays, DamagedCheckpoint
-from kithara_lite.checkpointing.format import VERSION, flatten
+from kithara_lite.checkpointing.files import VERSION, Arrays, DamagedCheckpoint, Manifest, flatten
 from kithara_lite.config.evaluation_schema import ranking
 from kithara_lite.console import warn
 from kithara_lite.errors import TemporaryError, UserError
@@ -114,8 +113,8 @@ class Checkpointer:
 
     def scores(self, step: int) -> Record:
         """The evaluation metrics that were measured at a checkpoint's step."""
-        record = self._first_record([step])[1]
-        return record and _scores_in(record)
+        manifest = self._first_manifest([step])[1]
+        return manifest and _scores_in(manifest)
 
     def evaluations(self) -> dict[int, Record]:
         """The evaluation metrics of the checkpoints that have any, by step, the best first."""
@@ -138,14 +137,14 @@ class Checkpointer:
             raise
 
     def latest_notes(self) -> dict[str, Any] | None:
-        """The notes of the latest state whose record can be read. No array is loaded."""
-        return self._first_record(self._state_steps())[1].get("notes") or None
+        """The notes of the latest state whose manifest can be read. No array is loaded."""
+        return self._first_manifest(self._state_steps())[1].get("notes") or None
 
     def amend_notes(self, news: dict[str, Any]) -> int | None:
         """Add to the notes of the latest state, and return its step. None if there is none."""
-        step, record = self._first_record(self._state_steps())
+        step, manifest = self._first_manifest(self._state_steps())
         if step is not None:
-            self._amend(step, {"notes": record["notes"] | news})
+            self._amend(step, {"notes": manifest["notes"] | news})
         return step
 
     def restore_state(self, abstract_state: Any) -> tuple[Any, dict[str, Any]] | None:
@@ -205,29 +204,33 @@ class Checkpointer:
     def _state_steps(self) -> list[int]:
         """The steps that a run can resume from, latest first. Those that `save` wrote hold only weights."""
         steps = self._steps()
-        bare = from_first_host(lambda: [step for step, one in self._records(steps) if _is_weights_alone(one)])
+        bare = from_first_host(
+            lambda: [step for step, one in self._manifests(steps) if _is_weights_alone(one)]
+        )
         return [step for step in steps if step not in bare]
 
     def _first_notes(self, steps: list[int]) -> dict[str, Any]:
         there = [step for step in self._steps() if step in steps]
-        return self._first_record(there)[1].get("notes", {})
+        return self._first_manifest(there)[1].get("notes", {})
 
-    def _first_record(self, steps: list[int]) -> tuple[int | None, Record]:
-        """The first of these steps whose record can be read, and that record, on every host."""
-        return from_first_host(lambda: next(self._records(steps), (None, {})))
+    def _first_manifest(self, steps: list[int]) -> tuple[int | None, Manifest]:
+        """The first of these steps whose manifest can be read, and that manifest, on every host."""
+        return from_first_host(lambda: next(self._manifests(steps), (None, {})))
 
-    def _amend(self, step: int, news: Record) -> None:
-        if self._first_record([step])[1]:
-            from_first_host(lambda: files.amend_record(self.checkpoint_dir / str(step), news))
+    def _amend(self, step: int, news: Manifest) -> None:
+        if self._first_manifest([step])[1]:
+            from_first_host(lambda: files.amend_manifest(self.checkpoint_dir / str(step), news))
 
-    def _records(self, steps: list[int]) -> Iterator[tuple[int, Record]]:
+    def _manifests(self, steps: list[int]) -> Iterator[tuple[int, Manifest]]:
         for step in steps:
             with suppress(DamagedCheckpoint):
                 if step not in self._damaged:
-                    yield step, files.read_record(self.checkpoint_dir / str(step))
+                    yield step, files.read_manifest(self.checkpoint_dir / str(step))
 
     def _best_first(self, steps: list[int]) -> list[int]:
-        ranks = [(ranking(_scores_in(record), self.best_by), step) for step, record in self._records(steps)]
+        ranks = [
+            (ranking(_scores_in(manifest), self.best_by), step) for step, manifest in self._manifests(steps)
+        ]
         return [step for _, step in sorted((rank, step) for rank, step in ranks if rank is not None)]
 
     def _save(
@@ -239,18 +242,18 @@ class Checkpointer:
             self.wait()
         except TemporaryError as error:  # the earlier save's, which this one makes up for
             warn(str(error))
-        record = {
+        manifest = {
             "format": VERSION,
             "notes": notes,
             "eval_loss": float(eval_loss) if eval_loss is not None and math.isfinite(eval_loss) else None,
             "arrays": files.describe(arrays),
         } | ({"scores": scores} if scores else {})
         self._last_save = time.monotonic()
-        if not from_first_host(lambda: self._make_room(step, record)):
+        if not from_first_host(lambda: self._make_room(step, manifest)):
             return
         self._damaged.discard(step)
         with self._explaining_failure(step):
-            writing = files.start_writing(self.checkpoint_dir / str(step), arrays, record)
+            writing = files.start_writing(self.checkpoint_dir / str(step), arrays, manifest)
         background = ThreadPoolExecutor(1, "checkpoint")
         self._pending = background.submit(self._finish, step, writing)
         _unreported_saves.add(self._pending)
@@ -258,22 +261,22 @@ class Checkpointer:
         if not self.use_async:
             self.wait()
 
-    def _make_room(self, step: int, record: Record) -> bool:
+    def _make_room(self, step: int, manifest: Manifest) -> bool:
         """Clear the way for a save. False if these very arrays are there already; then only notes change."""
         with self._explaining_failure(step):
             storage.retried(self.checkpoint_dir.mkdir, parents=True, exist_ok=True)
             committed, unfinished = files.list_folders(self.checkpoint_dir)
             for folder in unfinished:
                 files.remove(folder)
-            stored = dict(self._records([step])).get(step) if step in committed else None
-            if stored and all(stored["arrays"].get(name) == new for name, new in record["arrays"].items()):
+            stored = dict(self._manifests([step])).get(step) if step in committed else None
+            if stored and all(stored["arrays"].get(name) == new for name, new in manifest["arrays"].items()):
                 news = {
-                    key: record[key]
+                    key: manifest[key]
                     for key in ("notes", "eval_loss", "scores")
-                    if record.get(key) not in ({}, None)
+                    if manifest.get(key) not in ({}, None)
                 }
                 if stored | news != stored:
-                    files.amend_record(committed[step], news)
+                    files.amend_manifest(committed[step], news)
                 return False
             if step in committed:
                 files.remove(committed[step])
@@ -294,7 +297,7 @@ class Checkpointer:
     def _rotate(self, step: int) -> None:
         """Delete old checkpoints. A damaged one isn't counted, and goes once it is older than the rest."""
         committed, _ = files.list_folders(self.checkpoint_dir)
-        good = [number for number, _ in self._records(sorted(committed, reverse=True))]
+        good = [number for number, _ in self._manifests(sorted(committed, reverse=True))]
         latest, best = good[: self.max_to_keep], self._best_first(good)[:1] if self.keep_best else []
         for old in committed.keys() - {step, *best}:
             if old < min(latest, default=0):
@@ -320,7 +323,7 @@ class Checkpointer:
         }
         for step in steps:
             try:
-                arrays, record = self._read(step, wanted)
+                arrays, manifest = self._read(step, wanted)
             except DamagedCheckpoint as damage:
                 warn(
                     f"The checkpoint {self.checkpoint_dir / str(step)} is damaged, and is not used: {damage}"
@@ -329,30 +332,30 @@ class Checkpointer:
                 continue
             self._last_save = time.monotonic()
             tree = jax.tree.unflatten(jax.tree.structure(like), [arrays[name] for name in wanted])
-            return step, tree, record["notes"]
+            return step, tree, manifest["notes"]
         raise UserError(
             f"No checkpoint in {self.checkpoint_dir} could be loaded: step {', '.join(map(str, steps))} "
             "is damaged. Bring back a copy, or move that folder away to start afresh."
         )
 
-    def _read(self, step: int, wanted: Arrays) -> tuple[Arrays, Record]:
+    def _read(self, step: int, wanted: Arrays) -> tuple[Arrays, Manifest]:
         folder = self.checkpoint_dir / str(step)
-        if not (record := self._first_record([step])[1]):
+        if not (manifest := self._first_manifest([step])[1]):
             raise DamagedCheckpoint("its record is missing or unreadable, or it failed to load before")
-        _check_fit(f"The checkpoint {folder}", record["arrays"], wanted)
+        _check_fit(f"The checkpoint {folder}", manifest["arrays"], wanted)
         arrays = files.read_arrays(folder, wanted)
         for name, found in files.describe(arrays).items():
-            if found != record["arrays"][name]:
+            if found != manifest["arrays"][name]:
                 raise DamagedCheckpoint(f"the checksum of {name} is wrong")
-        return arrays, record
+        return arrays, manifest
 
 
-def _scores_in(record: Record) -> Record:
-    return {"loss": record["eval_loss"]} | record.get("scores", {})
+def _scores_in(manifest: Manifest) -> Record:
+    return {"loss": manifest["eval_loss"]} | manifest.get("scores", {})
 
 
-def _is_weights_alone(record: Record) -> bool:
-    return all(name.startswith("weights.") for name in record["arrays"])
+def _is_weights_alone(manifest: Manifest) -> bool:
+    return all(name.startswith("weights.") for name in manifest["arrays"])
 
 
 def _check_fit(place: str, stored: dict[str, Any], wanted: Arrays) -> None:

@@ -1,11 +1,18 @@
-"""One checkpoint's files, through Orbax. What is in them is set down in format.py."""
+"""One checkpoint's files, read and written through Orbax, in version 1 of our format.
+
+A checkpoint is an Orbax checkpoint of one flat dict of arrays, in a folder named after its step. An array's
+name is its path in `TrainState`: under `weights` come the model's own names, and under `optimizer` optax's.
+The custom metadata is our manifest: `format`, `notes`, `eval_loss`, and `arrays`, which gives each array's
+`type` and `checksum`. With other held-out metrics than the loss, it also has `scores`.
+tests/checkpointing/test_format.py pins these names, which never change.
+"""
 
 import functools
 import json
 import logging
 import re
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,11 +20,10 @@ from etils import epath
 from jax._src import distributed
 
 from kithara_lite import storage
-from kithara_lite.checkpointing.format import VERSION
 from kithara_lite.errors import TemporaryError, UserError
 from kithara_lite.parallel.hosts import gather_from_hosts
-from kithara_lite.reporting.records import Record
 
+VERSION = 1
 _METADATA = "_CHECKPOINT_METADATA"
 _COMMIT_MARK = "commit_success.txt"
 _OUR_ENTRIES = {"state", "orbax.checkpoint", _METADATA, f".{_METADATA}.partial", _COMMIT_MARK}
@@ -29,8 +35,30 @@ _READ_ERROR = re.compile(
 _MISSING = (FileNotFoundError, NotADirectoryError)
 _NOT_THE_FILES = (jax.errors.JaxRuntimeError, MemoryError)
 
-Result = TypeVar("Result")
 Arrays = dict[str, Any]
+Manifest = dict[str, Any]
+
+
+def run_notes(
+    identity: Mapping[str, Any], tally: Mapping[str, Any], last_step: int, model: Mapping[str, Any]
+) -> dict[str, Any]:
+    """The notes of a trainer's checkpoint. One of weights alone has only `model`.
+
+    A run on the model's own answers adds `source`: a rollout batch that has updates left, or null.
+    """
+    return {
+        "identity": identity,  # what a resumed run must share, by the names that a user knows
+        "tally": tally,  # the fields of training/history.py's `Tally`
+        "last_step": last_step,  # the run's planned length
+        "diverged": False,  # set if the run later does, and then its learning rate may change
+        "model": model,  # what it takes to use the weights without the data
+    }
+
+
+def flatten(tree: Any) -> dict[str, Any]:
+    """Each leaf under its stored name, which is its path with dots."""
+    leaves = jax.tree.leaves_with_path(tree)
+    return {jax.tree_util.keystr(path, simple=True, separator="."): leaf for path, leaf in leaves}
 
 
 class DamagedCheckpoint(Exception):
@@ -54,11 +82,11 @@ def list_folders(root: epath.Path) -> tuple[dict[int, epath.Path], list[epath.Pa
     return committed, unfinished
 
 
-def read_record(folder: epath.Path) -> Record:
+def read_manifest(folder: epath.Path) -> Manifest:
     text = _patiently(folder, _metadata, folder)
     try:
-        record = json.loads(text)["custom_metadata"]
-        version = (record or {}).get("format")
+        manifest = json.loads(text)["custom_metadata"]
+        version = (manifest or {}).get("format")
     except (ValueError, LookupError, TypeError, AttributeError) as error:
         raise DamagedCheckpoint(f"its {_METADATA} is missing or unreadable") from error
     if version != VERSION:
@@ -66,10 +94,10 @@ def read_record(folder: epath.Path) -> Record:
             f"The checkpoint {folder} has format {version}, and this version of kithara-lite reads format "
             f"{VERSION}. Use the program that wrote it, or choose another folder."
         )
-    return record
+    return manifest
 
 
-def amend_record(folder: epath.Path, news: Record) -> None:
+def amend_manifest(folder: epath.Path, news: Manifest) -> None:
     metadata = json.loads(_patiently(folder, _metadata, folder))
     metadata["custom_metadata"] |= news
     storage.write_whole(folder / _METADATA, json.dumps(metadata))
@@ -106,13 +134,13 @@ def _checksums(arrays: Any) -> Any:
     return jax.tree.map(checksum, arrays)
 
 
-def start_writing(folder: epath.Path, arrays: Arrays, record: Record) -> Any:
+def start_writing(folder: epath.Path, arrays: Arrays, manifest: Manifest) -> Any:
     """Copy the arrays off the devices, and return Orbax's handle on the write. All hosts call this."""
     ocp = _orbax()
     context = ocp.Context()
     context.asynchronous.create_directories_asynchronously = False  # or a failure leaves the writers waiting
     with context:
-        return ocp.save_async(folder, arrays, custom_metadata=record)
+        return ocp.save_async(folder, arrays, custom_metadata=manifest)
 
 
 def read_arrays(folder: epath.Path, wanted: Mapping[str, jax.ShapeDtypeStruct]) -> Arrays:
@@ -185,7 +213,7 @@ def _metadata(folder: epath.Path) -> bytes:
         return b""
 
 
-def _patiently(place: epath.Path, read: Callable[..., Result], *arguments: Any) -> Result:
+def _patiently(place: epath.Path, read: Callable[..., storage.Result], *arguments: Any) -> storage.Result:
     """Read with retries, even after a refusal: access tokens get renewed, and network disks come back."""
     final = (DamagedCheckpoint, KeyboardInterrupt, *_NOT_THE_FILES)
     try:

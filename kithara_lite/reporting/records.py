@@ -3,7 +3,7 @@
 import math
 from typing import Any, TypeGuard
 
-Record = dict[str, Any]
+Record = dict[str, Any]  # a line of a JSON Lines log, or some of its fields
 
 STDERR = "_stderr"  # after a metric's name, its standard error
 _OF_EVERY_RUN = {"step", "loss", "grad_norm", "learning_rate", "loss_scale", "tokens", "seconds", "skipped"}

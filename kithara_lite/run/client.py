@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from kithara_lite.checkpointing.checkpointer import Checkpointer
-from kithara_lite.checkpointing.format import run_notes
+from kithara_lite.checkpointing.files import run_notes
 from kithara_lite.checkpointing.run_folder import check_same_model
 from kithara_lite.config.loading import load_section
 from kithara_lite.config.schema import TrainConfig

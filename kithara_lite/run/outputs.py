@@ -16,8 +16,8 @@ from kithara_lite.config.schema import Config, MeshConfig
 from kithara_lite.errors import UserError
 from kithara_lite.formats.destination import Destination
 from kithara_lite.parallel.hosts import from_first_host
-from kithara_lite.reporting.events import Callback, Record, TrainResult
-from kithara_lite.reporting.records import is_number
+from kithara_lite.reporting.events import Callback, TrainResult
+from kithara_lite.reporting.records import Record, is_number
 from kithara_lite.reporting.report import Report, read_predictions, write_predictions
 from kithara_lite.reporting.sinks import MetricsFile, RolloutsFile, WeightsAndBiases, read_metrics
 from kithara_lite.training.feed import BatchSource, LiveSource

@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 from kithara_lite.checkpointing.checkpointer import Checkpointer
-from kithara_lite.checkpointing.format import run_notes
+from kithara_lite.checkpointing.files import run_notes
 from kithara_lite.console import output_optional, say, warn
 from kithara_lite.data.batches.dataloader import Dataloader
 from kithara_lite.errors import UserError
@@ -23,8 +23,9 @@ from kithara_lite.models.network import Batch
 from kithara_lite.models.precision import not_finite
 from kithara_lite.planning.fitting import explaining_out_of_memory
 from kithara_lite.planning.step import build_step
-from kithara_lite.reporting.events import Callback, Record, TrainResult
+from kithara_lite.reporting.events import Callback, TrainResult
 from kithara_lite.reporting.progress import Progress
+from kithara_lite.reporting.records import Record
 from kithara_lite.reporting.sinks import TensorBoard
 from kithara_lite.run.client import TrainingClient
 from kithara_lite.run.evaluations import Evaluations, rescore

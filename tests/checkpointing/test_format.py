@@ -1,6 +1,6 @@
 import dataclasses
 
-from kithara_lite.checkpointing.format import flatten, run_notes
+from kithara_lite.checkpointing.files import flatten, run_notes
 from kithara_lite.training.history import Tally
 from kithara_lite.training.state import LossScale, TrainState
 

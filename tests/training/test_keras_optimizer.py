@@ -9,7 +9,7 @@ import pytest
 from keras import optimizers
 from keras.optimizers import schedules
 
-from kithara_lite.checkpointing.format import flatten
+from kithara_lite.checkpointing.files import flatten
 from kithara_lite.config.schema import MeshConfig
 from kithara_lite.errors import UserError
 from kithara_lite.parallel.mesh import build_mesh
