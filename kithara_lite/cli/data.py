@@ -79,7 +79,7 @@ def run(args: argparse.Namespace) -> Iterator[dict[str, Any]] | None:
 
 
 def _about_rewards(rewards: list[str], dataset: Any) -> list[str]:
-    from kithara_lite.objectives.rewards import unscored_rows
+    from kithara_lite.objectives.grpo import unscored_rows
     from kithara_lite.scoring.scorers import load_scorers
 
     scorers = load_scorers(rewards, "grpo.rewards")

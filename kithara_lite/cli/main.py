@@ -8,6 +8,7 @@ import io
 import json
 import math
 import os
+import re
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from types import ModuleType
@@ -124,7 +125,7 @@ def _parse(name: str, command: ModuleType, argv: list[str]) -> argparse.Namespac
     for word in rest:
         if word.startswith("-"):
             flag = word.partition("=")[0]
-            flags = [one for one in parser._option_string_actions if one.startswith("--")]
+            flags = ["--help", *re.findall(r"--[\w-]+", parser.format_usage())]
             as_override = f" A config key takes no dashes: {flag.lstrip('-')}=VALUE." * command.TAKES_CONFIG
             parser.error(f"There is no flag {flag}. {suggest(flag, flags)}{as_override}")
         if not command.TAKES_CONFIG:

@@ -17,8 +17,7 @@ from kithara_lite.planning.job import frozen_configs, planned_facts
 from kithara_lite.planning.workload import Workload, read_data
 from kithara_lite.training.balancing import router_weight
 from kithara_lite.training.batch_shape import BatchProfile, BatchShape
-from kithara_lite.training.keras_optimizer import as_optax
-from kithara_lite.training.optimizers import build_optimizer
+from kithara_lite.training.optimizers import as_optax, build_optimizer
 from kithara_lite.training.spec import StepSpec, resolve_config, resolve_optimizer
 from kithara_lite.training.step import TrainStep
 

@@ -30,8 +30,8 @@ from kithara_lite.parallel.sharding import row_shards
 from kithara_lite.planning.fitting import compile_to_fit, explaining_out_of_memory
 from kithara_lite.training.balancing import router_weight
 from kithara_lite.training.batch_shape import BatchProfile
-from kithara_lite.training.keras_optimizer import as_optax
 from kithara_lite.training.model import FrozenModels, Trainable
+from kithara_lite.training.optimizers import as_optax
 from kithara_lite.training.state import TrainState, initial_state
 from kithara_lite.training.step import AccumulatingStep, Metrics, TrainStep
 

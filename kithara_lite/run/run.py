@@ -32,9 +32,8 @@ from kithara_lite.run.evaluations import Evaluations, rescore
 from kithara_lite.run.outputs import RunOutputs
 from kithara_lite.run.summary import run_info, warn_of_waste, with_speed
 from kithara_lite.training.balancing import router_weight
-from kithara_lite.training.divergence import DivergenceWatch, are_finite
 from kithara_lite.training.feed import Feed, LiveSource
-from kithara_lite.training.history import History, Tally, evaluation_record
+from kithara_lite.training.history import DivergenceWatch, History, Tally, are_finite, evaluation_record
 from kithara_lite.training.loop import PAUSED, Loop, Profiler
 from kithara_lite.training.model import FrozenModels, ModelFacts, Trainable
 from kithara_lite.training.rows import Rows

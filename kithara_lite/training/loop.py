@@ -12,9 +12,8 @@ from kithara_lite.checkpointing.checkpointer import Checkpointer
 from kithara_lite.console import say, warn
 from kithara_lite.errors import TemporaryError, UserError
 from kithara_lite.models.network import Batch
-from kithara_lite.training.divergence import DivergenceWatch
 from kithara_lite.training.feed import Feed, SourceFailure, Span
-from kithara_lite.training.history import History
+from kithara_lite.training.history import DivergenceWatch, History
 from kithara_lite.training.step import Metrics
 from kithara_lite.training.stopping import Abandoned, Decision, StopRequests
 

@@ -71,9 +71,8 @@ class Rollouts(LiveSource):
 
     def batch(self, step: int, rows: np.ndarray) -> dict[str, np.ndarray]:
         mine = {name: array[rows] for name, array in self._batch.items()}
-        return defaultdict(
-            lambda: mine["weights"], mine
-        )  # with no text, there are no fields, and that is zeros
+        # A batch with no answer to train on has no fields. Its loss mask, all zeros, stands for each.
+        return defaultdict(lambda: mine["weights"], mine)
 
     def state(self) -> Any:
         """A round that has updates left, since the weights that wrote it are gone."""
@@ -105,11 +104,8 @@ class Rollouts(LiveSource):
         self._shape = self._shape or engine.shape_for(self._load)
         group = []
         for answer in engine.stream(requests, decoding, self._shape):
-            prompt, ids, is_cut_off = (
-                prompts[answer.index],
-                list(answer.token_ids),
-                answer.finish_reason != "stop",
-            )
+            prompt, ids = prompts[answer.index], list(answer.token_ids)
+            is_cut_off = answer.finish_reason != "stop"
             said = ids if is_cut_off else ids[:-1]
             plain, marked = (codec.decode(prompt.ids, said, True, skips) for skips in (True, False))
             log_probs = list(map(float, answer.log_probs))

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from kithara_lite import UserError
-from kithara_lite.training.divergence import DivergenceWatch
+from kithara_lite.training.history import DivergenceWatch
 from tests.support.tiny_models import tiny_model
 from tests.support.training import curve, make_trainer, uneven_rows
 

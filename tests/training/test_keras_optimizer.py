@@ -14,8 +14,7 @@ from kithara_lite.config.schema import MeshConfig
 from kithara_lite.errors import UserError
 from kithara_lite.parallel.mesh import build_mesh
 from kithara_lite.parallel.sharding import abstract_array
-from kithara_lite.training.keras_optimizer import as_optax
-from kithara_lite.training.optimizers import last_learning_rate
+from kithara_lite.training.optimizers import as_optax, last_learning_rate
 from kithara_lite.training.state import abstract_state
 
 SHAPES = {"embed_tokens.weight": (8, 4), "layers.norm.weight": (2, 4), "layers.q_proj.weight": (2, 8, 4)}

@@ -18,20 +18,13 @@ from kithara_lite.config.loading import load_config
 from kithara_lite.data.batches.rollouts import RolloutConfig, RolloutLoader, RolloutSize, answer_example
 from kithara_lite.inference.batcher import Batcher
 from kithara_lite.inference.requests import Answer
-from kithara_lite.objectives.rewards import advantages
+from kithara_lite.objectives.grpo import advantages
 from kithara_lite.planning.job import Job
 from kithara_lite.planning.published import spec_for_planning
 from kithara_lite.planning.step import planned_step
 from kithara_lite.planning.workload import read_workload
 from tests.support.data import make_tokenizer, write_jsonl
-from tests.support.rewards import (
-    PROMPTS,
-    STOP_IDS,
-    grpo_config,
-    high_ids,
-    rollouts_of,
-    stopping_often,
-)
+from tests.support.rewards import PROMPTS, STOP_IDS, grpo_config, high_ids, rollouts_of, stopping_often
 from tests.support.tiny_models import tiny_model
 from tests.support.training import curve, on_devices, uneven_rows
 
