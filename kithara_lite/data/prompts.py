@@ -15,7 +15,7 @@ from kithara_lite.data.readers.sources import SourceOpener, for_json, read_recor
 from kithara_lite.data.records import BrokenRecord, Conversation, Message, Note, Notes, RawRow
 from kithara_lite.data.shapes import Shaper
 from kithara_lite.data.tokenizer import decode, decode_span
-from kithara_lite.scoring.answer import Answer, ReplyForm, marks_reasoning, open_reasoning
+from kithara_lite.scoring.answer import Reply, ReplyForm, marks_reasoning, open_reasoning
 
 
 class Prompt(NamedTuple):
@@ -29,11 +29,9 @@ class Prompt(NamedTuple):
     form: ReplyForm = ReplyForm()
     remarks: tuple[str, ...] = ()  # on how the row was read
 
-    def answered(self, text: str, token_ids: list[int], is_cut_off: bool) -> Answer:
+    def answered(self, text: str, token_ids: list[int], is_cut_off: bool) -> Reply:
         """For scoring. `text` has the special tokens, but for the one that it stopped at."""
-        return Answer(
-            self.prompt, text, token_ids, self.expected, self.row, self.place, self.form, is_cut_off
-        )
+        return Reply(self.prompt, text, token_ids, self.expected, self.row, self.place, self.form, is_cut_off)
 
 
 def prompt_end(ids: list[int], tokenizer: Any) -> str:

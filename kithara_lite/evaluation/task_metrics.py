@@ -20,7 +20,7 @@ from kithara_lite.inference.prompts import within_context
 from kithara_lite.parallel.hosts import failing_together
 from kithara_lite.reporting.progress import counted
 from kithara_lite.reporting.records import STDERR, Record
-from kithara_lite.scoring.answer import Answer, after_reasoning
+from kithara_lite.scoring.answer import Reply, after_reasoning
 from kithara_lite.scoring.built_in import OVER_LABELS
 from kithara_lite.scoring.calling import Caller
 from kithara_lite.scoring.scorers import load_scorers, summarise
@@ -84,7 +84,7 @@ class TaskMetrics:
         said = Counter(remark for one in self._prompts for remark in one.remarks if EXPECTED_FROM in remark)
         return lines + [f"{remark}: {rows:,} of {count:,}." for remark, rows in said.items()]
 
-    def _score(self, answers: Sequence[Answer], caller: Caller) -> tuple[Record, Record]:
+    def _score(self, answers: Sequence[Reply], caller: Caller) -> tuple[Record, Record]:
         [scores] = caller.score(self._scorers, [answers])
         figures: Record = {}
         for scorer in self._scorers:

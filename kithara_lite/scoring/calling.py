@@ -13,7 +13,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from kithara_lite.errors import UserError
-from kithara_lite.scoring.answer import Answer
+from kithara_lite.scoring.answer import Reply
 from kithara_lite.scoring.scorers import LARGEST_SCORE, Scorer, where_it_failed
 from kithara_lite.scoring.watchdog import Overdue, Oversight, call_watched
 
@@ -33,7 +33,7 @@ class _Call:
     """One call of one function on one batch of answers."""
 
     scorer: Scorer
-    answers: Sequence[Answer]
+    answers: Sequence[Reply]
     scores: Scores
     result: Any = None  # an awaitable, until an async function has ended
     error: BaseException | None = None
@@ -65,7 +65,7 @@ class Caller:
     last_step: int = 0
     oversight: Oversight = field(default_factory=Oversight)
 
-    def score(self, scorers: Sequence[Scorer], batches: Sequence[Sequence[Answer]]) -> list[Scores]:
+    def score(self, scorers: Sequence[Scorer], batches: Sequence[Sequence[Reply]]) -> list[Scores]:
         """Raises a UserError, with the row and the answer, if a function fails or gives no usable number."""
         results = [Scores() for _ in batches]
         for first in range(0, len(batches), _BATCHES_AT_ONCE):
@@ -97,11 +97,9 @@ class Caller:
             return next((call for call in calls if call.error), None)
         finally:
             for call in calls:  # or Python would warn of those that were never awaited
-                if (
-                    inspect.iscoroutine(call.result)
-                    and inspect.getcoroutinestate(call.result) == "CORO_CREATED"
-                ):
-                    call.result.close()
+                result = call.result
+                if inspect.iscoroutine(result) and inspect.getcoroutinestate(result) == "CORO_CREATED":
+                    result.close()
 
     def _failure(self, function: Callable[[], None], call: _Call) -> BaseException | None:
         try:
@@ -110,7 +108,7 @@ class Caller:
             return error
         return None
 
-    def _fails_alone(self, failed: _Call) -> Answer | None:
+    def _fails_alone(self, failed: _Call) -> Reply | None:
         """A function takes a whole batch, so the answer at fault is found by asking about one at a time."""
         for answer in failed.answers:
             again = self._first_failure([_Call(failed.scorer, [answer], Scores())])
@@ -121,7 +119,7 @@ class Caller:
     def _title(self, call: _Call) -> str:
         return f"The {self.noun} {call.scorer.name}"
 
-    def _explained(self, call: _Call, error: Any, culprit: Answer | None = None) -> UserError:
+    def _explained(self, call: _Call, error: Any, culprit: Reply | None = None) -> UserError:
         problem = f"raised {where_it_failed(error)}"
         if isinstance(error, Overdue) and self.timeout:
             problem = f"gave nothing in {self.timeout:g} seconds"
@@ -130,7 +128,7 @@ class Caller:
         return UserError(f"{self._title(call)} {problem}{_about(culprit) if culprit else row}")
 
 
-def _arguments(answers: Sequence[Answer], state: Any, scores: Scores) -> dict[str, Any]:
+def _arguments(answers: Sequence[Reply], state: Any, scores: Scores) -> dict[str, Any]:
     """TRL's keyword arguments for a reward function. They are copies, since the function may change them."""
     names = dict.fromkeys(name for answer in answers for name in answer.row)
     messages = [answer.message for answer in answers]
@@ -162,7 +160,7 @@ def _taken_by(function: Callable[..., Any], arguments: dict[str, Any]) -> dict[s
     return {one.name: arguments[one.name] for one in named if one.name in arguments}
 
 
-def _checked(title: str, values: Any, answers: Sequence[Answer]) -> list[float | None]:
+def _checked(title: str, values: Any, answers: Sequence[Reply]) -> list[float | None]:
     values = values.tolist() if hasattr(values, "tolist") else values
     rule = "It must give a list with a number or None for each answer."
     if not isinstance(values, Iterable) or isinstance(values, str | bytes | Mapping | set):
@@ -190,7 +188,7 @@ def _is_finite(value: Any) -> bool:
         return False
 
 
-def _about(answer: Answer) -> str:
+def _about(answer: Reply) -> str:
     return f"\n  Row: {answer.place}\n  Prompt: {_shown(answer.prompt)}\n  Answer: {_shown(answer.text)}"
 
 

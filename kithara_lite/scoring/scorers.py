@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from kithara_lite.errors import UserError, suggest
-from kithara_lite.scoring.answer import Answer, after_reasoning
+from kithara_lite.scoring.answer import Reply, after_reasoning
 from kithara_lite.scoring.built_in import AGAINST_EXPECTED, labels, valid_json, with_calls_alike
 
 Entry = str | Callable[..., Any]
@@ -32,7 +32,7 @@ _RESAMPLES = 1000
 @dataclass(frozen=True)
 class Scorer:
     name: str
-    function: Callable[..., Any]  # a built-in takes one Answer, and a user's own has TRL's signature
+    function: Callable[..., Any]  # a built-in takes one Reply, and a user's own has TRL's signature
     is_built_in: bool
 
     @property
@@ -42,14 +42,14 @@ class Scorer:
     def warm_up(self) -> None:
         """Import a built-in function's libraries, which would otherwise take seconds of its timeout."""
         if self.needs_expected:
-            self.function(Answer("", r"\sqrt{4}", expected="2"))
+            self.function(Reply("", r"\sqrt{4}", expected="2"))
 
     def applies_to(self, expected: str | None) -> bool:
         """Whether it can score a row with this expected answer. A user's function is taken to."""
-        return not self.needs_expected or self.function(Answer("", "", expected=expected)) is not None
+        return not self.needs_expected or self.function(Reply("", "", expected=expected)) is not None
 
 
-def compared_texts(answer: Answer) -> tuple[str, str]:
+def compared_texts(answer: Reply) -> tuple[str, str]:
     """What the answer says and what it should, as the built-in functions compare them."""
     return with_calls_alike(answer.final_text, after_reasoning(answer.expected or ""))
 
@@ -136,7 +136,7 @@ def _name(entry: Any, key: str) -> str:
     return entry.partition(":")[0]
 
 
-def _built_in(entry: str, key: str) -> Callable[[Answer], float | None]:
+def _built_in(entry: str, key: str) -> Callable[[Reply], float | None]:
     name, _, argument = entry.partition(":")
     if compare := AGAINST_EXPECTED.get(entry):
         return lambda answer: None if answer.expected is None else compare(*compared_texts(answer))
@@ -194,7 +194,7 @@ def _run_file(path: str, source: bytes) -> ModuleType:
 
 
 def summarise(
-    scorer: Scorer, answers: Sequence[Answer], values: Sequence[float | None]
+    scorer: Scorer, answers: Sequence[Reply], values: Sequence[float | None]
 ) -> tuple[float | None, float | None]:
     """The metric over the answers that it applies to, and its standard error if there are at least two."""
     known = np.array([value for value in values if value is not None])

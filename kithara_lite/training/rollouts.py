@@ -19,7 +19,7 @@ from kithara_lite.inference.requests import Decoding, Load, Request
 from kithara_lite.inference.sampling import choose_sampling
 from kithara_lite.models.decoder import Decoder
 from kithara_lite.reporting.records import Record
-from kithara_lite.scoring.answer import Answer
+from kithara_lite.scoring.answer import Reply
 from kithara_lite.training.feed import LiveSource, SourceFailure
 from kithara_lite.training.rows import Rows
 from kithara_lite.training.stopping import abandon_if_signalled
@@ -33,7 +33,7 @@ class Rollout:
     token_ids: list[int]  # with the stop token, unless it was cut off
     log_probs: list[float]
     text: str  # without special tokens
-    answer: Answer  # as rewards take it
+    answer: Reply  # as rewards take it
     notes: Record = field(default_factory=dict)  # what a method adds to its line of rollouts.jsonl
 
 

@@ -6,13 +6,13 @@ import pytest
 from rouge_score.rouge_scorer import RougeScorer
 from sacrebleu.metrics import CHRF
 
-from kithara_lite.scoring.answer import Answer
+from kithara_lite.scoring.answer import Reply
 from kithara_lite.scoring.calling import Caller
 from kithara_lite.scoring.scorers import load_scorers, summarise
 
 
 def one(entry, text, expected=None, tokens=0):
-    [scores] = Caller().score(load_scorers([entry], "metrics"), [[Answer("", text, [1] * tokens, expected)]])
+    [scores] = Caller().score(load_scorers([entry], "metrics"), [[Reply("", text, [1] * tokens, expected)]])
     [[value]] = scores.values.values()
     return value
 
@@ -20,7 +20,7 @@ def one(entry, text, expected=None, tokens=0):
 def figure(entry, texts, expected):
     [scorer], answers = (
         load_scorers([entry], "metrics"),
-        [Answer("", a, [], b) for a, b in zip(texts, expected, strict=True)],
+        [Reply("", a, [], b) for a, b in zip(texts, expected, strict=True)],
     )
     return summarise(scorer, answers, Caller().score([scorer], [answers])[0].values[scorer.name])
 

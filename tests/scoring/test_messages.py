@@ -4,7 +4,7 @@ import pytest
 
 from kithara_lite import PromptDataset, SFTDataset
 from kithara_lite.evaluation.task_metrics import _as_trained
-from kithara_lite.scoring.answer import Answer, ReplyForm
+from kithara_lite.scoring.answer import Reply, ReplyForm
 from tests.support.data import chat, make_tokenizer
 
 SCHEMA = {"type": "object", "properties": {"pin": {"type": "string"}, "twice": {"type": "boolean"}}}
@@ -52,7 +52,7 @@ OPENING = (
 )
 def test_content_reasoning_and_calls_are_apart(text, parts):
     form = ReplyForm(has_reasoning=True, has_calls=True, tools=TOOLS)
-    assert Answer("", text, form=form).message == {"role": "assistant"} | parts
+    assert Reply("", text, form=form).message == {"role": "assistant"} | parts
 
 
 def test_tags_that_the_template_does_not_know_stay_in_the_content():

@@ -9,13 +9,13 @@ import numpy as np
 import pytest
 
 from kithara_lite.errors import UserError
-from kithara_lite.scoring.answer import Answer
+from kithara_lite.scoring.answer import Reply
 from kithara_lite.scoring.calling import Caller
 from kithara_lite.scoring.scorers import entry_for, known_as, load_scorers, scorer_names
 from kithara_lite.scoring.watchdog import GivenUp, Oversight
 
 ANSWERS = [
-    Answer(f"q{n}", f"a{n}", [n, 9], f"e{n}", {"level": n}, f"rows.csv, line {n + 2}") for n in range(3)
+    Reply(f"q{n}", f"a{n}", [n, 9], f"e{n}", {"level": n}, f"rows.csv, line {n + 2}") for n in range(3)
 ]
 
 
@@ -35,8 +35,8 @@ def test_a_function_gets_what_trl_gives_it():
 
     asked = [{"role": "user", "content": "Hi"}]
     answers = [
-        Answer(asked, "Yes", np.array([4]), None, {"tag": "a"}),
-        Answer("Q", "A", [5], "B", {"other": 1}),
+        Reply(asked, "Yes", np.array([4]), None, {"tag": "a"}),
+        Reply("Q", "A", [5], "B", {"other": 1}),
     ]
     scores = scores_of(spy, answers=answers, step=7)
     assert seen["completions"] == [[{"role": "assistant", "content": "Yes"}], "A"]
@@ -125,7 +125,7 @@ def test_a_failure_that_passes_is_named_with_the_row_of_its_group():
         return [1] * len(completions)
 
     with pytest.raises(UserError, match=r"the judge is away.*\n  Row: rows.csv, line 9"):
-        scores_of(judge, answers=[Answer("", text, place="rows.csv, line 9") for text in "ab"])
+        scores_of(judge, answers=[Reply("", text, place="rows.csv, line 9") for text in "ab"])
 
 
 @pytest.mark.parametrize("timeout", [None, 60])
@@ -181,7 +181,7 @@ def test_a_function_that_hangs_is_named_with_the_row_or_called_off(function):
 
 
 def test_a_pattern_that_backtracks_is_timed_out():
-    answer = Answer("", "a" * 80 + "!", place="rows.csv, line 7")
+    answer = Reply("", "a" * 80 + "!", place="rows.csv, line 7")
     with pytest.raises(UserError, match=r"format gave nothing in 0.2 seconds\n  Row: rows.csv, line 7"):
         scores_of("format:(a+)+", answers=[answer], timeout=0.2)
 
