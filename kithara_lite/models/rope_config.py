@@ -116,10 +116,8 @@ def _yarn(rope: Settings, plain: np.ndarray, max_positions: int) -> tuple[np.nda
     def gain(weight: float) -> float:
         return 1 + 0.1 * weight * math.log(max(factor, 1))
 
-    first, last = (
-        channel_that_turns(rope.number("beta_fast", 32)),
-        channel_that_turns(rope.number("beta_slow", 1)),
-    )
+    first = channel_that_turns(rope.number("beta_fast", 32))
+    last = channel_that_turns(rope.number("beta_slow", 1))
     if rope.flag("truncate"):
         first, last = math.floor(first), math.ceil(last)
     first, last = max(first, 0), min(last, 2 * len(plain) - 1)

@@ -13,10 +13,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import jax
-from jax._src import (
-    distributed,  # JAX has no public handle on the store; Orbax reaches it the same way
-    xla_bridge,
-)
+from jax._src import distributed, xla_bridge  # JAX has no public handle on the store; Orbax does the same
 
 from kithara_lite.config.schema import DistributedConfig
 from kithara_lite.console import console, say, warn

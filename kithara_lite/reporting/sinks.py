@@ -32,9 +32,16 @@ class _Sink(Callback):
     """Once it has started, a sink that fails warns once, and the run goes on."""
 
     _holds, _has_warned = "metrics", False
+    _finish: Callable[[], Any] | None = None  # closes what `on_start` opened
 
     def on_evaluation(self, record: Record) -> None:
         self.on_step(record)
+
+    def close(self) -> None:
+        finish, self._finish = self._finish, None
+        if finish:
+            with self._forgiven():
+                finish()
 
     @contextmanager
     def _forgiven(self) -> Iterator[None]:
@@ -125,7 +132,6 @@ class RolloutsFile(_LogFile):
 class TensorBoard(_Sink):
     def __init__(self, folder: PathLike) -> None:
         self._folder = os.fspath(folder)
-        self._writer: Any = None
 
     def on_start(self, run: RunInfo) -> None:
         from tensorboardX import SummaryWriter
@@ -135,17 +141,12 @@ class TensorBoard(_Sink):
             purge_step=run.first_step + 1 if run.first_step else 0,  # hides what a crashed run wrote past it
             filename_suffix=f".{time.time_ns()}",  # its own names differ only by the second
         )
+        self._finish = self._writer.close
 
     def on_step(self, record: Record) -> None:
         with self._forgiven():
             for name, value in _scalars(record).items():
                 self._writer.add_scalar(name, value, record["step"])
-
-    def close(self) -> None:
-        if self._writer:
-            with self._forgiven():
-                self._writer.close()
-        self._writer = None
 
 
 class WeightsAndBiases(_Sink):
@@ -159,7 +160,6 @@ class WeightsAndBiases(_Sink):
                 "report.wandb_project needs the wandb extra: pip install 'kithara-lite[wandb]'"
             ) from None
         self._wandb, self._project, self._folder, self._config = wandb, project, folder, config
-        self._run: Any = None
 
     def on_start(self, run: RunInfo) -> None:
         id_file = resolve(self._folder) / "wandb_id.txt"
@@ -178,6 +178,7 @@ class WeightsAndBiases(_Sink):
                 f"Weights & Biases could not start: {error}\n"
                 "Run `wandb login`, set WANDB_MODE=offline, or set report.wandb_project=null."
             ) from None
+        self._finish = self._run.finish
         self._run.config.update(self._config, allow_val_change=True)  # a resumed run may have more steps
         # Its own step counter can't go back, as ours does after a resume from an earlier checkpoint.
         self._run.define_metric("*", step_metric="step")
@@ -185,12 +186,6 @@ class WeightsAndBiases(_Sink):
     def on_step(self, record: Record) -> None:
         with self._forgiven():
             self._run.log({"step": record["step"], **_scalars(record)})
-
-    def close(self) -> None:
-        if self._run:
-            with self._forgiven():
-                self._run.finish()
-        self._run = None
 
 
 def _record_in(line: bytes) -> Record | None:

@@ -6,19 +6,13 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from kithara_lite.errors import UserError
+from kithara_lite.models import rope_config
 from kithara_lite.models.blocks.attention import SelfAttention
 from kithara_lite.models.blocks.base import Block
 from kithara_lite.models.blocks.basic import GatedMlp, RMSNorm
 from kithara_lite.models.blocks.experts import Experts, Router, SparseMlp
 from kithara_lite.models.blocks.layer import Branch, Layer
-from kithara_lite.models.rope_config import (
-    FULL,
-    SLIDING,
-    Rope,
-    build_rope,
-    rope_parameters,
-    version_4_spelling,
-)
+from kithara_lite.models.rope_config import FULL, SLIDING, Rope
 from kithara_lite.models.settings import Settings
 from kithara_lite.models.spec import LayerKind, ModelSpec
 
@@ -60,7 +54,7 @@ class Family:
     defaults: dict[str, Any]  # what transformers assumes for a key that config.json leaves out
     read: Callable[[Settings], ModelSpec]  # a key that is switched on, and that this never reads, is refused
     leftovers: tuple[str, ...] = ()  # keys in published configs that transformers ignores too
-    exported: Callable[[Settings], dict[str, Any]] = version_4_spelling  # keys to set in an export's config
+    exported: Callable[[Settings], dict[str, Any]] = rope_config.version_4_spelling  # keys for an export
     wrapper: Wrapper | None = None
     # Patterns of tensors that the model doesn't use, named as without a wrapper. An export carries them.
     unused: Callable[[Settings], tuple[str, ...]] = lambda settings: ()
@@ -152,7 +146,8 @@ def same_windows(settings: Settings) -> list[int | None]:
 def ropes(settings: Settings, windows: list[int | None], **spelling: Any) -> list[Rope]:
     """Each layer's RoPE. `spelling` is `local_base` or `usual`, as `rope_parameters` takes them."""
     sizes = head_size(settings), settings.count("max_position_embeddings")
-    by_type = {name: build_rope(one, *sizes) for name, one in rope_parameters(settings, **spelling).items()}
+    parameters = rope_config.rope_parameters(settings, **spelling)
+    by_type = {name: rope_config.build_rope(one, *sizes) for name, one in parameters.items()}
     return [by_type[SLIDING if window else FULL] for window in windows]
 
 
