@@ -204,9 +204,7 @@ class Checkpointer:
     def _state_steps(self) -> list[int]:
         """The steps that a run can resume from, latest first. Those that `save` wrote hold only weights."""
         steps = self._steps()
-        bare = from_first_host(
-            lambda: [step for step, one in self._manifests(steps) if _is_weights_alone(one)]
-        )
+        bare = from_first_host(lambda: [step for step, one in self._manifests(steps) if _lacks_state(one)])
         return [step for step in steps if step not in bare]
 
     def _first_notes(self, steps: list[int]) -> dict[str, Any]:
@@ -228,9 +226,7 @@ class Checkpointer:
                     yield step, files.read_manifest(self.checkpoint_dir / str(step))
 
     def _best_first(self, steps: list[int]) -> list[int]:
-        ranks = [
-            (ranking(_scores_in(manifest), self.best_by), step) for step, manifest in self._manifests(steps)
-        ]
+        ranks = [(ranking(_scores_in(one), self.best_by), step) for step, one in self._manifests(steps)]
         return [step for _, step in sorted((rank, step) for rank, step in ranks if rank is not None)]
 
     def _save(
@@ -270,11 +266,8 @@ class Checkpointer:
                 files.remove(folder)
             stored = dict(self._manifests([step])).get(step) if step in committed else None
             if stored and all(stored["arrays"].get(name) == new for name, new in manifest["arrays"].items()):
-                news = {
-                    key: manifest[key]
-                    for key in ("notes", "eval_loss", "scores")
-                    if manifest.get(key) not in ({}, None)
-                }
+                keys = ("notes", "eval_loss", "scores")
+                news = {key: manifest[key] for key in keys if manifest.get(key) not in ({}, None)}
                 if stored | news != stored:
                     files.amend_manifest(committed[step], news)
                 return False
@@ -354,7 +347,7 @@ def _scores_in(manifest: Manifest) -> Record:
     return {"loss": manifest["eval_loss"]} | manifest.get("scores", {})
 
 
-def _is_weights_alone(manifest: Manifest) -> bool:
+def _lacks_state(manifest: Manifest) -> bool:
     return all(name.startswith("weights.") for name in manifest["arrays"])
 
 

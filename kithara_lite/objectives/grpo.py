@@ -128,7 +128,7 @@ def _answer_means(values: Array, batch: Batch) -> Array:
     return jax.vmap(of_row)(values, batch["weights"], batch["segments"])
 
 
-def group_advantages(rewards: list[float | None]) -> list[float]:
+def advantages(rewards: list[float | None]) -> list[float]:
     """Of one prompt's answers. One that no function scored is left out of the comparison, and gets 0."""
     known = np.array([reward for reward in rewards if reward is not None])
     if len(set(known)) < 2:
@@ -223,8 +223,7 @@ class RewardedRollouts(Rollouts):
         measured = self._score(groups, step)
         self._name_constant_rewards(groups)
         for group in groups:
-            advantages = group_advantages([one.notes["reward"] for one in group])
-            for one, advantage in zip(group, advantages, strict=True):
+            for one, advantage in zip(group, advantages([one.notes["reward"] for one in group]), strict=True):
                 one.notes["advantage"] = advantage
         idle = fmean(not any(one.notes["advantage"] for one in group) for group in groups)
         self._idle_rounds = self._idle_rounds + 1 if idle == 1 else 0
