@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 import jax
+import numpy as np
 
 from kithara_lite.config.evaluation_schema import EvaluationConfig
 from kithara_lite.console import warn
@@ -21,13 +22,14 @@ from kithara_lite.parallel.hosts import failing_together
 from kithara_lite.reporting.progress import counted
 from kithara_lite.reporting.records import STDERR, Record
 from kithara_lite.scoring.answer import Reply, after_reasoning
-from kithara_lite.scoring.built_in import OVER_LABELS
+from kithara_lite.scoring.built_in import OVER_LABELS, labels
 from kithara_lite.scoring.calling import Caller
-from kithara_lite.scoring.scorers import load_scorers, summarise
+from kithara_lite.scoring.scorers import Scorer, compared_texts, load_scorers
 from kithara_lite.scoring.watchdog import Oversight
 from kithara_lite.training.model import Trainable
 from kithara_lite.training.stopping import on_each_host
 
+_RESAMPLES = 1000
 _SPARE_TOKENS = 4
 _FREE_ANSWER_TOKENS = 256
 
@@ -134,3 +136,38 @@ def _as_trained(dataset: Dataset) -> list[Prompt]:
             prompt = prompt._replace(form=replace(prompt.form, may_stay_open=stays_open))
         prompts[number] = prompt
     return prompts
+
+
+def summarise(
+    scorer: Scorer, answers: Sequence[Reply], values: Sequence[float | None]
+) -> tuple[float | None, float | None]:
+    """The metric over the answers that it applies to, and its standard error if there are at least two."""
+    known = np.array([value for value in values if value is not None])
+    if not len(known):
+        return None, None
+    if scorer.is_built_in and scorer.name == "macro_f1":
+        scored = (one for one, value in zip(answers, values, strict=True) if value is not None)
+        figure, error = _macro_f1([labels(*compared_texts(one)) for one in scored])
+    else:
+        figure, error = float(known.mean()), float(known.std() / np.sqrt(max(1, len(known) - 1)))
+    return figure, error if len(known) > 1 else None
+
+
+def _macro_f1(pairs: Sequence[tuple[str, str]]) -> tuple[float, float]:
+    """Macro F1 over the expected labels, so a made-up label is no class, with a bootstrap standard error."""
+    numbers = {label: number for number, label in enumerate(sorted({wanted for _, wanted in pairs}))}
+    cells = sorted(
+        Counter((numbers.get(given, len(numbers)), numbers[wanted]) for given, wanted in pairs).items()
+    )
+    (given, wanted), counts = np.array([cell for cell, _ in cells]).T, np.array([count for _, count in cells])
+
+    def figure(counts: np.ndarray) -> float:
+        said, due, right = (
+            np.bincount(label, weights, len(numbers) + 1)
+            for label, weights in ((given, counts), (wanted, counts), (wanted, counts * (given == wanted)))
+        )
+        return float(np.mean(2 * right[due > 0] / (said + due)[due > 0]))
+
+    random = np.random.default_rng(0)
+    again = [figure(random.multinomial(len(pairs), counts / len(pairs))) for _ in range(_RESAMPLES)]
+    return figure(counts), float(np.std(again, ddof=1))

@@ -1,4 +1,4 @@
-"""Scorers: loading the metrics and rewards that a config names, and averaging their scores."""
+"""Scorers: loading the metrics and rewards that a config names."""
 
 import functools
 import importlib.util
@@ -6,17 +6,14 @@ import os
 import re
 import sys
 import traceback
-from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from types import ModuleType
 from typing import Any
 
-import numpy as np
-
 from kithara_lite.errors import UserError, suggest
 from kithara_lite.scoring.answer import Reply, after_reasoning
-from kithara_lite.scoring.built_in import AGAINST_EXPECTED, labels, valid_json, with_calls_alike
+from kithara_lite.scoring.built_in import AGAINST_EXPECTED, valid_json, with_calls_alike
 
 Entry = str | Callable[..., Any]
 
@@ -26,7 +23,6 @@ LARGEST_SCORE = 1e50  # times a weight as large, its square is still a float
 _OF_A_FILE = re.compile(r"(?!format:)(.+\.py):(\w+)")
 _OF_THIS_PROCESS = re.compile(r"python#(\d+):(.+)")
 _given: list[Callable[..., Any]] = []
-_RESAMPLES = 1000
 
 
 @dataclass(frozen=True)
@@ -191,38 +187,3 @@ def _run_file(path: str, source: bytes) -> ModuleType:
         sys.path.append(os.path.dirname(path))
     exec(compile(source, path, "exec"), vars(module))
     return module
-
-
-def summarise(
-    scorer: Scorer, answers: Sequence[Reply], values: Sequence[float | None]
-) -> tuple[float | None, float | None]:
-    """The metric over the answers that it applies to, and its standard error if there are at least two."""
-    known = np.array([value for value in values if value is not None])
-    if not len(known):
-        return None, None
-    if scorer.is_built_in and scorer.name == "macro_f1":
-        scored = (one for one, value in zip(answers, values, strict=True) if value is not None)
-        figure, error = _macro_f1([labels(*compared_texts(one)) for one in scored])
-    else:
-        figure, error = float(known.mean()), float(known.std() / np.sqrt(max(1, len(known) - 1)))
-    return figure, error if len(known) > 1 else None
-
-
-def _macro_f1(pairs: Sequence[tuple[str, str]]) -> tuple[float, float]:
-    """Macro F1 over the expected labels, so a made-up label is no class, with a bootstrap standard error."""
-    numbers = {label: number for number, label in enumerate(sorted({wanted for _, wanted in pairs}))}
-    cells = sorted(
-        Counter((numbers.get(given, len(numbers)), numbers[wanted]) for given, wanted in pairs).items()
-    )
-    (given, wanted), counts = np.array([cell for cell, _ in cells]).T, np.array([count for _, count in cells])
-
-    def figure(counts: np.ndarray) -> float:
-        said, due, right = (
-            np.bincount(label, weights, len(numbers) + 1)
-            for label, weights in ((given, counts), (wanted, counts), (wanted, counts * (given == wanted)))
-        )
-        return float(np.mean(2 * right[due > 0] / (said + due)[due > 0]))
-
-    random = np.random.default_rng(0)
-    again = [figure(random.multinomial(len(pairs), counts / len(pairs))) for _ in range(_RESAMPLES)]
-    return figure(counts), float(np.std(again, ddof=1))

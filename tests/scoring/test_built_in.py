@@ -6,9 +6,10 @@ import pytest
 from rouge_score.rouge_scorer import RougeScorer
 from sacrebleu.metrics import CHRF
 
+from kithara_lite.evaluation.task_metrics import summarise
 from kithara_lite.scoring.answer import Reply
 from kithara_lite.scoring.calling import Caller
-from kithara_lite.scoring.scorers import load_scorers, summarise
+from kithara_lite.scoring.scorers import load_scorers
 
 
 def one(entry, text, expected=None, tokens=0):
