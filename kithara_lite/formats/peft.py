@@ -137,10 +137,8 @@ def _open(name: str) -> tuple[LoraSpec, dict[str, StoredTensor], bool]:
         settings.refuse("lora_dropout", "must be below 1")
     rank, alpha, rslora = settings.count("r"), settings.number("lora_alpha"), settings.flag("use_rslora")
     token_ids, of_experts = _token_ids(settings), _expert_targets(settings)
-    for key in settings.unread(_HARMLESS):
-        settings.refuse(
-            key, "only plain LoRA and rsLoRA can be read. Merge it with PEFT, and give that model"
-        )
+    reason = "only plain LoRA and rsLoRA can be read. Merge it with PEFT, and give that model"
+    settings.refuse_unread(reason, _HARMLESS)
 
     if _WEIGHTS not in folder.names:
         raise lacks_safetensors(folder, _WEIGHTS)

@@ -44,8 +44,7 @@ def rope_parameters(
         return {FULL: shared, SLIDING: shared}
     by_type = Settings(parameters, {}, "rope_parameters.")
     full, sliding = by_type.mapping(FULL) | scaling, by_type.mapping(SLIDING)
-    for key in by_type.unread():
-        by_type.refuse(key, f"this family keeps its settings under {FULL} and {SLIDING}")
+    by_type.refuse_unread(f"this family keeps its settings under {FULL} and {SLIDING}")
     return {
         FULL: _completed(settings, full, "rope_theta"),
         SLIDING: _completed(settings, sliding, local_base),
@@ -76,8 +75,9 @@ def build_rope(parameters: dict[str, Any], head_size: int, max_positions: int) -
     if scale is not _proportional and rope.number("partial_rotary_factor", 1) != 1:
         rope.refuse("partial_rotary_factor", "this family rotates whole heads")
     frequencies, amplitude = scale(rope, 1 / base_powers(rope, head_size), max_positions)
-    for key in rope.unread(harmless=("type", "finetuned")):
-        rope.refuse(key, f"RoPE of type {parameters['rope_type']} would ignore it")
+    rope.refuse_unread(
+        f"RoPE of type {parameters['rope_type']} would ignore it", harmless=("type", "finetuned")
+    )
     return Rope(tuple(frequencies.astype(np.float32).tolist()), amplitude)
 
 

@@ -64,5 +64,9 @@ class Settings:
             if value and key not in self._read and not any(fnmatchcase(key, one) for one in harmless)
         ]
 
+    def refuse_unread(self, reason: str, harmless: Collection[str] = ()) -> None:
+        for key in self.unread(harmless):
+            self.refuse(key, reason)
+
     def refuse(self, key: str, reason: str) -> NoReturn:
         raise UserError(f"{self._prefix}{key} is {self.get(key)!r:.80}, but {reason}.")

@@ -29,6 +29,7 @@ _LLAMA3_ROPE = {
     "rope_pretraining_sequence_length": "original_max_position_embeddings",
 }
 _DEFAULTS = {"layer_norm_epsilon": 1e-6, "rope_max_wavelength": 10000, "query_head_dim_normalize": True}
+_HARMLESS = ("name", "trainable", "image_size", "sliding_window_size")
 _QWEN_CONTEXT = 32768
 
 # What to look at in config.json when one of `flat_fields` can't be expressed.
@@ -58,8 +59,7 @@ def hugging_face_config(preset: dict[str, Any]) -> dict[str, Any]:
         raise UserError("the preset is quantized. Give the unquantized one, and set model.quantize.")
     sizes = {key: arguments.count(name) for name, key in _SIZES.items()}
     config = sizes | {"rms_norm_eps": arguments.number("layer_norm_epsilon")} | reader(arguments, sizes)
-    for key in arguments.unread(harmless=("name", "trainable", "image_size", "sliding_window_size")):
-        arguments.refuse(key, "the decoder has no such option")
+    arguments.refuse_unread("the decoder has no such option", _HARMLESS)
     return config
 
 

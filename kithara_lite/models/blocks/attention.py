@@ -83,9 +83,8 @@ class SelfAttention(Block):
         if not self.query_growth:
             return context
         gain, span = self.query_growth
-        return replace(
-            context, rope=context.rope * (1 + gain * jnp.log1p(context.positions // span))[..., None]
-        )
+        growth = 1 + gain * jnp.log1p(context.positions // span)
+        return replace(context, rope=context.rope * growth[..., None])
 
     def _normed(self, norm: RMSNorm, x: Array) -> Array:
         if not self.norm_spans_heads:

@@ -92,9 +92,8 @@ class Context:
         """Prefix sharing: the context for a row's distinct tokens, of which there are at most `distinct`."""
         prefixes = SharedPrefixes.of(sources, self.positions, self.segments, distinct)
         positions, segments = prefixes.distinct(self.positions), prefixes.distinct(self.segments)
-        return replace(
-            self, positions=positions, segments=segments * (prefixes.copies > 0), prefixes=prefixes
-        )
+        segments *= prefixes.copies > 0
+        return replace(self, positions=positions, segments=segments, prefixes=prefixes)
 
     def on_whole_texts(self, function: Callable[..., Array], *arrays: Array, axis: int = 1) -> Array:
         """Call `function(*arrays, context)` with shared prefixes expanded along `axis`, for attention."""

@@ -95,9 +95,8 @@ class Experts(Block):
             return self._through_all(weights, x, routing, mesh)
         if context.is_decode and parts > 1:  # the exchange splits positions, so rows stand in for them
             x, routing = jax.tree.map(lambda one: one.reshape(-1, parts, one.shape[-1]), (x, routing))
-        return through_experts(experts, weights, x, routing, mesh, owners).reshape(
-            len(context.positions), -1, self.width
-        )
+        y = through_experts(experts, weights, x, routing, mesh, owners)
+        return y.reshape(len(context.positions), -1, self.width)
 
     def _through_all(self, weights: dict[str, Array], x: Array, routing: Routing, mesh: Mesh) -> Array:
         """For generating where the devices don't divide the experts, so that each has a shard of every

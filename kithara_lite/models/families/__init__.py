@@ -42,12 +42,9 @@ def spec_from_config(config: dict[str, Any]) -> ModelSpec:
             f"quantization_config has the method {method!r:.40}, and only mxfp4 and fp8 can be read. "
             "Give the unquantized model, and set model.quantize to hold it in 8 or 4 bits."
         )
-    for key in settings.unread(_BOOKKEEPING + family.leftovers):
-        settings.refuse(
-            key,
-            f"the {spec.family} decoder has no such option. "
-            "If the model does without it, remove the key in a local copy of the model",
-        )
+    fix = "If the model does without it, remove the key in a local copy of the model"
+    reason = f"the {spec.family} decoder has no such option. {fix}"
+    settings.refuse_unread(reason, _BOOKKEEPING + family.leftovers)
     return spec
 
 

@@ -153,21 +153,17 @@ def _listed_heads(settings: Settings, usual: dict[str, int]) -> dict[str, dict[s
         size = {name: layer.count(name, most=16384) for name in _FULL_KEYS}
         if layer.unread() or sizes.setdefault(one, size) != size:
             listed.refuse(key, f"only {' and '.join(_FULL_KEYS)} may be set, and alike for all {FULL} layers")
-    for key in listed.unread():
-        listed.refuse(key, "there is no such layer")
+    listed.refuse_unread("there is no such layer")
     return sizes
 
 
 def _ropes(settings: Settings) -> dict[str, Rope]:
     by_type = Settings(settings.mapping("rope_parameters") or _ROPES, {}, "rope_parameters.")
     given = {one: {"rope_type": "default"} | by_type.mapping(one) for one in (SLIDING, FULL)}
-    for key in by_type.unread():
-        by_type.refuse(key, f"this family keeps its settings under {FULL} and {SLIDING}")
+    by_type.refuse_unread(f"this family keeps its settings under {FULL} and {SLIDING}")
     sizes, longest = _heads(settings), settings.count("max_position_embeddings")
-    return {
-        one: build_rope(given[one], sizes[one]["head_dim"], longest)
-        for one in dict.fromkeys(_types(settings))
-    }
+    used = dict.fromkeys(_types(settings))
+    return {one: build_rope(given[one], sizes[one]["head_dim"], longest) for one in used}
 
 
 def _feed_forward(mlp: GatedMlp, experts: Experts | None, norm: RMSNorm) -> Branch:

@@ -43,8 +43,7 @@ def _rope(settings: Settings) -> Rope:
         stretch = max(given.number("factor", settings.count("max_position_embeddings") / short), 1)
         amplitude = given.number("attention_factor", math.sqrt(1 + math.log(stretch, short)))
         rope = Rope(slowed("short_factor"), amplitude, short, slowed("long_factor"))
-    for key in given.unread(harmless=("type",)):
-        given.refuse(key, f"RoPE of type {given.get('rope_type')} would ignore it")
+    given.refuse_unread(f"RoPE of type {given.get('rope_type')} would ignore it", harmless=("type",))
     return rope
 
 
@@ -53,9 +52,8 @@ def exported(settings: Settings) -> dict[str, Any]:
     given = rope_parameters(settings)[FULL]
     outside = {key: given[key] for key in ("rope_theta", "partial_rotary_factor") if key in given}
     inside = {key: value for key, value in given.items() if key not in (*outside, "rope_type", SHORT_LENGTH)}
-    return outside | {
-        "rope_scaling": None if given["rope_type"] == "default" else inside | {"type": "longrope"}
-    }
+    scaling = None if given["rope_type"] == "default" else inside | {"type": "longrope"}
+    return outside | {"rope_scaling": scaling}
 
 
 FAMILY = common.Family("Phi3ForCausalLM", DEFAULTS, read, LEFTOVERS, exported)

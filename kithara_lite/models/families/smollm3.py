@@ -24,9 +24,8 @@ def read(settings: Settings) -> ModelSpec:
     if any(windows) and not slides:
         settings.refuse("use_sliding_window", "layer_types has sliding layers")
     still = Rope((0.0,) * (common.head_size(settings) // 2))  # so that all layers share one program
-    ropes = [
-        rope if rotates[number] else still for number, rope in enumerate(common.ropes(settings, windows))
-    ]
+    usual = common.ropes(settings, windows)
+    ropes = [rope if rotates[number] else still for number, rope in enumerate(usual)]
     mlp = common.mlp(settings, has_bias=settings.flag("mlp_bias"))
     layer = common.layer(common.attention(settings), mlp, common.norm(settings))
     return common.model(settings, layer, layer_windows=windows, layer_ropes=ropes)
