@@ -65,7 +65,7 @@ def evaluate_run(
     settings: EvaluationConfig | None = None,
     predictions: str | None = None,
 ) -> dict[str, Any]:
-    """`settings` stand in for the config's, whose `best_by` still chooses the checkpoint."""
+    """Score a run on its held-out data. With `settings`, the config's `best_by` still picks the checkpoint."""
     settings = settings or config.evaluation
     start_runtime(config.distributed)
     _check_new(predictions)
@@ -128,7 +128,7 @@ def _answering(
     metrics = TaskMetrics(model, dataset, settings)
 
     def write(name: str, ending: str = "") -> str:
-        """Never over a file, though one may have appeared while the model was answering."""
+        """Write the predictions, under a numbered name if a file has appeared there meanwhile."""
         stem, suffix = os.path.splitext(name)
         names = (f"{stem}{ending}{f'-{n}' * (n > 1)}{suffix}" for n in itertools.count(1))
         free = next(one for one in names if not _is_there(one))
@@ -159,7 +159,7 @@ def _is_there(path: storage.PathLike) -> bool:
 
 
 def _check_new(path: storage.PathLike | None) -> None:
-    """Now, and not after the answers have been written."""
+    """Refuse a predictions file that exists or can't be written, before the model spends time answering."""
 
     def check(target: storage.PathLike) -> None:
         if _is_there(target):

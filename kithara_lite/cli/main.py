@@ -164,7 +164,7 @@ def _stdout_reserved() -> Iterator[TextIO]:
 
 
 def _strict(value: Any) -> Any:
-    """JSON has no NaN, infinity, arrays or paths."""
+    """A value as strict JSON can hold it, which has no NaN, infinity, arrays or paths."""
     if hasattr(value, "tolist"):
         value = value.tolist()
     if isinstance(value, Mapping):

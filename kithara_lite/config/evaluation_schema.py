@@ -71,6 +71,6 @@ def _figure(best_by: str, names: list[str]) -> str:
 
 
 def ranking(scores: Mapping[str, Any], criterion: str) -> float | None:
-    """Of one evaluation's figures. Lower is better."""
+    """The number by which an evaluation's scores are ranked under `best_by`. Lower is better."""
     value = scores.get("loss" if criterion == "eval_loss" else criterion.removeprefix("-"))
     return value if value is None or criterion == "eval_loss" or criterion.startswith("-") else -value

@@ -128,6 +128,6 @@ ObjectiveKeys: Any = create_model("ObjectiveKeys", __base__=Section, **_NAME, **
 
 
 def readers() -> Iterator[tuple[str, list[str]]]:
-    """Each of those keys, with the objectives that read it."""
+    """Each key of `train` that belongs to a method, with the objectives that read it."""
     for name in _KEYS:
         yield name, [objective for objective, keys in OBJECTIVES.items() if name in keys]

@@ -128,17 +128,17 @@ class TrainConfig(ObjectiveKeys):
 
     @property
     def passes(self) -> Literal["auto"] | int | None:
-        """Over the data. None if `steps` gives the run's length."""
+        """The number of epochs, or None if `steps` gives the run's length."""
         return None if self.steps else self.epochs or "auto"
 
     @property
     def rows(self) -> Literal["auto"] | int | None:
-        """Of an update. None is `per_device_batch_size` for each device."""
+        """The global batch size. None means `per_device_batch_size` rows for each device."""
         return self.batch_size or ("auto" if self.per_device_batch_size == "auto" else None)
 
     @property
     def rows_at_once(self) -> int:
-        """On a device, before any layout is chosen."""
+        """The rows of a micro-batch on one device, before any layout is chosen."""
         return 1 if self.per_device_batch_size == "auto" else self.per_device_batch_size
 
 
@@ -264,5 +264,5 @@ class Config(Section):
 
     @property
     def first_mesh(self) -> MeshConfig:
-        """As it was given. `auto` starts from FSDP, which takes the least memory, until there is data."""
+        """The mesh to start on. For `auto` that is FSDP, which takes the least memory, until there is data."""
         return MeshConfig() if self.mesh == "auto" else self.mesh

@@ -129,7 +129,7 @@ def _answer_means(values: Array, batch: Batch) -> Array:
 
 
 def advantages(rewards: list[float | None]) -> list[float]:
-    """Of one prompt's answers. One that no function scored is left out of the comparison, and gets 0."""
+    """Standardise the rewards of one prompt's answers. One that no function scored is left out, and gets 0."""
     known = np.array([reward for reward in rewards if reward is not None])
     if len(set(known)) < 2:
         return [0.0] * len(rewards)
@@ -207,7 +207,7 @@ class RewardedRollouts(Rollouts):
         return notes
 
     def _name_constant_rewards(self, groups: list[list[Rollout]]) -> None:
-        """A function that hides its own failure, or looks for a tag that isn't there, shows only so."""
+        """Warn of a reward that never varies: it may hide its own failure, or look for a missing tag."""
         self._rounds += 1
         for name, seen in self._values.items():
             if len(seen) < 2:

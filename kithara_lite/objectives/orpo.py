@@ -33,13 +33,13 @@ class ORPO(PairObjective):
 
 
 def _tuned_positions(batch: Batch) -> Array:
-    """Those of a chosen sequence that have a target. As in TRL, that includes the prompt's."""
+    """[rows, seq]: the chosen sequences' positions that have a target. As in TRL, the prompt's count too."""
     segments = batch["segments"]
     return (segments % 2 == 1) & (jnp.roll(segments, -1, axis=-1) == segments)
 
 
 def _log_odds(log_probs: Array) -> Array:
-    """Kept finite for an answer that is certain, and for the places that hold no pair."""
+    """log(p / (1 - p)), kept finite for an answer that is certain and for places that hold no pair."""
     log_probs = jnp.minimum(log_probs, -1e-7)
     return log_probs - jnp.log(-jnp.expm1(log_probs))
 

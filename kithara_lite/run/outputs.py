@@ -26,7 +26,7 @@ from kithara_lite.training.step import TrainStep
 
 
 class _StopIfLost(Callback):
-    """The save that follows a stop then says what happened."""
+    """Stops the run once its folder is deleted or taken over. The save that follows reports the error."""
 
     def __init__(self, folder: RunFolder) -> None:
         self._folder = folder
@@ -146,7 +146,7 @@ class RunOutputs:
         return os.fspath(self.export_dir)
 
     def mark_finished(self, result: TrainResult, last_step: int) -> None:
-        """Written last, so that a run killed during its export does that again."""
+        """Note that the run is over. This comes last, so a run killed during its export exports again."""
         note = {"last_step": last_step, "steps": result.steps, "stop_reason": result.stop_reason}
         text = json.dumps(note | {"best_step": result.best_step})
         from_first_host(lambda: storage.write_whole(self._finished, text))
@@ -167,7 +167,7 @@ class RunOutputs:
         return result
 
     def _read_finished(self) -> dict[str, Any] | None:
-        """None too if the export is gone or cut off, so that it is made again."""
+        """The note of `mark_finished`. None also if the export is gone or cut off, so it is made again."""
         text = storage.read_if_there(self._finished)
         try:
             note = json.loads(text or "")

@@ -46,7 +46,7 @@ def run_info(spec: RunSpec, step: TrainStep, first_step: int, last_step: int, ch
 
 
 def with_speed(result: TrainResult, run: RunInfo) -> TrainResult:
-    """The median leaves out the first update's warming up, and those that waited for an evaluation."""
+    """Add the step time and MFU. As a median, it ignores warming up and updates that waited to evaluate."""
     updates = [record for record in result.history if "loss" in record and record["step"] > run.first_step]
     if len(updates) < 2 or not (run.peak_flops and run.flops_per_token):
         return result

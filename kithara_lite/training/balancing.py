@@ -1,4 +1,4 @@
-"""The loss that keeps a router's load even, which the step adds to any objective's.
+"""The load balancing loss of a mixture of experts, which the step adds to any objective's.
 
 It is a product of two means over tokens, so taken over a micro-batch it would depend on how an update is cut
 up. It is taken over each row, which is the same everywhere.

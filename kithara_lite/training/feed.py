@@ -94,7 +94,7 @@ class Feed:
                 yield self._next(queue)
 
     def micro_batches(self, steps: int) -> Iterator[Batch]:
-        """Those of the first steps, each [rows, seq]."""
+        """The micro-batches of the first `steps` updates, each [rows, seq]."""
         for _, batches in self.prefetched(Span(step, step + 1) for step in range(steps)):
             for index in range(self.shape.micro_batches):
                 yield _micro_batch(batches, index)

@@ -90,7 +90,7 @@ class History:
         self._publish("on_evaluation", evaluation_record(tally.step, means))
 
     def revise_evaluation(self, step: int, means: dict[str, float]) -> None:
-        """An earlier step's, which was taken again. The tally stays as it is."""
+        """Replace the evaluation of an earlier step with a new one. The tally stays as it is."""
         self._publish("on_evaluation", evaluation_record(step, means))
         self.records = in_step_order(self.records)
 
@@ -122,7 +122,7 @@ class DivergenceWatch:
         self._is_ruined = False
 
     def begin(self, earlier: Sequence[Record]) -> None:
-        """Before training, or training on, given the records so far. Ruined weights stay a failure."""
+        """Call this whenever training starts or resumes. Ruined weights stay a failure."""
         self.failure = self.failure if self._is_ruined else None
         self._set_loss_bound(earlier)
 

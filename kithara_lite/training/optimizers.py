@@ -84,7 +84,7 @@ def _matrices(weights: Weights) -> dict[str, bool]:
 
 
 def as_optax(optimizer: Any) -> optax.GradientTransformation:
-    """The optimizer that is passed in is only read."""
+    """An optax optimizer as it is, or a Keras one behind optax's interface, which leaves it unchanged."""
     if isinstance(optimizer, optax.GradientTransformation):
         return optimizer
     _check(optimizer)

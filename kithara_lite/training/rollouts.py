@@ -75,7 +75,7 @@ class Rollouts(LiveSource):
         return defaultdict(lambda: mine["weights"], mine)
 
     def state(self) -> Any:
-        """A round that has updates left, since the weights that wrote it are gone."""
+        """The rollout batch, if it has updates left. It can't be sampled again, as its weights are gone."""
         if not self._steps_made % self._config.iterations:
             return None
         return self._round | {"examples": list(map(_as_json, self._round["examples"]))}
@@ -115,7 +115,7 @@ class Rollouts(LiveSource):
                 group = []
 
     def _limits(self, prompts: list[Prompt]) -> list[int]:
-        """How many tokens may follow each, within its row and the model's context."""
+        """How many tokens may follow each prompt, within its row and the model's context."""
         in_rows = self._plan.limits(np.array([len(prompt.ids) for prompt in prompts])).tolist()
         return [
             within_context(prompt.ids, limit, self._context, f"{prompt.place}: its prompt")
