@@ -65,7 +65,7 @@ def evaluate_run(
     settings: EvaluationConfig | None = None,
     predictions: str | None = None,
 ) -> dict[str, Any]:
-    """Score a run on its held-out data. With `settings`, the config's `best_by` still picks the checkpoint."""
+    """Score a run on its held-out data. Whatever `settings` say, the config's `best_by` picks the step."""
     settings = settings or config.evaluation
     start_runtime(config.distributed)
     _check_new(predictions)
@@ -79,14 +79,9 @@ def evaluate_run(
     insisted = insisted_keys(config, overrides)
     trained = format_changes(config.data, model.text.trained_keys, insisted)  # the training sources count too
     config = config.model_copy(update={"data": data})
-    _, _, held_out = datasets_as_trained(
-        config,
-        _with_trained_template(model),
-        objective.data,
-        trained,
-        insisted,
-        model.network.spec.max_positions,
-    )
+    tokenizer, context = copy.copy(model.tokenizer), model.network.spec.max_positions
+    tokenizer.chat_template = model.text.chat_template or tokenizer.chat_template
+    _, _, held_out = datasets_as_trained(config, tokenizer, objective.data, trained, insisted, context)
     assert held_out is not None
     for line in held_out.summary():
         say(line)
@@ -114,12 +109,6 @@ def evaluate_tasks(
     restore_run_or_base(model)
     context, variables = model.network.spec.max_positions, codec.data.chat_template_args
     return tasks.scores(HarnessModel(model.engine(), tokenizer, model.text.stop_ids, context, variables))
-
-
-def _with_trained_template(model: Model) -> Any:
-    tokenizer = copy.copy(model.tokenizer)
-    tokenizer.chat_template = model.text.chat_template or tokenizer.chat_template
-    return tokenizer
 
 
 def _answering(

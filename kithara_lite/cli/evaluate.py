@@ -21,11 +21,8 @@ class _Names(argparse.Action):
 
     def __call__(self, parser: Any, args: argparse.Namespace, words: Any, flag: str | None = None) -> None:
         overrides = [word for word in words if re.match(r"[\w.]+=", word)]
-        lists = (
-            [word] if word.startswith("format:") else word.split(",")
-            for word in words
-            if word not in overrides
-        )
+        rest = [word for word in words if word not in overrides]
+        lists = ([word] if word.startswith("format:") else word.split(",") for word in rest)
         if not (names := [name.strip() for one in lists for name in one if name.strip()]):
             parser.error(f"{flag} needs a name.")
         setattr(args, self.dest, [*getattr(args, self.dest), *names])

@@ -264,5 +264,5 @@ class Config(Section):
 
     @property
     def first_mesh(self) -> MeshConfig:
-        """The mesh to start on. For `auto` that is FSDP, which takes the least memory, until there is data."""
+        """The mesh to start on. For `auto` it is FSDP, which takes the least memory, until there is data."""
         return MeshConfig() if self.mesh == "auto" else self.mesh

@@ -190,10 +190,8 @@ class Tasks:
             for key, value in figures.items():
                 metric, comma, way = key.partition(",")
                 if comma and not metric.endswith(STDERR):
-                    name, spread = (
-                        f"{task}/{metric}/{way}".removesuffix("/none"),
-                        figures.get(f"{metric}{STDERR},{way}"),
-                    )
+                    name = f"{task}/{metric}/{way}".removesuffix("/none")
+                    spread = figures.get(f"{metric}{STDERR},{way}")
                     scores[name] = float(value) if is_number(value) else None
                     scores[name + STDERR] = float(spread) if is_number(spread) else None
         return scores

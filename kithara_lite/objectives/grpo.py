@@ -129,7 +129,7 @@ def _answer_means(values: Array, batch: Batch) -> Array:
 
 
 def advantages(rewards: list[float | None]) -> list[float]:
-    """Standardise the rewards of one prompt's answers. One that no function scored is left out, and gets 0."""
+    """Standardise the rewards of one prompt's answers. One that nothing scored is left out, and gets 0."""
     known = np.array([reward for reward in rewards if reward is not None])
     if len(set(known)) < 2:
         return [0.0] * len(rewards)

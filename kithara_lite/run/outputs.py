@@ -43,8 +43,7 @@ class RunOutputs:
         self.path = self.folder.path
         self.export_dir = self.path / ("adapter" if config.lora or config.model.adapter else "model")
         self._finished = self.path / "checkpoints" / "finished.json"
-        self._metrics: MetricsFile | None = None
-        self._rollouts: RolloutsFile | None = None
+        self._logs: list[MetricsFile | RolloutsFile] = []
 
     def checkpointer(self) -> Checkpointer:
         settings = self.config.checkpoint
@@ -103,23 +102,22 @@ class RunOutputs:
         from_first_host(lambda: self._write_config(text))
         if jax.process_index() > 0:
             return []
-        self._metrics = MetricsFile(self.path / "metrics.jsonl", self.folder.is_ours)
+        self._logs = [MetricsFile(self.path / "metrics.jsonl", self.folder.is_ours)]
         report = Report(self.path / "report.html", text)
-        callbacks = [_StopIfLost(self.folder), self._metrics, report]
+        callbacks = [_StopIfLost(self.folder), *self._logs, report]
         if isinstance(source, LiveSource):
-            self._rollouts = rollouts = RolloutsFile(self.path / "rollouts.jsonl", self.folder.is_ours)
+            rollouts = RolloutsFile(self.path / "rollouts.jsonl", self.folder.is_ours)
             source.on_answers, report.best_and_worst = rollouts.add, rollouts.best_and_worst
             callbacks.append(rollouts)
+            self._logs.append(rollouts)
         if project := self.config.report.wandb_project:
             callbacks.append(WeightsAndBiases(project, self.path, resolved.model_dump()))
         return callbacks
 
     def before_saving(self) -> None:
         self.folder.check()
-        if self._metrics:
-            self._metrics.flush()  # the logs must not be behind the checkpoint
-        if self._rollouts:
-            self._rollouts.flush()
+        for log in self._logs:  # they must not be behind the checkpoint
+            log.flush()
 
     def keep_answers(self, when: str, predictions: list[Record]) -> None:
         """`when` is before or after. With no predictions, those of an earlier start are removed."""
