@@ -24,18 +24,18 @@ _PLUMBING = ("parameter", "tuple", "get-tuple-element", "while", "call", "bitcas
 def compiled_step(network, slots):
     """With the abstract weights and state that it takes."""
     import jax
-    import numpy as np
 
-    from kithara_lite.inference import layout, programs
+    from kithara_lite.inference import layout
+    from kithara_lite.inference.batcher import Batcher
+    from kithara_lite.inference.requests import Decoding
     from kithara_lite.models.blocks.state import Paging
 
     decoder, paging = layout.for_decoding(network), Paging(slots, min(slots, layout.PAGE))
     rows = ROWS_A_DEVICE * decoder.mesh.size // decoder.mesh.shape["tensor"]
     weights, state = layout.abstract_layout(decoder), decoder.abstract_state(rows, paging)
     assert all(one.size % ROWS_A_DEVICE for one in jax.tree.leaves(weights))
-    rules = programs.Rules(np.zeros(decoder.spec.vocab_size, bool), None, np.uint32(0), np.uint32(0))
-    rest = programs.Rows(*np.zeros((5, rows), np.int32)), rules, np.int32(1), np.int32(0)
-    return programs.decode.lower(decoder, paging, weights, state, *rest).compile(), weights, state
+    batcher = Batcher(decoder, weights, layout.Shape(rows, paging, 128, rows), Decoding(), state)
+    return batcher.lower("decode").compile(), weights, state
 
 
 def instructions(hlo):

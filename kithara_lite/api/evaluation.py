@@ -105,7 +105,7 @@ def evaluate_tasks(
 
     tasks, model = Tasks(names, **options), open_run(config)
     codec, tokenizer = model.text.codec(insisted=insisted_keys(config, overrides)), copy.copy(model.tokenizer)
-    tokenizer.chat_template = codec.template
+    tokenizer.chat_template = codec.encoder.template
     restore_run_or_base(model)
     context, variables = model.network.spec.max_positions, codec.data.chat_template_args
     return tasks.scores(HarnessModel(model.engine(), tokenizer, model.text.stop_ids, context, variables))

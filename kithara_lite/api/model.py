@@ -21,11 +21,9 @@ from kithara_lite.formats.export import Export
 from kithara_lite.formats.loading import DecoderWeights
 from kithara_lite.formats.peft import lora_from_config, mention_frozen_experts, open_model
 from kithara_lite.inference.engine import Engine
-from kithara_lite.inference.generation_config import read_processors
-from kithara_lite.inference.prompts import answer_limits
+from kithara_lite.inference.prompts import TextFormat, answer_limits
 from kithara_lite.inference.requests import Decoding, Request
-from kithara_lite.inference.sampling import Processors, choose_sampling, choose_seed
-from kithara_lite.inference.text_format import TextFormat
+from kithara_lite.inference.sampling import Processors, choose_sampling, choose_seed, read_processors
 from kithara_lite.locations import cache_folder
 from kithara_lite.models.decoder import Decoder
 from kithara_lite.models.families import UnknownFamily

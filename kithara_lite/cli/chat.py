@@ -16,12 +16,10 @@ from kithara_lite.scoring.built_in import after_reasoning
 if TYPE_CHECKING:
     from kithara_lite.inference.engine import Engine
     from kithara_lite.inference.prompts import TextCodec
-    from kithara_lite.inference.requests import Answer, Decoding
+    from kithara_lite.inference.requests import Decoding, Response
 
 TAKES_CONFIG = True
-_SHORTEST_SHAPE = (
-    256  # tokens; it is doubled as the conversation grows, so that few turns wait for the compiler
-)
+_SHORTEST_SHAPE = 256  # tokens. It doubles as the conversation grows, so that few turns wait for compiling
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -35,7 +33,7 @@ def run(args: argparse.Namespace) -> Iterator[dict[str, Any]]:
     from kithara_lite.inference.sampling import choose_seed
     from kithara_lite.parallel.hosts import from_first_host
 
-    added, template = codec.tokenizer().get_added_vocab(), codec.chat_template
+    added, template = codec.tokenizer().get_added_vocab(), codec.encoder.chat
     ends = {added[tag] for tag in (*template.stop_tags, *template.end_of_call) if tag in added}
     decoding = replace(decoding, stop_ids={*decoding.stop_ids, *ends})
     restore_run_or_base(model)
@@ -72,7 +70,7 @@ def _next_line() -> str | None:
 
 def _answer(
     engine: "Engine", codec: "TextCodec", decoding: "Decoding", prompt: list[int], limit: int
-) -> "tuple[Answer, str]":
+) -> "tuple[Response, str]":
     """Print it as it comes. The text, for the history, leaves out any reasoning."""
     from kithara_lite.data.prompts import prompt_end
     from kithara_lite.inference.requests import Load, Request
@@ -90,8 +88,11 @@ def _answer(
         shown = max(shown, text, key=len)
 
     room = max(_SHORTEST_SHAPE, 1 << (len(prompt) - 1).bit_length())
-    shape = engine.shape_for(Load(1, room, room + limit))
-    [answer] = engine.stream([Request(0, prompt, limit)], decoding, shape, watch=show)
+    batcher = engine.start(decoding, engine.shape_for(Load(1, room, room + limit)))
+    [answer] = batcher.submit(Request(0, prompt, limit))
+    while not answer.finish_reason:
+        batcher.step(tokens=1)
+        show(answer.token_ids)
     show(tokens := answer.token_ids, unfinished="")
     say("")
     if answer.finish_reason == "length":

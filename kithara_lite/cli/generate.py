@@ -16,9 +16,8 @@ from kithara_lite.reporting.progress import counted
 if TYPE_CHECKING:
     from kithara_lite.api.model import Model
     from kithara_lite.data.prompts import Prompt
-    from kithara_lite.inference.answer_file import AnswerFile
+    from kithara_lite.inference.answer_file import AnswerFile, Line, Questions
     from kithara_lite.inference.prompts import TextCodec
-    from kithara_lite.inference.questions import Line, Questions
 
 TAKES_CONFIG = True
 MOST_SAMPLES = 100_000
@@ -53,7 +52,7 @@ def run(args: argparse.Namespace) -> Iterator[dict[str, Any]]:
         args.seed = 0  # so that the same command goes on with the same file
     model, codec, decoding = asking.prepare(args, args.chat, args.stop)
     from kithara_lite.api.from_config import restore_run_or_base
-    from kithara_lite.inference.questions import Questions
+    from kithara_lite.inference.answer_file import Questions
     from kithara_lite.parallel.hosts import failing_together
 
     if args.samples > 1 and not decoding.sampling:
@@ -93,8 +92,7 @@ def _prompts(args: argparse.Namespace, row: dict[str, str], codec: "TextCodec") 
     notes = Notes()
 
     def read(**changes: None) -> Iterator[Prompt]:
-        data, templates = codec.data.model_copy(update=changes), (codec.trained_template, codec.preamble)
-        prompts = read_prompts(args.input, codec.tokenizer(), data, notes, *templates)
+        prompts = read_prompts(args.input, codec.encoder, codec.data.model_copy(update=changes), notes)
         return itertools.chain(list(itertools.islice(prompts, 1)), prompts)  # the first row shows what fits
 
     try:

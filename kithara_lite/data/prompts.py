@@ -2,19 +2,21 @@
 
 import json
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple, Self
 
 from kithara_lite.config.data_schema import DataConfig
-from kithara_lite.data.chat.messages import is_prefill
-from kithara_lite.data.chat.template import Template, find_template
+from kithara_lite.console import warn
+from kithara_lite.data.chat.messages import is_prefill, link_results_to_calls, read_messages
+from kithara_lite.data.chat.template import ChatTemplate, Template
 from kithara_lite.data.encoder import CHAT, COMPLETION, Encoded, Encoder, check_unicode, prompt_key
 from kithara_lite.data.example import Example
 from kithara_lite.data.readers.sources import SourceOpener, for_json, read_records
 from kithara_lite.data.records import BrokenRecord, Conversation, Message, Note, Notes, RawRow
 from kithara_lite.data.shapes import Shaper
-from kithara_lite.data.tokenizer import decode, decode_span
+from kithara_lite.data.tokenizer import decode, decode_span, opening_ids
+from kithara_lite.errors import UserError
 from kithara_lite.scoring.answer import Reply, ReplyForm, marks_reasoning, open_reasoning
 
 
@@ -39,53 +41,75 @@ def prompt_end(ids: list[int], tokenizer: Any) -> str:
     return decode(tokenizer, ids[-32:])
 
 
-class Preamble(NamedTuple):
-    """For the conversations that have none of their own."""
+@dataclass(frozen=True)
+class PromptEncoder:
+    """A prompt's token ids, as training puts them before an answer. Every prompt is encoded here."""
 
-    system: str | None = None
+    tokenizer: Any
+    template: Template | None
+    variables: Mapping[str, Any] | None = None  # of the template
+    system: str | None = None  # these two are for the conversations that have none of their own
     tools: list[dict[str, Any]] | None = None
 
-    def before(self, conversation: Conversation, note: Note) -> Conversation:
-        messages, tools, variables = conversation
-        first: Mapping[str, Any] = messages[0]
-        has_system = str(first.get("role", first.get("from"))).strip().lower() in ("system", "developer")
-        if self.system is not None and has_system:
+    @cached_property
+    def chat(self) -> ChatTemplate:
+        return ChatTemplate(self.tokenizer, self.template, self.variables)
+
+    def encode(self, prompt: str | Conversation, note: Note) -> list[int]:
+        """Text is taken as it is, after the start token. A conversation goes into the chat template."""
+        check_unicode(json.dumps([prompt, self.system, self.tools], ensure_ascii=False, default=str))
+        if isinstance(prompt, str):
+            ids = self.tokenizer.encode(prompt, add_special_tokens=False, verbose=False)
+            if not ids and not self._opening:
+                raise BrokenRecord("its prompt is empty, and this tokenizer has no start token")
+            return ids if ids[: len(self._opening)] == self._opening else self._opening + ids
+        messages, tools, variables = prompt
+        if self.system is not None and messages[0]["role"] in ("system", "developer"):
             note("Rows that keep their own system message, in place of the one given")
         elif self.system is not None:
             messages = [{"role": "system", "content": self.system}, *messages]
         if self.tools and tools:
             note("Rows that keep their own tools, in place of those given")
-        return Conversation(messages, tools or self.tools, variables)
+        return self.chat.asking(Conversation(messages, tools or self.tools, variables), note)
+
+    def encode_given(self, asked: Any) -> list[int]:
+        """Text or a list of messages, as a user hands them to `generate`."""
+        remarks: list[str] = []
+        try:
+            if not isinstance(asked, str):
+                turns = read_messages(list(asked), "the conversation", remarks.append)
+                asked = Conversation(link_results_to_calls(turns))
+            ids = self.encode(asked, remarks.append)
+        except BrokenRecord as error:
+            raise UserError(f"Can't answer this request: {error}.") from None
+        for remark in dict.fromkeys(remarks):
+            warn(f"{remark} (a prompt for generation)")
+        return ids
+
+    @cached_property
+    def _opening(self) -> list[int]:
+        return opening_ids(self.tokenizer)
 
 
-def read_prompts(
-    source: Any,
-    tokenizer: Any,
-    data: DataConfig,
-    notes: Notes,
-    template: Template | None = None,
-    preamble: Preamble | None = None,
-) -> Iterator[Prompt]:
-    """Every row of `source`, in order and one at a time, as `data` says. None is cut or dropped for length.
-
-    `template` is the one that the model was trained with, used unless `data` names another.
-    """
-    template = (None if data.chat_template else template) or find_template(tokenizer, data.chat_template)
-    shaper = Shaper("prompts", data.prompt, data.completion, bool(data.chat), bool(template))
+def read_prompts(source: Any, encoder: PromptEncoder, data: DataConfig, notes: Notes) -> Iterator[Prompt]:
+    """Every row of `source`, read lazily as `data` says. None is cut or dropped for length."""
+    shaper = Shaper("prompts", data.prompt, data.completion, bool(data.chat), bool(encoder.template))
     sources = SourceOpener(shaper, data.encoding, False, ("test", "validation", "train")).open(source)
-    shapers = [one.shaper for one in sources]
-    reader = PromptReader(tokenizer, shapers, template, data.chat_template_args, 0, data.skip_broken)
-    reader.preamble = preamble or Preamble()
+    reader = PromptReader(encoder, [one.shaper for one in sources], data.skip_broken)
     yield from reader.read(read_records(sources, notes), notes)
 
 
 class PromptReader(Encoder):
-    preamble = Preamble()
+    def __init__(self, encoder: PromptEncoder, shapers: list[Shaper], skip_broken: bool) -> None:
+        super().__init__(
+            encoder.tokenizer, shapers, encoder.template, encoder.variables or {}, 0, skip_broken
+        )
+        self._encoder = encoder
 
     @classmethod
     def like(cls, other: Encoder) -> Self:
-        shapers = [shaper.for_prompts() for shaper in other.shapers]
-        return cls(other.tokenizer, shapers, other.template, other.template_variables, 0, other.skip_broken)
+        encoder = PromptEncoder(other.tokenizer, other.template, other.template_variables)
+        return cls(encoder, [shaper.for_prompts() for shaper in other.shapers], other.skip_broken)
 
     def read(self, records: Iterable[RawRow], notes: Notes) -> Iterator[Prompt]:
         for _, prompt, remarks in self.usable(records, notes, self._prompt):
@@ -94,7 +118,7 @@ class PromptReader(Encoder):
     def sequence(self, prompt: Prompt) -> Encoded:
         """As a data set stores it, with the token that ends an answer in the answer's place."""
         added = self.tokenizer.get_added_vocab() if prompt.is_chat else {}
-        ends = [added[tag] for tag in (self.chat.end_of_turn if added else ()) if tag in added]
+        ends = [added[tag] for tag in (self._encoder.chat.end_of_turn if added else ()) if tag in added]
         key, kind = prompt_key(decode(self.tokenizer, prompt.ids)), CHAT if prompt.is_chat else COMPLETION
         example = Example([*prompt.ids, [*ends, self._eos_id][0]], [0] * len(prompt.ids) + [1])
         return Encoded(example, prompt.source, key, kind)
@@ -116,18 +140,14 @@ class PromptReader(Encoder):
         if isinstance(question := self.shapers[record.source].question(record.row, note), Example):
             return self._of_tokens(question, record)
         asked, prompt, expected = question
-        check_unicode(json.dumps([asked, expected], ensure_ascii=False, default=str))
+        ids = self._encoder.encode(asked, note)
+        check_unicode(expected or "")
         if isinstance(asked, str):
-            opening, [[ids]] = self._pieces.opening, self._pieces.encode([[[asked]]])
-            ids = ids if ids[: len(opening)] == opening else opening + ids
-            if not ids:
-                raise BrokenRecord("its prompt is empty, and this tokenizer has no start token")
             if not asked.strip():
                 note("Rows whose prompt is empty")
             form, prefill = ReplyForm(self._chat_form.special_tokens), ""
         else:
-            asked = self.preamble.before(asked, note)
-            ids, form = self.chat.asking(asked, note), replace(self._chat_form, tools=asked.tools or ())
+            form = replace(self._chat_form, tools=asked.tools or self._encoder.tools or ())
             prefill = last["content"] if is_prefill(last := asked.messages[-1]) else ""
         form = replace(form, opening=open_reasoning(prompt_end(ids, self.tokenizer), prefill))
         row = _as_json(record.row)

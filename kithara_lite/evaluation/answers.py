@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from kithara_lite.config.schema import ReportConfig
 from kithara_lite.data.datasets import Dataset
-from kithara_lite.inference.requests import Answer, Decoding, Request
+from kithara_lite.inference.requests import Decoding, Request, Response
 from kithara_lite.reporting.events import Sample
 from kithara_lite.training.model import Trainable
 from kithara_lite.training.stopping import abandon_if_signalled
@@ -12,7 +12,7 @@ from kithara_lite.training.stopping import abandon_if_signalled
 
 def greedy_answers(
     model: Trainable, dataset: Dataset, prompts: Sequence[list[int]], limits: Sequence[int]
-) -> Iterator[tuple[str, Answer]]:
+) -> Iterator[tuple[str, Response]]:
     """Each with its text, which leaves out the stop token."""
     decoder = model.as_decoder("Answering")
     stops, codec = decoder.text.stop_ids + dataset.stop_token_ids, decoder.text.codec(dataset.tokenizer)

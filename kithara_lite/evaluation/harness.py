@@ -13,8 +13,7 @@ from jax.errors import JaxRuntimeError
 
 from kithara_lite.console import warn
 from kithara_lite.errors import UserError, suggest
-from kithara_lite.inference.engine import Engine
-from kithara_lite.inference.likelihood import continuation_scores
+from kithara_lite.inference.engine import Engine, continuation_scores
 from kithara_lite.inference.requests import Decoding, Request
 from kithara_lite.inference.sampling import choose_sampling
 from kithara_lite.reporting.progress import counted

@@ -1,24 +1,82 @@
-"""The file that `generate --output` writes. Its lines say what made them, so it alone decides a restart."""
+"""Answering a file of prompts. Each output line says what made it, so the output alone decides a restart."""
 
 import hashlib
+import itertools
 import json
 import os
-from collections.abc import Iterable, Mapping
+import tempfile
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, NamedTuple, NoReturn, Self
+from typing import IO, Any, NamedTuple, NoReturn, Self
 
 import jax
 import jax.numpy as jnp
 
+from kithara_lite import storage
 from kithara_lite.console import warn
+from kithara_lite.data.prompts import Prompt
 from kithara_lite.errors import UserError
-from kithara_lite.inference.questions import Line
+from kithara_lite.inference.engine import Engine
+from kithara_lite.inference.prompts import TextCodec, within_context
+from kithara_lite.inference.requests import Decoding, Load, Request
+from kithara_lite.locations import CACHE_ADVICE
 from kithara_lite.models.network import Weights
 from kithara_lite.models.stored import without_suffixes
 from kithara_lite.reporting.log import JsonLinesLog
 
 UPLOAD_SECONDS = 300  # an object can't be appended to, so a local copy replaces it this often
+Line = dict[str, Any]
+
+
+class Questions:
+    """Tokenised prompts, all checked before the first is answered. They wait in a temporary file, since
+    there may be any number of them, and the input may be a pipe."""
+
+    def __init__(
+        self, prompts: Iterable[Prompt], samples: int, limit: int, context: int, cache: Path
+    ) -> None:
+        self.samples, self.largest_id = samples, 0
+        with storage.explained(cache, CACHE_ADVICE):
+            cache.mkdir(parents=True, exist_ok=True)
+            self._kept: IO[str] = tempfile.TemporaryFile("w+", dir=cache)  # noqa: SIM115 - see `close`
+        for prompt in prompts:
+            own_limit = within_context(prompt.ids, limit, context, f"The prompt ({prompt.place})")
+            self.largest_id = max(self.largest_id, *prompt.ids)
+            with storage.explained(cache, CACHE_ADVICE):
+                print(json.dumps([prompt.ids, own_limit, prompt.row]), file=self._kept, flush=True)
+        self.load = Load.of(request for request, _ in self._requests(0))
+
+    def asked(self) -> Iterator[Line]:
+        """The part of each line that is known beforehand."""
+        return _known_parts(self._requests(0))
+
+    def answered(
+        self, engine: Engine, codec: TextCodec, decoding: Decoding, skip_special_tokens: bool, done: int = 0
+    ) -> Iterator[Line]:
+        """A line a sample, after the first `done`."""
+        ahead, behind = itertools.tee(self._requests(done))
+        responses = engine.stream((request for request, _ in ahead), decoding, engine.shape_for(self.load))
+        for line, one in zip(_known_parts(behind), responses, strict=False):
+            text = codec.decode(line["prompt_ids"], one.token_ids, True, skip_special_tokens)
+            row, said = line.pop("row"), {"token_ids": one.token_ids, "text": text}
+            yield line | said | {"log_probs": one.log_probs, "finish_reason": one.finish_reason, "row": row}
+
+    def close(self) -> None:
+        self._kept.close()
+
+    def _requests(self, done: int) -> Iterator[tuple[Request, dict[str, Any]]]:
+        self._kept.seek(0)
+        for index, text in enumerate(self._kept):
+            if samples := range(max(0, done - index * self.samples), self.samples):
+                ids, limit, row = json.loads(text)
+                yield Request(index, ids, limit, samples), row
+
+
+def _known_parts(requests: Iterable[tuple[Request, dict[str, Any]]]) -> Iterator[Line]:
+    for request, row in requests:
+        for sample in request.samples:
+            yield {"index": request.index, "sample": sample, "prompt_ids": request.prompt, "row": row}
 
 
 class Origin(NamedTuple):
@@ -56,9 +114,8 @@ class AnswerFile:
         for text in self._log.lines():
             if (question := next(questions, None)) is None:
                 self._refuse(f"it has more lines than the {done:,} answers that are asked for")
-            start = json.dumps({key: question[key] for key in ("index", "sample", "prompt_ids")})[
-                :-1
-            ].encode()
+            known = {key: question[key] for key in ("index", "sample", "prompt_ids")}
+            start = json.dumps(known)[:-1].encode()
             if not text.endswith(b"\n") and start[: len(text)] == text[: len(start)]:
                 break  # a kill cut it short
             line: Any = None

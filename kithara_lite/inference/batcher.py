@@ -1,10 +1,10 @@
-"""Continuous batching: which text has which row. Every host runs it alike, on the same numbers."""
+"""Continuous batching: requests come and go while the others decode, each in a row of one cache."""
 
 import math
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field, replace
-from typing import Any, Literal
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
 
 import jax
 import numpy as np
@@ -13,7 +13,7 @@ from kithara_lite.data.batches.collator import Row, collate
 from kithara_lite.data.example import Example
 from kithara_lite.inference import programs
 from kithara_lite.inference.layout import PACKED_PROMPTS, Shape, with_layers_apart
-from kithara_lite.inference.requests import Answer, Decoding, Request
+from kithara_lite.inference.requests import Decoding, Request, Response
 from kithara_lite.models.blocks.state import Packed
 from kithara_lite.models.decoder import Decoder
 from kithara_lite.models.network import Weights
@@ -26,110 +26,118 @@ STEPS_BETWEEN_CHECKS = 8  # of `stops_after`, which runs on the host
 
 
 @dataclass
-class _Text:
-    request: Request
-    sample: int
-    tokens: list[int] = field(default_factory=list)
-    log_probs: list[float] = field(default_factory=list)
-    finish_reason: Literal["stop", "length"] | None = None
+class _Sequence:
+    """One sample of a request, through all its turns."""
 
-    @property
-    def length(self) -> int:
-        return len(self.request.prompt) + len(self.tokens)
-
-
-_Group = list[_Text]  # texts that are equal so far, and so are prefilled once
+    tokens: list[int]  # the prompt and all that has followed it
+    response: Response  # of the latest turn
+    limit: int
+    keep: bool
+    turn: int = 0
+    cached: int = 0  # how many of the tokens the cache holds. Decoding feeds it the rest, one a step
+    swapped_out: Any = None  # its part of the cache, on the host, while it has no row
 
 
 class Batcher:
-    """For one stream of requests. `watch` is shown an answer's tokens each time that it gains one."""
+    """Submit requests at any time, and call `step` to work on them. Every host makes the same calls."""
 
     def __init__(
-        self,
-        decoder: Decoder,
-        weights: Weights,
-        shape: Shape,
-        decoding: Decoding,
-        watch: Callable[[list[int]], None] | None = None,
+        self, decoder: Decoder, weights: Weights, shape: Shape, decoding: Decoding, state: Any
     ) -> None:
-        self._program: tuple[Any, ...] = (decoder, shape.paging)
-        self._prefilling = replace(decoder, distinct_positions=shape.distinct), shape.paging
-        self._weights, self._shape, self._decoding, self._watch = weights, shape, decoding, watch
-        self._decode_weights = with_layers_apart(decoder, weights)
-        self._replicas, self._switches = row_shards(decoder.mesh), decoder.spec.rope_switches
+        self._decoder, self._shape, self._decoding, self._state = decoder, shape, decoding, state
+        self._weights, self._decode_weights = weights, with_layers_apart(decoder, weights)
+        self._replicas = row_shards(decoder.mesh)
         self._most_samples = min(PACKED_PROMPTS, shape.rows // self._replicas)
         is_stop = np.isin(np.arange(decoder.spec.vocab_size), list(decoding.stop_ids))
         seed, step = (np.uint32(number % 2**32) for number in (decoding.seed, decoding.step))
         self._rules: Any = programs.Rules(is_stop, decoding.sampling, seed, step, decoding.processors)  # type: ignore[arg-type]
-        self._steps = 1 if watch else STEPS_BETWEEN_CHECKS if decoding.stops_after else programs.MOST_STEPS
-        self._state: Any = decoder.abstract_state(shape.rows, shape.paging)
-        self._rows: list[_Text | None] = [None] * shape.rows
-        self._waiting: deque[_Group] = deque()
+        self._rows: list[_Sequence | None] = [None] * shape.rows
+        self._waiting: deque[list[_Sequence]] = deque()  # a prompt's samples share one prefill
+        self._paused: dict[int, _Sequence] = {}  # by the id of their finished response
 
-    def answers(self, requests: Iterable[Request]) -> Iterator[Answer]:
-        """In the requests' order. No more are read ahead than could be started at once."""
-        self._state = programs.empty_state(*self._program, len(self._rows))
-        groups, unsent = self._groups(requests), deque[_Text]()
-        while True:
-            while len(self._waiting) <= len(self._rows) and (group := next(groups, None)):
-                self._waiting.append(group)
-                unsent.extend(group)
-            if not unsent:
-                break
-            while self._waiting and self._prefill():
-                self._decoding.between_calls()
-            self._decode()
+    @property
+    def is_full(self) -> bool:
+        """Whether more requests are waiting than could be started at once."""
+        return len(self._waiting) > self._shape.rows
+
+    def submit(self, request: Request) -> list[Response]:
+        """Queue a request. The responses, one for each sample, fill as `step` is called."""
+        self._check_room(len(request.prompt), request.limit)
+        responses = [Response(request.index, sample) for sample in request.samples]
+        samples = [_Sequence(list(request.prompt), one, request.limit, request.keep) for one in responses]
+        most = self._most_samples
+        self._waiting.extend(samples[first : first + most] for first in range(0, len(samples), most))
+        return responses
+
+    def resume(self, response: Response, tokens: Sequence[int], limit: int) -> Response:
+        """Append tokens, such as a tool's result, to a kept response, and begin another from its cache."""
+        self._check_room(len(self._kept(response).tokens) + len(tokens), limit)
+        one = self._paused.pop(id(response))
+        one.tokens += tokens
+        one.response, one.limit, one.turn = Response(response.index, response.sample), limit, one.turn + 1
+        if one.swapped_out:
+            self._waiting.appendleft([one])
+        return one.response
+
+    def release(self, response: Response) -> None:
+        """Free the cache of a kept response that won't be resumed."""
+        self._rows = [None if one is self._kept(response) else one for one in self._rows]
+        del self._paused[id(response)]
+
+    def step(self, tokens: int = programs.MOST_STEPS) -> list[Response]:
+        """Start what has room, and decode up to `tokens` for each row. Returns the responses that ended."""
+        while self._waiting and (self._swap_in() or self._prefill() or self._make_room()):
             self._decoding.between_calls()
-            while unsent and (reason := unsent[0].finish_reason):
-                text = unsent.popleft()
-                yield Answer(text.request.index, text.sample, text.tokens, text.log_probs, reason)
+        while 2 * self._rows.count(None) >= len(self._rows) and self._halving_pays():
+            self._resize(len(self._rows) // 2)
+        if running := self._running():
+            self._decode(min(tokens, programs.MOST_STEPS))
+            self._decoding.between_calls()
+        return [one.response for one in running.values() if one.response.finish_reason]
 
     def compile_the_rest(self) -> None:
-        """After `answers`: whatever another stream of this shape could need."""
-        while self._can_halve():
-            self._decode()
+        """With no request left: compile whatever else a stream of this shape could need."""
+        while len(self._rows) > self._shape.fewest_rows:
+            self._resize(len(self._rows) // 2)
+            self._decode(0)
 
     def lower(self, name: str) -> jax.stages.Lowered:
-        """The program "prefill" or "decode", as this batcher calls it. The weights may be abstract."""
+        """The program "prefill" or "decode", as this batcher calls it. Weights and state may be abstract."""
         if name == "prefill":
-            batch = collate([[]] * self._replicas, self._shape.width, self._shape.distinct)
-            packed: Any = np.zeros((3, self._replicas, self._most_samples), np.int32)
-            return programs.prefill.lower(
-                *self._prefilling, self._weights, self._state, batch, Packed(*packed)
-            )
-        rows: Any = np.zeros((len(programs.Rows._fields), len(self._rows)), np.int32)
-        rest = programs.Rows(*rows), self._rules, np.int32(1), np.int32(0), self._texts()
-        return programs.decode.lower(*self._program, self._decode_weights, self._state, *rest)
+            return programs.prefill.lower(*self._prefill_arguments([[]] * self._replicas, self._no_prompts()))
+        return programs.decode.lower(*self._decode_arguments(0))
 
-    def _groups(self, requests: Iterable[Request]) -> Iterator[_Group]:
-        for request in requests:
-            length, shape = len(request.prompt), self._shape
-            widest = shape.distinct or shape.width
-            if not (0 < length <= widest and 0 < request.limit <= shape.paging.slots - length):
-                raise ValueError(f"{length} tokens and {request.limit} new ones don't fit {shape}.")
-            for first in range(0, len(request.samples), self._most_samples):
-                yield [_Text(request, one) for one in request.samples[first : first + self._most_samples]]
+    def _kept(self, response: Response) -> _Sequence:
+        if id(response) not in self._paused:
+            raise ValueError("Only a finished response to a request with keep=True can go on, and only once.")
+        return self._paused[id(response)]
+
+    def _check_room(self, length: int, limit: int) -> None:
+        if not (length > 0 and 0 < limit <= self._shape.paging.slots - length):
+            raise ValueError(f"{length} tokens and {limit} new ones don't fit {self._shape}.")
+
+    def _running(self) -> dict[int, _Sequence]:
+        return {row: one for row, one in enumerate(self._rows) if one and not one.response.finish_reason}
 
     def _prefill(self) -> bool:
-        """Start the first waiting texts, in one packed row a replica, unless that would be mostly padding."""
-        size = len(self._rows) // self._replicas
+        """Start the first waiting prompts, in one packed row a replica, unless it would be mostly padding."""
+        shape, size = self._shape, len(self._rows) // self._replicas
         free = [
             [place for place in range(size) if self._rows[replica * size + place] is None]
             for replica in range(self._replicas)
         ]
         could_wait = 8 * sum(map(len, free)) < len(self._rows)
-        rows = [Row(self._shape.width, self._shape.distinct) for _ in free]
-        packed: Any = np.zeros((3, len(free), self._most_samples), np.int32)
-        entries, started, taken = [0] * len(free), {}, []
+        rows, packed = [Row(shape.width, shape.distinct) for _ in free], self._no_prompts()
+        entries, started, taken = [0] * len(free), {}, list[int]()
         for number, group in enumerate(self._waiting):
-            prompt = Example([*group[0].request.prompt, *group[0].tokens])
+            prompt = Example(group[0].tokens[: shape.distinct or shape.width])
             with_rows = [replica for replica, places in enumerate(free) if len(places) >= len(group)]
             with_room = (
                 replica
                 for replica in sorted(with_rows, key=lambda replica: -len(free[replica]))
                 if entries[replica] + len(group) <= self._most_samples and rows[replica].has_room(prompt)
             )
-            if (replica := next(with_room, -1)) < 0:
+            if group[0].swapped_out or (replica := next(with_room, -1)) < 0:
                 if not with_rows and could_wait:
                     return False
                 if not with_rows or number - len(taken) == LOOK_AHEAD:
@@ -137,89 +145,116 @@ class Batcher:
                 continue
             taken.append(number)
             rows[replica].add(prompt)
-            for text in group:
-                place = free[replica].pop(0)
+            for one in group:
+                place, one.cached = free[replica].pop(0), len(prompt)
                 packed[:, replica, entries[replica]] = rows[replica].end - 1, len(prompt), place
-                started[replica * size + place] = text
+                started[replica * size + place] = one
                 entries[replica] += 1
-        for row, text in started.items():
-            self._rows[row] = text
+        for row, one in started.items():
+            self._rows[row] = one
         for number in reversed(taken):
             del self._waiting[number]
         if taken:
-            batch = collate([row.examples for row in rows], self._shape.width, self._shape.distinct)
-            self._state = programs.prefill(
-                *self._prefilling, self._weights, self._state, batch, Packed(*packed)
-            )
+            self._state = programs.prefill(*self._prefill_arguments([row.examples for row in rows], packed))
         return bool(taken)
 
-    def _decode(self) -> None:
-        """Until there is room for waiting texts, or the rows can be halved."""
-        if self._can_halve():
-            kept = sorted(range(len(self._rows)), key=lambda row: self._rows[row] is None)
-            kept = kept[: len(kept) // 2]
-            self._state = programs.only_rows(*self._program, self._state, np.array(kept, np.int32))
-            self._rows = [self._rows[row] for row in kept]
-        live = {row: text for row, text in enumerate(self._rows) if text}
-        rows: Any = np.zeros((len(programs.Rows._fields), len(self._rows)), np.int32)
-        for row, text in live.items():
-            rows[:, row] = text.length, self._wanted(text), text.request.index, text.sample, len(text.tokens)
-        if self._waiting:
-            few = len(live) - max(1, len(self._rows) // 32)
-        else:
-            few = len(self._rows) // 2 if self._halving_pays() else 0
-        until = np.int32(self._steps), np.int32(max(few, 0))
-        self._state, results = programs.decode(
-            *self._program,
-            self._decode_weights,
-            self._state,
-            programs.Rows(*rows),
-            self._rules,
-            *until,
-            self._texts(),
+    def _no_prompts(self) -> np.ndarray:
+        return np.zeros((3, self._replicas, self._most_samples), np.int32)
+
+    def _prefill_arguments(self, rows: list[list[Example]], packed: Any) -> tuple:
+        shape, decoder = self._shape, replace(self._decoder, distinct_positions=self._shape.distinct)
+        batch = collate(rows, shape.width, shape.distinct)
+        return decoder, shape.paging, self._weights, self._state, batch, Packed(*packed)
+
+    def _make_room(self) -> bool:
+        """Undo a halving, or else move a paused sequence to the host, if those outnumber the running ones."""
+        if len(self._rows) < self._shape.rows:
+            self._resize(2 * len(self._rows))
+            return True
+        paused = [(row, one) for row, one in enumerate(self._rows) if one and one.response.finish_reason]
+        if len(paused) <= len(self._running()):
+            return False
+        row, one = paused[0]
+        own = programs.only_rows(self._decoder, self._shape.paging, self._state, row, for_host=True)
+        one.swapped_out, self._rows[row] = jax.device_get(own), None
+        return True
+
+    def _swap_in(self) -> bool:
+        one = self._waiting[0][0]
+        if not one.swapped_out or None not in self._rows:
+            return False
+        row = self._rows.index(None)
+        self._state = programs.write_row(self._decoder, self._shape.paging, self._state, row, one.swapped_out)
+        self._rows[row], one.swapped_out = self._waiting.popleft()[0], None
+        return True
+
+    def _resize(self, count: int) -> None:
+        """Keep the rows that are in use, in a cache of `count` rows."""
+        order = np.resize(np.argsort([one is None for one in self._rows], stable=True), count).astype(
+            np.int32
         )
-        tokens, log_probs, counts = (one.T.tolist() for one in jax.device_get(results))
-        for row, text in live.items():
-            is_spent = counts[row] == self._wanted(text)
-            self._extend(text, tokens[row][: counts[row]], log_probs[row])
-            if text.finish_reason or is_spent:
-                self._rows[row] = None
-            if is_spent and not text.finish_reason:
-                self._waiting.appendleft([text])
-
-    def _texts(self) -> Any:
-        """Each row's tokens so far, if a repetition penalty needs them."""
-        if self._decoding.processors.repetition_penalty is None:
-            return None
-        texts = np.full((len(self._rows), self._shape.paging.slots), len(self._rules.is_stop), np.int32)
-        for row, text in zip(texts, self._rows, strict=True):
-            if text:
-                row[: text.length] = [*text.request.prompt, *text.tokens]
-        return texts
-
-    def _can_halve(self) -> bool:
-        return 2 * self._rows.count(None) >= len(self._rows) and self._halving_pays() and not self._waiting
+        self._state = programs.only_rows(self._decoder, self._shape.paging, self._state, order)
+        self._rows = ([one for one in self._rows if one] + [None] * count)[:count]
 
     def _halving_pays(self) -> bool:
-        left = max((self._wanted(text) for text in self._rows if text), default=HALVING_STEPS)
-        return len(self._rows) > self._shape.fewest_rows and left >= HALVING_STEPS
+        left = max(map(self._steps_left, self._running().values()), default=0)
+        return len(self._rows) > self._shape.fewest_rows and left >= HALVING_STEPS and not self._waiting
 
-    def _wanted(self, text: _Text) -> int:
-        """A text that passes LongRoPE's short length changes from its start, so it waits for a prefill."""
-        to_switches = (one + 1 - text.length for one in self._switches if text.length <= one)
-        return min([text.request.limit - len(text.tokens), *to_switches])
+    def _steps_left(self, one: _Sequence) -> int:
+        """A text that passes LongRoPE's short length changes from its start, so it is prefilled again."""
+        to_limit = len(one.tokens) - one.cached + one.limit - len(one.response.token_ids)
+        switches = self._decoder.spec.rope_switches
+        return min([to_limit, *(switch + 1 - one.cached for switch in switches if one.cached <= switch)])
 
-    def _extend(self, text: _Text, tokens: list[int], log_probs: list[float]) -> None:
-        stops_after = self._decoding.stops_after
-        for token, log_prob in zip(tokens, log_probs, strict=False):
+    def _decode(self, steps: int) -> None:
+        running, stops_after = self._running(), self._decoding.stops_after
+        if stops_after:  # a kept cache must not run past its stop string
+            steps = min(steps, 1 if any(one.keep for one in running.values()) else STEPS_BETWEEN_CHECKS)
+        self._state, results = programs.decode(*self._decode_arguments(steps))
+        tokens, log_probs, counts = (one.T.tolist() for one in jax.device_get(results))
+        for row, one in running.items():
+            count, forced = counts[row], len(one.tokens) - one.cached
+            is_spent, new = count == self._steps_left(one), tokens[row][forced:count]
+            # The device doesn't feed a row the token that ends it.
+            one.cached += count - bool(is_spent or (new and self._rules.is_stop[new[-1]]))
+            self._extend(one, new, log_probs[row][forced:count])
+            if one.response.finish_reason and one.keep:
+                self._paused[id(one.response)] = one
+            elif one.response.finish_reason or is_spent:
+                self._rows[row] = None
+                if not one.response.finish_reason:
+                    self._waiting.appendleft([one])
+
+    def _decode_arguments(self, steps: int) -> tuple:
+        """For a call that ends early once there is room for waiting prompts, or the rows can be halved."""
+        count, running, paging = len(self._rows), self._running(), self._shape.paging
+        rows: Any = np.zeros((len(programs.Rows._fields), count), np.int32)
+        forced, texts = np.zeros((programs.MOST_STEPS, count), np.int32), None
+        if self._decoding.processors.repetition_penalty is not None:
+            texts = np.full((count, paging.slots), len(self._rules.is_stop), np.int32)
+        for row, one in running.items():
+            response, unfed = one.response, one.tokens[one.cached :]
+            names = response.index, response.sample, one.turn, len(response.token_ids) - len(unfed)
+            rows[:, row] = one.cached, self._steps_left(one), *names
+            forced[: len(unfed), row] = unfed[: len(forced)]
+            if texts is not None:
+                texts[row, : len(one.tokens)] = one.tokens
+        few = len(running) - max(1, count // 32) if self._waiting else 0
+        if self._halving_pays():
+            few = len(running) + self._rows.count(None) - count // 2
+        held = self._decoder, paging, self._decode_weights, self._state
+        return *held, programs.Rows(*rows), self._rules, np.int32(steps), np.int32(max(few, 0)), forced, texts
+
+    def _extend(self, one: _Sequence, tokens: list[int], log_probs: list[float]) -> None:
+        response, stops_after = one.response, self._decoding.stops_after
+        for token, log_prob in zip(tokens, log_probs, strict=True):
             if not math.isfinite(log_prob):  # one logit of NaN or infinity makes it so, whatever the token
-                raise not_finite("logits", self._program[0], self._weights)
-            text.tokens.append(token)
-            text.log_probs.append(log_prob)
-            if self._watch:
-                self._watch(text.tokens)
-            if self._rules.is_stop[token] or (stops_after and stops_after(text.tokens)):
-                text.finish_reason = "stop"
+                raise not_finite("logits", self._decoder, self._weights)
+            one.tokens.append(token)
+            response.token_ids.append(token)
+            response.log_probs.append(log_prob)
+            if self._rules.is_stop[token] or (stops_after and stops_after(response.token_ids)):
+                response.finish_reason = "stop"
                 return
-        if len(text.tokens) == text.request.limit:
-            text.finish_reason = "length"
+        if len(response.token_ids) == one.limit:
+            response.finish_reason = "length"

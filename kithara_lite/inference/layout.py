@@ -19,9 +19,8 @@ from kithara_lite.models.blocks.attention import SelfAttention
 from kithara_lite.models.blocks.state import Paging
 from kithara_lite.models.decoder import Decoder
 from kithara_lite.models.network import Weights
-from kithara_lite.models.pages import page_table
 from kithara_lite.models.spec import ModelSpec
-from kithara_lite.models.stack import UNSTACKED
+from kithara_lite.models.stack import UNSTACKED, page_table
 from kithara_lite.ops.quantization import Quantized
 from kithara_lite.parallel.hosts import gather_from_hosts
 from kithara_lite.parallel.machine import host_bytes
@@ -206,11 +205,14 @@ def _prefill_row(decoder: Decoder, load: Load, rows: int) -> tuple[int, int | No
     """Its width, and its distinct tokens. It starts a quarter of the rows, or as many as is efficient."""
     replicas, switches = row_shards(decoder.mesh), decoder.spec.rope_switches
     # A text that passes LongRoPE's short length is prefilled again.
-    longest = max([load.longest_prompt, *(one + 1 for one in switches if one < load.longest_text)])
-    refill = longest * min(rows // 4, load.prompts or rows, PACKED_PROMPTS * replicas) // replicas
-    if (new_share := 1 - load.repeated_share) <= MOST_DISTINCT_SHARE and decoder.spec.shares_prefixes:
+    longest = max([load.longest_prompt, *(one + 1 for one in switches if one < _bucket(load.longest_text))])
+    # The load's numbers are rounded first, so that like loads get the same row.
+    longest, share = min(_bucket(longest), _power_of_two(longest)), math.floor(20 * load.repeated_share) / 20
+    prompts = min(rows // 4, _power_of_two(load.prompts or rows), PACKED_PROMPTS * replicas)
+    refill, new_share = longest * prompts // replicas, 1 - share
+    if new_share <= MOST_DISTINCT_SHARE and decoder.spec.shares_prefixes:
         wide = _bucket(max(longest, min(refill, int(max(longest, PACKED_TOKENS) / new_share), WIDEST_ROW)))
-        needed = int(longest * load.repeated_share + wide * new_share)
+        needed = int(longest * share + wide * new_share)
         if (distinct := _bucket(max(longest, min(needed, PACKED_TOKENS)))) <= MOST_DISTINCT_SHARE * wide:
             return wide, distinct
     return _bucket(max(longest, min(refill, PACKED_TOKENS))), None
@@ -251,7 +253,7 @@ def _free_bytes(mesh: Mesh) -> int:
 
 
 def _power_of_two(size: int) -> int:
-    return 1 << (size - 1).bit_length()
+    return 1 << int(size - 1).bit_length()
 
 
 def _bucket(size: int) -> int:

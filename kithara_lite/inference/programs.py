@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from kithara_lite.inference.requests import MOST_NEW_TOKENS
 from kithara_lite.inference.sampling import Processors, Sampling, next_tokens
 from kithara_lite.models.blocks.base import Context
 from kithara_lite.models.blocks.state import Packed, Paging, State
@@ -21,11 +22,12 @@ MOST_STEPS = 32  # in one call of `decode`
 class Rows(NamedTuple):
     """Each is [rows]."""
 
-    lengths: Array  # of the text so far
-    wanted: Array  # how many more tokens it may take; 0 for an empty row
-    indices: Array  # these three name the next token, and so choose its random numbers
+    lengths: Array  # the tokens in its cache
+    wanted: Array  # how many more steps it may take; 0 for an empty or paused row
+    indices: Array  # these four name the next token, and so choose its random numbers
     samples: Array
-    earlier: Array
+    turns: Array
+    earlier: Array  # the turn's tokens so far, less those still to be forced
 
 
 class Rules(NamedTuple):
@@ -36,9 +38,10 @@ class Rules(NamedTuple):
     processors: Processors = Processors()
 
 
+@partial(jax.jit, static_argnums=(0, 1, 2))
 def empty_state(decoder: Decoder, paging: Paging, rows: int) -> State:
-    places = shardings_of(decoder.abstract_state(rows, paging))
-    return jax.jit(_zeros, static_argnums=(0, 1, 2), out_shardings=places)(decoder, paging, rows)
+    zeros = jax.tree.map(lambda like: jnp.zeros(like.shape, like.dtype), decoder.abstract_state(rows, paging))
+    return _placed(decoder, paging, zeros)
 
 
 @partial(jax.jit, static_argnums=(0, 1), donate_argnums=3)
@@ -61,10 +64,12 @@ def decode(
     rules: Rules,
     steps: Array,
     few: Array,
-    texts: Array | None = None,
+    forced: Array,
+    texts: Array | None,
 ) -> tuple[State, tuple[Array, Array, Array]]:
     """Up to `steps` tokens for each row, until only `few` rows want more.
 
+    A row first takes its `forced` tokens [MOST_STEPS, rows], in place of sampled ones.
     A repetition penalty needs `texts`: [rows, slots] of the tokens so far, padded with the vocabulary's size.
     Gives the tokens and their log-probabilities, each [MOST_STEPS, rows], and how many each row has.
     """
@@ -73,9 +78,8 @@ def decode(
     keys = fold(jax.vmap(partial(jax.random.fold_in, root))(rows.indices), rows.samples)
     vocabulary, is_seen = jnp.arange(decoder.spec.vocab_size), None
     if texts is not None:
-        is_seen = jax.vmap(lambda text: jnp.zeros(len(vocabulary), bool).at[text].set(True, mode="drop"))(
-            texts
-        )
+        unseen = jnp.zeros(len(vocabulary), bool)
+        is_seen = jax.vmap(lambda text: unseen.at[text].set(True, mode="drop"))(texts)
 
     def goes_on(carry: tuple) -> Array:
         number, *_, counts = carry
@@ -83,12 +87,14 @@ def decode(
 
     def add_token(carry: tuple) -> tuple:
         number, state, is_seen, tokens, log_probs, counts = carry
-        logits = decoder.next_logits(weights, state)
-        processed = rules.processors.applied(logits, is_seen, rows.earlier + number == 0)
-        new, new_log_probs = next_tokens(logits, processed, rules.sampling, fold(keys, rows.earlier + number))
+        logits, place = decoder.next_logits(weights, state), rows.earlier + number
+        processed = rules.processors.applied(logits, is_seen, place == 0)
+        token_keys = fold(keys, rows.turns * MOST_NEW_TOKENS + place)
+        new, new_log_probs = next_tokens(logits, processed, rules.sampling, token_keys)
+        new = jnp.where(place < 0, forced[number], new)
         if is_seen is not None:
             is_seen |= vocabulary == new[:, None]
-        counts = jnp.where(rules.is_stop[new], jnp.minimum(counts, number + 1), counts)
+        counts = jnp.where(rules.is_stop[new] & (place >= 0), jnp.minimum(counts, number + 1), counts)
         is_live = (counts > number + 1)[:, None]
         positions = jnp.where(is_live, rows.lengths[:, None] + number, 0)
         context = Context(decoder.attention, positions, is_live.astype(jnp.int32), paging=paging)
@@ -110,16 +116,23 @@ def decode(
     return _placed(decoder, paging, state), results
 
 
-@partial(jax.jit, static_argnums=(0, 1))
-def only_rows(decoder: Decoder, paging: Paging, state: State, rows: Array) -> State:
-    def taken(array: Array) -> Array:
-        return array[jnp.arange(len(array))[:, None], rows]  # `array[:, rows]` would transpose it first
+@partial(jax.jit, static_argnums=(0, 1), static_argnames="for_host")
+def only_rows(decoder: Decoder, paging: Paging, state: State, rows: Array, for_host: bool = False) -> State:
+    """The state of these rows. `for_host` puts all of it on every device, so that each host can read it."""
+    kept = {key: array[_pages_of(array, rows)] for key, array in state.items()}
+    if for_host:
+        return lax.with_sharding_constraint(kept, replicated(decoder.mesh))
+    return _placed(decoder, paging, kept)
 
-    return _placed(decoder, paging, jax.tree.map(taken, state))
+
+@partial(jax.jit, static_argnums=(0, 1), donate_argnums=2)
+def write_row(decoder: Decoder, paging: Paging, state: State, row: int, values: State) -> State:
+    written = {key: array.at[_pages_of(array, row)].set(values[key]) for key, array in state.items()}
+    return _placed(decoder, paging, written)
 
 
-def _zeros(decoder: Decoder, paging: Paging, rows: int) -> State:
-    return jax.tree.map(lambda like: jnp.zeros(like.shape, like.dtype), decoder.abstract_state(rows, paging))
+def _pages_of(array: Array, rows: Array | int) -> tuple:
+    return jnp.arange(len(array))[:, None], rows  # `array[:, rows]` would transpose it first
 
 
 def _placed(decoder: Decoder, paging: Paging, state: State) -> State:

@@ -1,26 +1,25 @@
-"""Between what a user hands to `generate` and token ids, as training would have made them."""
+"""Between text and token ids: a user's prompts, the answers' text, and the limits on their length."""
 
-import json
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
 
 from kithara_lite.config.data_schema import DataConfig
-from kithara_lite.console import warn
 from kithara_lite.data.chat.messages import read_tools
-from kithara_lite.data.chat.template import ChatTemplate, Template, find_template
-from kithara_lite.data.encoder import check_unicode
-from kithara_lite.data.prompts import Preamble
+from kithara_lite.data.chat.template import Template, find_template
+from kithara_lite.data.datasets import Dataset
+from kithara_lite.data.from_config import format_changes
+from kithara_lite.data.prompts import PromptEncoder
 from kithara_lite.data.readers.cells import fill_template
-from kithara_lite.data.records import BrokenRecord, Conversation, excerpt
-from kithara_lite.data.tokenizer import opening_ids
+from kithara_lite.data.records import BrokenRecord, excerpt
 from kithara_lite.errors import UserError
+from kithara_lite.formats.source import ModelSource
+from kithara_lite.inference.requests import MOST_NEW_TOKENS
 
 DEFAULT_NEW_TOKENS = 100
-MOST_NEW_TOKENS = 131_072
 
 
 @dataclass(frozen=True)
@@ -28,7 +27,8 @@ class TextCodec:
     tokenizer: Callable[[], Any]  # not called for ids in and ids out, so a model needn't have one
     data: DataConfig
     trained_template: Template | None = None
-    preamble: Preamble = field(default_factory=Preamble)
+    system: str | None = None
+    tools: list[dict[str, Any]] | None = None
     stop: tuple[str, ...] = ()  # an answer ends before the first of these
 
     def asking(self, chat: bool, system: str | None, tools: Any, stop: str | Sequence[str] | None) -> Self:
@@ -38,9 +38,10 @@ class TextCodec:
             raise UserError(f"stop is {excerpt(stop)}. Give text that isn't empty, or a list of such.")
         if not isinstance(system, str | None):
             raise UserError(f"system is {excerpt(system)}. Give the system message's text.")
-        preamble = Preamble(system, None if tools is None else _tool_schemas(tools))
-        data = self.data.model_copy(update={"chat": True}) if chat or preamble != Preamble() else self.data
-        return replace(self, data=data, preamble=preamble, stop=stops)
+        schemas = None if tools is None else _tool_schemas(tools)
+        is_chat = chat or system is not None or schemas
+        data = self.data.model_copy(update={"chat": True}) if is_chat else self.data
+        return replace(self, data=data, system=system, tools=schemas, stop=stops)
 
     def encode(self, inputs: Any, chat: bool) -> list[list[int]]:
         """One prompt or a list of them, each a string, a list of messages or a list of ids."""
@@ -50,12 +51,9 @@ class TextCodec:
                 "generate takes a string, a list of messages or of token ids, a dict of columns, or a list "
                 "of those."
             )
-        chat = chat or self.preamble != Preamble()
+        chat = chat or self.system is not None or self.tools is not None
         is_single = isinstance(inputs, str | Mapping) or _is_token_or_message(inputs[0])
-        prompts = [self._encode_one(prompt, chat) for prompt in ([inputs] if is_single else inputs)]
-        if not all(prompts):
-            raise UserError("A prompt is empty, and this tokenizer has no start token. Give it some text.")
-        return prompts
+        return [self._encode_one(prompt, chat) for prompt in ([inputs] if is_single else inputs)]
 
     def decode(
         self, prompt: list[int], answer: list[int], strip_prompt: bool, skip_special_tokens: bool
@@ -82,43 +80,92 @@ class TextCodec:
 
         return check
 
-    @property
-    def template(self) -> Template | None:
-        trained = None if self.data.chat_template else self.trained_template
-        return trained or find_template(self.tokenizer(), self.data.chat_template)
-
     @cached_property
-    def chat_template(self) -> ChatTemplate:
-        return ChatTemplate(self.tokenizer(), self.template, self.data.chat_template_args)
+    def encoder(self) -> PromptEncoder:
+        """With the chat template that the model was trained with, unless `data` names another."""
+        tokenizer, named = self.tokenizer(), self.data.chat_template
+        template = (None if named else self.trained_template) or find_template(tokenizer, named)
+        return PromptEncoder(tokenizer, template, self.data.chat_template_args, self.system, self.tools)
 
     def _before_stop(self, text: str) -> str:
         return text[: min((text.index(one) for one in self.stop if one in text), default=None)]
 
     def _encode_one(self, prompt: Any, chat: bool) -> list[int]:
-        try:
-            check_unicode(json.dumps([prompt, self.preamble], ensure_ascii=False, default=str))
-        except BrokenRecord as error:
-            raise UserError(f"Can't answer a prompt: {error}.") from None
         if isinstance(prompt, Mapping):
             if not self.data.prompt:
                 raise UserError("The model has no prompt template to fill with columns. Give it the prompt.")
             prompt, chat = fill_template(self.data.prompt, prompt), chat or bool(self.data.chat)
         if isinstance(prompt, str) and chat:
             prompt = [{"role": "user", "content": prompt}]
-        if isinstance(prompt, str):
-            opening, ids = (
-                opening_ids(self.tokenizer()),
-                self.tokenizer().encode(prompt, add_special_tokens=False),
-            )
-            return ids if ids[: len(opening)] == opening else opening + ids
-        if len(prompt) and isinstance(prompt[0], Mapping):
-            messages, tools, _ = self.preamble.before(Conversation(list(prompt)), warn)
-            return self.chat_template.prompt_ids(messages, tools)
+        if isinstance(prompt, str) or (len(prompt) and isinstance(prompt[0], Mapping)):
+            return self.encoder.encode_given(prompt)
+        if not len(prompt):
+            raise UserError("A prompt is an empty list. Give it messages or token ids.")
         if chat:
             raise UserError(
                 "chat, system and tools go into the chat template. Token ids are used as they are."
             )
         return [int(token) for token in prompt]
+
+
+@dataclass(frozen=True)
+class TextFormat:
+    """How a model is asked, and where its answers end. Training changes both, and exports carry them."""
+
+    source: ModelSource
+    data: DataConfig  # the config's, whose templates hold where the model has none of its own
+    prompt_format: Mapping[str, Any]  # the `data` keys that made prompts of its training rows
+    chat_template: Template | None = None  # the one that it was trained with here
+    trained_stop_ids: tuple[int, ...] = ()
+    trained_tokenizer: Any = None
+
+    @property
+    def tokenizer(self) -> Any:
+        return self.source.tokenizer() if self.trained_tokenizer is None else self.trained_tokenizer
+
+    @property
+    def stop_ids(self) -> tuple[int, ...]:
+        return tuple(dict.fromkeys(self.source.stop_token_ids() + self.trained_stop_ids))
+
+    @property
+    def trained_keys(self) -> dict[str, Any]:
+        """The format as keys of `data`, where a null selects the trained chat template."""
+        return {**self.prompt_format, **({"chat_template": None} if self.chat_template else {})}
+
+    def codec(self, tokenizer: Any = None, insisted: Collection[str] = ()) -> TextCodec:
+        """Between text and ids. The `insisted` keys of the config go over what the model was trained with."""
+        data = self.data.model_copy(update={"train": None, "eval": None})
+        return TextCodec(
+            lambda: self.tokenizer if tokenizer is None else tokenizer,
+            data.model_copy(update=format_changes(data, self.trained_keys, insisted)),
+            self.chat_template,
+        )
+
+    def trained_on(self, dataset: Dataset) -> Self:
+        """What earlier training taught still holds where this data has nothing to say."""
+        return replace(
+            self,
+            prompt_format=dataset.prompt_format,
+            chat_template=dataset.chat_template or self.chat_template,
+            trained_stop_ids=tuple(dict.fromkeys((*dataset.stop_token_ids, *self.trained_stop_ids))),
+            trained_tokenizer=dataset.tokenizer,
+        )
+
+    def notes(self) -> dict[str, Any]:
+        """As a checkpoint stores it."""
+        return {
+            "chat_template": self.chat_template,
+            "stop_ids": self.trained_stop_ids,
+            "prompt_format": self.prompt_format,
+        }
+
+    def as_noted(self, notes: Mapping[str, Any]) -> Self:
+        return replace(
+            self,
+            prompt_format=notes.get("prompt_format", {}),
+            chat_template=notes["chat_template"],
+            trained_stop_ids=tuple(notes["stop_ids"]),
+        )
 
 
 def _tool_schemas(tools: Any) -> list[dict[str, Any]] | None:

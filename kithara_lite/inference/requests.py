@@ -1,11 +1,13 @@
 """What goes into the engine and what comes out. It is all token ids."""
 
 from collections.abc import Callable, Collection, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import astuple, dataclass, field
 from typing import Literal, Self
 
 from kithara_lite.data.batches.collator import common_prefix
 from kithara_lite.inference.sampling import Processors, Sampling
+
+MOST_NEW_TOKENS = 131_072  # in one response
 
 
 @dataclass(frozen=True)
@@ -14,15 +16,18 @@ class Request:
     prompt: Sequence[int]
     limit: int  # of new tokens
     samples: range = range(1)
+    keep: bool = False  # each sample's cache outlives its response, until `Batcher.resume` or `release`
 
 
-@dataclass(frozen=True)
-class Answer:
+@dataclass
+class Response:
+    """What the model wrote. Log-probabilities are at the temperature, before processors, top-k and top-p."""
+
     index: int
     sample: int
-    token_ids: list[int]  # the stop token included
-    log_probs: list[float]  # at the sampling temperature, and before processors, top-k and top-p
-    finish_reason: Literal["stop", "length"]
+    token_ids: list[int] = field(default_factory=list)  # the stop token included
+    log_probs: list[float] = field(default_factory=list)
+    finish_reason: Literal["stop", "length"] | None = None  # None while it is being written
 
 
 @dataclass(frozen=True)
@@ -43,7 +48,7 @@ class Load:
     answers: int
     longest_prompt: int
     longest_text: int  # a prompt and its limit together
-    prompts: int | None = None  # if that is known to be fewer than the answers
+    prompts: int = 0  # if that is known to be fewer than the answers
     repeated_share: float = 0.0  # of the prompts' tokens, those that begin the prompt before too
 
     @classmethod
@@ -56,3 +61,9 @@ class Load:
             tokens, repeated = tokens + len(one.prompt), repeated + common_prefix(last, one.prompt)
             last = one.prompt
         return cls(answers, prompt, text, prompts, repeated / max(tokens, 1))
+
+    def covering(self, other: "Load") -> "Load":
+        """A load for both, so that repeated calls settle on one compiled shape."""
+        answers, prompt, _, prompts, _ = map(max, astuple(self), astuple(other))
+        limit = max(one.longest_text - one.longest_prompt for one in (self, other))
+        return Load(answers, prompt, prompt + limit, prompts, min(self.repeated_share, other.repeated_share))

@@ -1,5 +1,6 @@
 """Choosing the next token, with no sort of the vocabulary and few random numbers."""
 
+import json
 import math
 import secrets
 from dataclasses import dataclass
@@ -10,14 +11,28 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from kithara_lite.console import say
 from kithara_lite.errors import UserError
+from kithara_lite.models.settings import Settings
 from kithara_lite.parallel.hosts import from_first_host
 
 _GROUP = 128  # tokens; a TPU's lanes
+# Keys of generation_config.json, each with the value, beside null, at which it does nothing.
+_SAMPLING: dict[str, object] = {
+    "do_sample": False, "temperature": 1, "top_k": 0, "top_p": 1, "min_p": 0, "top_h": None, "typical_p": 1,
+    "epsilon_cutoff": 0, "eta_cutoff": 0,
+}  # fmt: skip
+_UNSUPPORTED: dict[str, object] = {
+    "num_beams": 1, "penalty_alpha": 0, "dola_layers": None, "guidance_scale": 1, "sequence_bias": [],
+    "no_repeat_ngram_size": 0, "encoder_no_repeat_ngram_size": 0, "encoder_repetition_penalty": 1,
+    "bad_words_ids": [], "force_words_ids": [], "constraints": [], "min_length": 0, "min_new_tokens": 0,
+    "forced_bos_token_id": None, "forced_eos_token_id": None, "exponential_decay_length_penalty": None,
+    "watermarking_config": None, "token_healing": False, "stop_strings": [], "max_time": None,
+}  # fmt: skip
 
 
 class Sampling(NamedTuple):
-    """Values and not constants of the program, so changing them compiles nothing."""
+    """These are inputs of the compiled program, so changing them compiles nothing."""
 
     temperature: float
     top_k: int | None
@@ -44,6 +59,36 @@ class Processors:
             if ids:
                 logits = jnp.where(np.isin(np.arange(logits.shape[-1]), ids) & where, -jnp.inf, logits)
         return logits
+
+
+def read_processors(settings: Settings) -> Processors:
+    """Each key of generation_config.json that would change the tokens is applied, named or refused."""
+    for key in _switched_on(settings, _UNSUPPORTED):
+        settings.refuse(
+            key,
+            "that isn't supported. To generate without the file's settings, give --no-generation-config, or "
+            "in Python use_generation_config=False",
+        )
+    if unused := [f"{key}: {json.dumps(settings.get(key))}" for key in _switched_on(settings, _SAMPLING)]:
+        say(
+            f"The model's own sampling settings ({', '.join(unused)}) aren't used. Decoding is greedy, or "
+            "by the temperature, top-k and top-p that you give.",
+            "dim",
+        )
+    penalty = settings.optional_number("repetition_penalty")
+    suppressed = (_token_ids(settings, key) for key in ("suppress_tokens", "begin_suppress_tokens"))
+    return Processors(None if penalty == 1 else penalty, *suppressed)
+
+
+def _switched_on(settings: Settings, neutral: dict[str, object]) -> list[str]:
+    return [key for key, value in neutral.items() if settings.get(key) not in (None, value)]
+
+
+def _token_ids(settings: Settings, key: str) -> tuple[int, ...]:
+    ids = settings.get(key) or []
+    if not isinstance(ids, list) or any(type(one) is not int for one in ids):
+        settings.refuse(key, "must be a list of token ids")
+    return tuple(ids)
 
 
 def choose_sampling(temperature: float | None, top_k: int | None, top_p: float | None) -> Sampling | None:
@@ -99,7 +144,10 @@ def allowed_logits(logits: Array, sampling: Sampling) -> Array:
 
 
 def _likeliest(logits: Array, weights: Array | int, total: float) -> Array:
-    """Keep each token whose betters weigh less than `total`. The lowest of them is found a bit at a time."""
+    """Top-k and top-p filtering: keep a token if the likelier ones together weigh less than `total`.
+
+    The lowest logit that is kept is found by a binary search over its bits, which needs no sort.
+    """
     bits = lax.bitcast_convert_type(jnp.asarray(logits, jnp.float32), jnp.uint32)
     ranks = jnp.where(bits >> 31, ~bits, bits | jnp.uint32(2**31))  # in the order of the floats
 

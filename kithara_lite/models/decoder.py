@@ -17,11 +17,10 @@ from kithara_lite.models.blocks.base import Context, LoraSpec, WeightInfo, scale
 from kithara_lite.models.blocks.experts import Experts
 from kithara_lite.models.blocks.state import Paging, State
 from kithara_lite.models.network import Batch, Predictions, Weights
-from kithara_lite.models.pages import HIDDEN, page_table
 from kithara_lite.models.precision import compute_dtype, resolve_precision
 from kithara_lite.models.remat import NARROW, unrolls
 from kithara_lite.models.spec import ModelSpec
-from kithara_lite.models.stack import Named, Stack
+from kithara_lite.models.stack import HIDDEN, Named, Stack, page_table
 from kithara_lite.models.tuning import tuning_for
 from kithara_lite.ops.attention import Attention
 from kithara_lite.ops.divergence import DivergenceHead

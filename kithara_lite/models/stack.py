@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import jax
@@ -12,9 +12,8 @@ from jax import Array
 
 from kithara_lite.models.blocks.base import Context, LoraSpec
 from kithara_lite.models.blocks.layer import Layer
-from kithara_lite.models.blocks.state import LayerState, State
+from kithara_lite.models.blocks.state import LayerState, Paging, State, StateInfo
 from kithara_lite.models.network import Weights
-from kithara_lite.models.pages import page_table
 from kithara_lite.models.remat import rematerialised
 from kithara_lite.models.rope_config import Rope
 from kithara_lite.models.spec import ModelSpec
@@ -24,6 +23,33 @@ from kithara_lite.parallel.sharding import Axes, by_rows, gathered
 
 Named = dict[str, Any]
 UNSTACKED = "unstacked."  # before a stack's name among the weights: a tuple of its layers, for CPU decoding
+HIDDEN = "hidden"  # the last layer's output for each row's latest token, from which the next is chosen
+
+
+@dataclass(frozen=True)
+class PageTable:
+    """Which pages of the decoding state are each layer's. See blocks/state.py."""
+
+    infos: dict[str, StateInfo]
+    counts: dict[str, int]
+    first_pages: dict[str, np.ndarray]  # by layer
+    reaches: np.ndarray  # by layer
+
+
+@lru_cache(256)
+def page_table(spec: ModelSpec, dtype: str, paging: Paging) -> PageTable:
+    layers = {number: layer for layer, numbers in spec.stacks(None, dtype).values() for number in numbers}
+    infos, counts = {HIDDEN: StateInfo((spec.hidden_size,), (None,), dtype)}, {HIDDEN: 1}
+    first_pages = {HIDDEN: np.zeros(len(layers), np.int32)}
+    latest: dict[tuple[str, int | None], int] = {}
+    for number, kind in enumerate(spec.layers):
+        for key, info in layers[number].site.state.items():
+            if not info.borrowed:
+                infos[key], latest[key, kind.window] = info, counts.get(key, 0)
+                counts[key] = counts.get(key, 0) + paging.pages(info, kind.window)
+            first_pages.setdefault(key, np.zeros(len(layers), np.int32))[number] = latest[key, kind.window]
+    reaches = np.array([paging.reach(kind.window) for kind in spec.layers], np.int32)
+    return PageTable(infos, counts, first_pages, reaches)
 
 
 @dataclass(frozen=True)
@@ -74,9 +100,8 @@ class Stack:
         first_pages, reach = jax.tree.map(
             lambda one: jnp.asarray(one)[number], (table.first_pages, table.reaches)
         )
-        return LayerState(
-            dict(state), table.infos, first_pages, reach, context.attention.mesh, context.packed
-        )
+        mesh, is_live = context.attention.mesh, context.is_real[:, 0]
+        return LayerState(dict(state), table.infos, first_pages, reach, mesh, context.packed, is_live)
 
     def _member(
         self, prefix: str, layer: Layer, numbers: range, weights: Weights, context: Context

@@ -48,7 +48,7 @@ def with_token(
     reach: Array,
     summed_axis: int | None,
 ) -> Array:
-    """Write each row's new key or value [rows, kv_heads, size] at its position [rows]."""
+    """Write each row's new key or value [rows, kv_heads, size] at its position [rows], unless that is -1."""
     # With every leading axis indexed, XLA transposes nothing.
     if summed_axis is not None:
         new = new.reshape(*new.shape[:2], -1, cache.shape[-2 if summed_axis == -1 else -1])
@@ -59,9 +59,8 @@ def with_token(
         place = [within[0], slot // cache.shape[-1], within[1], slot % cache.shape[-1]]
     elif summed_axis == -2:
         place = [slot // cache.shape[-2], within[0], slot % cache.shape[-2]]
-    return cache.at[first_page + page, row, head, *place].set(
-        new, unique_indices=True, mode="promise_in_bounds"
-    )
+    page = jnp.where(positions[row] < 0, len(cache), first_page + page)
+    return cache.at[page, row, head, *place].set(new, unique_indices=True, mode="drop")
 
 
 def attend_to_pages(

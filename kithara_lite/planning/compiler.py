@@ -10,8 +10,8 @@ from jax.stages import Compiled
 
 from kithara_lite.config.schema import Config, MeshConfig
 from kithara_lite.errors import UserError
+from kithara_lite.inference.engine import LoweredPrograms, lowered_programs
 from kithara_lite.inference.layout import moving_weights
-from kithara_lite.inference.lowering import LoweredPrograms, lowered_programs
 from kithara_lite.inference.requests import Decoding, Load
 from kithara_lite.inference.sampling import Sampling
 from kithara_lite.models.decoder import Decoder

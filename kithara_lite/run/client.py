@@ -20,7 +20,7 @@ from kithara_lite.data.batches.collator import collate, pack
 from kithara_lite.data.example import Example
 from kithara_lite.errors import UserError
 from kithara_lite.inference.prompts import answer_limits
-from kithara_lite.inference.requests import Decoding, Request
+from kithara_lite.inference.requests import Decoding, Load, Request
 from kithara_lite.inference.sampling import choose_sampling
 from kithara_lite.models.network import Batch, Weights
 from kithara_lite.objectives.sft import SFT
@@ -102,6 +102,7 @@ class TrainingClient:
         self._programs: dict[tuple[Any, tuple[str, ...], int], tuple[Any, Any]] = {}
         self._finish: Any = None
         self._samplings = 0
+        self._load = Load(0, 0, 0, 0, 1.0)  # grows to cover every call of `sample`, which so share programs
 
     def forward_backward(self, examples: Iterable[Example], loss: Callable[..., Any] | None = None) -> Losses:
         """Add the gradient of the examples' summed loss to that of earlier calls. They may be of any number
@@ -181,9 +182,10 @@ class TrainingClient:
         stops = model.text.stop_ids if stop_token_ids is None else stop_token_ids
         sampling = choose_sampling(temperature, top_k, top_p)
         groups: list[list[Completion]] = [[] for _ in ids]
-        for one in model.engine().stream(
-            requests, Decoding(stops, sampling, self._settings.seed, self._samplings)
-        ):
+        engine, self._load = model.engine(), Load.of(requests).covering(self._load)
+        decoding = Decoding(stops, sampling, self._settings.seed, self._samplings)
+        for one in engine.stream(requests, decoding, engine.shape_for(self._load)):
+            assert one.finish_reason
             groups[one.index].append(
                 Completion(ids[one.index], one.token_ids, one.log_probs, one.finish_reason)
             )

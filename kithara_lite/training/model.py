@@ -18,7 +18,7 @@ from kithara_lite.data.datasets import Dataset
 from kithara_lite.data.example import Example
 from kithara_lite.errors import UserError
 from kithara_lite.inference.engine import Engine
-from kithara_lite.inference.text_format import TextFormat
+from kithara_lite.inference.prompts import TextFormat
 from kithara_lite.models.blocks.base import LoraSpec
 from kithara_lite.models.decoder import Decoder
 from kithara_lite.models.network import Network, Weights

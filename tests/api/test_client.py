@@ -99,6 +99,17 @@ def test_ever_different_examples_compile_nothing_new(folder, caplog):
     assert "Compiling" not in caplog.text
 
 
+def test_sampling_smaller_and_other_prompts_compiles_nothing_new(folder, caplog):
+    client, random = TrainingClient(load(folder), adamw()), np.random.default_rng(1)
+    client.sample([[first] * 90 for first in range(5, 9)], samples=4, max_new_tokens=4)
+    with jax.log_compiles():
+        for _ in range(20):
+            prompts = [random.integers(5, 200, random.integers(1, 120)) for _ in range(random.integers(1, 5))]
+            groups = client.sample(prompts, samples=int(random.integers(1, 5)), max_new_tokens=3)
+            assert len(groups) == len(prompts)
+    assert "Compiling" not in caplog.text
+
+
 def test_a_custom_loss_finds_the_fields_and_fractional_masks_weigh_it(folder):
     model, random = load(folder), np.random.default_rng(2)
     examples = [

@@ -18,7 +18,7 @@ from kithara_lite.console import printable
 from kithara_lite.data.chat.template import find_template
 from kithara_lite.data.tokenizer import load_tokenizer
 from kithara_lite.inference.answer_file import AnswerFile
-from kithara_lite.inference.requests import Answer
+from kithara_lite.inference.requests import Response
 from kithara_lite.reporting import log
 from tests.support.data import summary, write_jsonl
 from tests.support.memory_bucket import bucket_in_memory
@@ -247,8 +247,8 @@ def test_chat_remembers_resets_and_outlives_a_message_that_is_too_long(command, 
     ("said", "kept"), [("Yes <bos> no", "Yes <bos> no"), ("<think>Hm</think>Yes", "Yes")]
 )
 def test_chat_leaves_only_reasoning_out_of_the_history(command, model, monkeypatch, said, kept):
-    answer = Answer(0, 0, model.tokenizer.encode(said, add_special_tokens=False), [], "stop")
-    monkeypatch.setattr("kithara_lite.inference.engine.Engine.stream", lambda *_, **__: [answer])
+    answer = Response(0, 0, model.tokenizer.encode(said, add_special_tokens=False), [], "stop")
+    monkeypatch.setattr("kithara_lite.inference.batcher.Batcher.submit", lambda *_: [answer])
     monkeypatch.setattr("sys.stdin", io.StringIO("Hi\n"))
     assert command("chat")[0]["text"] == kept
 
@@ -259,8 +259,8 @@ def test_chat_drops_cut_off_reasoning_that_the_template_opened(
 ):
     turns = "{% for m in messages %}{{ m.content }}<eos>{% endfor %}"
     (tmp_path / "thinks.jinja").write_text(turns + "{% if add_generation_prompt %}<think>{% endif %}")
-    answer = Answer(0, 0, model.tokenizer.encode("Hm", add_special_tokens=False), [], reason)
-    monkeypatch.setattr("kithara_lite.inference.engine.Engine.stream", lambda *_, **__: [answer])
+    answer = Response(0, 0, model.tokenizer.encode("Hm", add_special_tokens=False), [], reason)
+    monkeypatch.setattr("kithara_lite.inference.batcher.Batcher.submit", lambda *_: [answer])
     monkeypatch.setattr("sys.stdin", io.StringIO("Hi\n"))
     assert command("chat", "data.chat_template=thinks.jinja")[0]["text"] == kept
 

@@ -5,8 +5,9 @@ import random
 
 import pytest
 
-from kithara_lite.data.chat.template import ChatTemplate
+from kithara_lite.data.chat.messages import read_tools
 from kithara_lite.data.datasets import PreferenceDataset, SFTDataset
+from kithara_lite.data.prompts import PromptEncoder
 from kithara_lite.errors import UserError
 from tests.data.test_chat import CHATML, GEMMA, LLAMA, MISTRAL, OPENAI, QWEN3, WEATHER, dataset
 from tests.support.data import chat, examples, make_tokenizer, summary, texts, trained
@@ -214,7 +215,7 @@ def test_no_text_in_a_message_becomes_a_marker_and_generation_sees_the_same_ids(
     for row, example, (prompt, _) in zip(rows, examples(data), data.prompts(), strict=True):
         assert marks(example) == marks(examples(harmless)[0])
         assert all(message["content"] in example["text"] for message in row["messages"])
-        assert ChatTemplate(tokenizer, template).prompt_ids(row["messages"][:-1]) == prompt
+        assert PromptEncoder(tokenizer, template).encode_given(row["messages"][:-1]) == prompt
     assert "where it stays text" in summary(data) and "stays text" not in summary(harmless)
 
 
@@ -236,10 +237,10 @@ def test_other_added_tokens_stay_tokens_and_markers_in_calls_do_not():
 
 def test_a_prompt_with_tools_is_normalised_as_in_training():
     data = load(OPENAI)
-    template = ChatTemplate(data.tokenizer, data.chat_template)
-    assert template.prompt_ids(OPENAI["messages"][:-1], [WEATHER]) == data.prompts()[0][0]
+    encoder = PromptEncoder(data.tokenizer, data.chat_template, tools=read_tools([WEATHER]))
+    assert encoder.encode_given(OPENAI["messages"][:-1]) == data.prompts()[0][0]
     with pytest.raises(UserError, match="role 'narrator'"):
-        template.prompt_ids([{"role": "narrator", "content": "Once"}])
+        encoder.encode_given([{"role": "narrator", "content": "Once"}])
 
 
 def random_json(chance, depth=0):

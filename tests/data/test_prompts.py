@@ -4,8 +4,9 @@ import pytest
 
 from kithara_lite import PreferenceDataset, SFTDataset, UserError
 from kithara_lite.config.data_schema import DataConfig
+from kithara_lite.data.chat.template import find_template
 from kithara_lite.data.datasets import PromptDataset
-from kithara_lite.data.prompts import read_prompts
+from kithara_lite.data.prompts import PromptEncoder, read_prompts
 from kithara_lite.data.records import Notes
 from tests.support.data import chat, make_tokenizer, summary, write_jsonl
 
@@ -24,7 +25,9 @@ CASES = [
 
 
 def read(rows, tokenizer=None, **settings):
-    return list(read_prompts(rows, tokenizer or make_tokenizer(), DataConfig(**settings), Notes()))
+    tokenizer, data = tokenizer or make_tokenizer(), DataConfig(**settings)
+    encoder = PromptEncoder(tokenizer, find_template(tokenizer, data.chat_template), data.chat_template_args)
+    return list(read_prompts(rows, encoder, data, Notes()))
 
 
 @pytest.mark.parametrize("kind", ["bytes", "spaces"])

@@ -12,8 +12,7 @@ from scipy.special import log_softmax
 from benchmarks import decode_step
 from kithara_lite import Model, UserError
 from kithara_lite.inference import layout, programs
-from kithara_lite.inference.engine import Engine
-from kithara_lite.inference.lowering import lowered_programs
+from kithara_lite.inference.engine import Engine, lowered_programs
 from kithara_lite.inference.requests import Decoding, Load, Request
 from kithara_lite.inference.sampling import choose_sampling
 from kithara_lite.models.blocks.state import StateInfo
@@ -91,7 +90,7 @@ def test_keys_as_an_accelerator_keeps_them_give_the_same_answers(model, shape, a
 def test_the_mesh_changes_no_answer(folder, answers, monkeypatch):
     monkeypatch.setattr(layout, "COPY_BYTES", 100_000)
     engine = Model.from_preset(folder, precision="float32", sharding_strategy={"data": 2, "fsdp": 4}).engine()
-    assert [engine._decoder().mesh.shape[axis] for axis in ("data", "context", "tensor")] == [2, 2, 2]
+    assert [engine.decoder.mesh.shape[axis] for axis in ("data", "context", "tensor")] == [2, 2, 2]
     shape = replace(engine.shape_for(Load.of(REQUESTS)), rows=16)
     assert_same(list(engine.stream(REQUESTS, DECODING, shape)), answers)
 
@@ -122,7 +121,7 @@ def test_weights_too_large_to_copy_are_used_where_they_lie(folder, monkeypatch):
     engine = Model.from_preset(
         folder, precision="mixed_bfloat16", sharding_strategy={"fsdp": 4, "tensor": 2}
     ).engine()
-    assert places(layout.laid_out(engine._decoder(), engine.weights)) == places(engine.weights)
+    assert places(layout.laid_out(engine.decoder, engine.weights)) == places(engine.weights)
 
 
 @pytest.mark.parametrize(

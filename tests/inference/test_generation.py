@@ -1,5 +1,3 @@
-from dataclasses import replace
-
 import jax
 import numpy as np
 import pytest
@@ -89,12 +87,10 @@ def test_tokens_are_drawn_at_their_tempered_rates(top_k, top_p):
     np.testing.assert_allclose(log_probs, np.log(tempered[drawn]), atol=1e-5)
 
 
-def test_a_text_stays_within_the_context(model, monkeypatch, capsys):
+def test_a_text_stays_within_the_context(model, tmp_path, monkeypatch, capsys):
     engine = model.engine()  # so that its programs serve
-    monkeypatch.setattr(model, "_engine", lambda: engine)
-    monkeypatch.setattr(
-        model, "_network", replace(model.network, spec=replace(model.network.spec, max_positions=24))
-    )
+    model = Model.from_preset(tiny_model(tmp_path, max_position_embeddings=24), precision="float32")
+    monkeypatch.setattr(model, "engine", lambda: engine)
     assert list(map(len, new_ids(model, PROMPTS))) == [3, 12, 12]
     assert "Answer 1 ends at the model's context of 24" in capsys.readouterr().err
     with pytest.raises(UserError, match="Prompt 2 has 24 tokens"):

@@ -8,7 +8,7 @@ from safetensors.numpy import load_file, save_file
 
 from kithara_lite import Model, UserError
 from kithara_lite.cli.main import main
-from kithara_lite.inference.likelihood import continuation_scores
+from kithara_lite.inference.engine import continuation_scores
 from tests.support.data import write_jsonl
 from tests.support.tiny_models import tiny_model
 from tests.support.training import on_devices

@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 from transformers.utils.chat_template_utils import render_jinja_template
 
-from kithara_lite.data.chat.template import ChatTemplate
 from kithara_lite.data.datasets import SFTDataset
+from kithara_lite.data.prompts import PromptEncoder
 from kithara_lite.data.tokenizer import decode
 from kithara_lite.errors import UserError
 from tests.support.conversations import RESULTS, TOOLS, said, tokenizer_for
@@ -119,7 +119,7 @@ def test_an_answer_is_trained_after_the_stock_generation_prompt(name, variables)
     [(ids, _)], tokenizer = data.prompts(), data.tokenizer
     stock = tokenizer.apply_chat_template([Q], add_generation_prompt=True, tokenize=False, **variables)
     assert decode(tokenizer, ids)[-40:] == stock[-40:]
-    assert ids == ChatTemplate(tokenizer, template(name), variables).prompt_ids([Q])
+    assert ids == PromptEncoder(tokenizer, template(name), variables).encode_given([Q])
 
 
 def test_qwen_s_earlier_turns_are_trained_without_their_thoughts():
@@ -141,6 +141,6 @@ def test_a_prompt_s_last_assistant_turn_is_continued(name, variables):
         stock = tokenizer.apply_chat_template(
             messages, continue_final_message=True, tokenize=False, **variables
         )
-        ids = ChatTemplate(tokenizer, template(name), variables).prompt_ids(messages)
+        ids = PromptEncoder(tokenizer, template(name), variables).encode_given(messages)
         # The larger Gemma 4s are trained and asked with an empty thought, which transformers leaves out.
         assert decode(tokenizer, ids).replace("<|channel>thought\n<channel|>", "")[-60:] == stock[-60:]

@@ -24,7 +24,7 @@ from jax.extend.mlir import ir
 
 from kithara_lite.config.loading import load_config
 from kithara_lite.formats.peft import lora_from_config
-from kithara_lite.inference.lowering import lowered_programs
+from kithara_lite.inference.engine import lowered_programs
 from kithara_lite.inference.requests import Decoding, Load
 from kithara_lite.inference.sampling import Sampling
 from kithara_lite.parallel.mesh import first_device

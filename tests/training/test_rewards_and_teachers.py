@@ -17,7 +17,7 @@ from kithara_lite.cli.main import main
 from kithara_lite.config.loading import load_config
 from kithara_lite.data.batches.rollouts import RolloutConfig, RolloutLoader, RolloutSize, answer_example
 from kithara_lite.inference.batcher import Batcher
-from kithara_lite.inference.requests import Answer
+from kithara_lite.inference.requests import Response
 from kithara_lite.objectives.grpo import advantages
 from kithara_lite.planning.job import Job
 from kithara_lite.planning.published import spec_for_planning
@@ -161,7 +161,7 @@ def test_built_in_rewards_see_special_tokens_and_a_user_s_own_do_not(model, tmp_
     said = Model.from_preset(model).tokenizer.encode("a<bos>b", add_special_tokens=False)
 
     def stream(engine, requests, *_):
-        return [Answer(one.index, n, said, [0.0] * 3, "length") for one in requests for n in one.samples]
+        return [Response(one.index, n, said, [0.0] * 3, "length") for one in requests for n in one.samples]
 
     def plain(completions):
         return [float(text == "ab") for text in completions]
@@ -181,7 +181,7 @@ def test_reasoning_that_the_prompt_opens_must_end_before_an_answer_counts(tmp_pa
 
     def stream(engine, requests, *_):
         return [
-            Answer(one.index, n, said[n], [0.0] * len(said[n]), "length")
+            Response(one.index, n, said[n], [0.0] * len(said[n]), "length")
             for one in requests
             for n in one.samples
         ]
@@ -224,11 +224,11 @@ def test_a_signal_drops_the_round_and_the_resumed_run_writes_it(during, model, t
             signal.raise_signal(signal.SIGTERM)
         return stops
 
-    def signalled_decode(batcher):
+    def signalled_decode(batcher, steps):
         assert pending or is_resumed, "it went on answering"
         step = batcher._decoding.step if batcher._decoding.sampling else None
         stop_if((during, step) in [("answers", 2), ("the first evaluation", None)])
-        decode(batcher)
+        decode(batcher, steps)
 
     def slow(completion_ids, trainer_state):
         if stop_if(during == "rewards" and trainer_state.global_step == 2):

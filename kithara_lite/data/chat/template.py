@@ -9,8 +9,7 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
-from kithara_lite.console import warn
-from kithara_lite.data.chat.messages import is_prefill, link_results_to_calls, read_messages, read_tools
+from kithara_lite.data.chat.messages import is_prefill, read_tools
 from kithara_lite.data.chat.quirks import CALL_PROBE, REASONING_PROBE, Gaps, dialects
 from kithara_lite.data.chat.spans import MARK, TAG, Span, find_spans, is_trained, with_marks
 from kithara_lite.data.records import BrokenRecord, Conversation, Dropped, Message, Note, kept_token, unused
@@ -185,18 +184,6 @@ class ChatTemplate:
             if token in text and not self._markers.fullmatch(token):
                 note(kept_token(token))
         return _cut_at(text, _edges(spans)), [0, *(one for *_, weight in spans for one in (weight, 0))]
-
-    def prompt_ids(self, messages: Any, tools: Any = None) -> list[int]:
-        """The ids that training puts before the answer to these messages."""
-        remarks: list[str] = []
-        try:
-            turns = link_results_to_calls(read_messages(messages, "the conversation", remarks.append))
-            ids = self.asking(Conversation(turns, read_tools([] if tools is None else tools)), remarks.append)
-        except BrokenRecord as error:
-            raise UserError(f"Can't answer this conversation: {error}.") from None
-        for remark in dict.fromkeys(remarks):
-            warn(f"{remark} (a prompt for generation)")
-        return ids
 
     def asking(self, conversation: Conversation, note: Note) -> list[int]:
         """The prompt's ids for a parsed conversation. If the assistant has the last turn, it stays open."""

@@ -100,7 +100,7 @@ def unit_rms(x: Array, eps: float) -> Array:
     return wide * jax.lax.rsqrt(jnp.square(wide).mean(-1, keepdims=True) + eps)
 
 
-def _product_for(context: Context) -> Callable[[Array, Array], Array]:
+def _product_for(context: Context) -> Callable[..., Array]:
     """The function for `x @ matrix.T`, with x [rows, seq, inputs], that suits this pass and these devices."""
     mesh = context.attention.mesh
     if context.weights_stay and mesh.size > 1:

@@ -11,11 +11,10 @@ import jax.numpy as jnp
 from jax import Array
 from jax.ad_checkpoint import checkpoint_name
 
-from kithara_lite.models.blocks.attention import SelfAttention, rotated
+from kithara_lite.models.blocks.attention import KvCache, SelfAttention, rotated
 from kithara_lite.models.blocks.base import Block, Context, scaled
 from kithara_lite.models.blocks.basic import ACTIVATIONS, GatedMlp, Linear, RMSNorm, unit_rms
 from kithara_lite.models.blocks.experts import Experts, Router
-from kithara_lite.models.blocks.kv_cache import KvCache
 from kithara_lite.ops.embedding import look_up
 from kithara_lite.ops.heads import fills_tiles, join_heads, split_heads
 from kithara_lite.parallel.sharding import gathered

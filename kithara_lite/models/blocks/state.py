@@ -16,6 +16,7 @@ from jax import Array, lax
 from jax.sharding import Mesh, PartitionSpec
 
 from kithara_lite.ops.cached_attention import tiled
+from kithara_lite.parallel.mesh import first_device
 from kithara_lite.parallel.sharding import ACTIVATION_RULES, ROWS, TOKENS, Axes
 
 State = dict[str, Array]
@@ -81,6 +82,7 @@ class LayerState:
     reach: Any  # how many positions this layer keeps
     mesh: Mesh
     packed: Packed | None  # in prefill
+    is_live: Array  # in decode, [rows]. The others keep their state, since they may be resumed
 
     @property
     def ends(self) -> Array:
@@ -104,7 +106,9 @@ class LayerState:
         """In decode, value is [rows, ...]. In prefill, [rows, prompts, ...]: each prompt's last state."""
         array, value = self.arrays[key], self.as_stored(key, value)
         if self.packed is None:
-            self.arrays[key] = lax.dynamic_update_index_in_dim(array, value, self.first_pages[key], 0)
+            page, is_live = self.first_pages[key], jnp.expand_dims(self.is_live, range(1, value.ndim))
+            value = jnp.where(is_live, value, array[page])
+            self.arrays[key] = lax.dynamic_update_index_in_dim(array, value, page, 0)
         else:
             spec = PartitionSpec(ROWS, None, *self.split(key))
             self.write_pages(key, value, spec, lambda length: 1, lambda row, prompt, *_: row[prompt])
@@ -139,6 +143,9 @@ class LayerState:
 
     def as_stored(self, key: str, value: Array) -> Array:
         return value.astype(self.infos[key].dtype).view(self.arrays[key].dtype)
+
+    def tiled_along(self, key: str) -> int | None:
+        return self.infos[key].tiled_along(first_device(self.mesh).platform)
 
     def split(self, key: str) -> tuple[str | None, ...]:
         return self.infos[key].split(self.mesh.shape)
