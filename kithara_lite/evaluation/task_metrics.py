@@ -1,8 +1,8 @@
-"""Metrics of the model's own answers to held-out prompts."""
+"""The model's own answers to held-out prompts: a few samples for the report, and task metrics over all."""
 
 import json
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -10,15 +10,17 @@ import jax
 import numpy as np
 
 from kithara_lite.config.evaluation_schema import EvaluationConfig
+from kithara_lite.config.schema import ReportConfig
 from kithara_lite.console import warn
 from kithara_lite.data.datasets import Dataset, PromptDataset
 from kithara_lite.data.prompts import Prompt
 from kithara_lite.data.shapes import EXPECTED_FROM
 from kithara_lite.data.tokenizer import decode
 from kithara_lite.errors import UserError
-from kithara_lite.evaluation.answers import greedy_answers
 from kithara_lite.inference.prompts import within_context
+from kithara_lite.inference.requests import Decoding, Request, Response
 from kithara_lite.parallel.hosts import failing_together
+from kithara_lite.reporting.events import Sample
 from kithara_lite.reporting.progress import counted
 from kithara_lite.reporting.records import STDERR, Record
 from kithara_lite.scoring.answer import Reply, after_reasoning
@@ -27,11 +29,44 @@ from kithara_lite.scoring.calling import Caller
 from kithara_lite.scoring.scorers import Scorer, compared_texts, load_scorers
 from kithara_lite.scoring.watchdog import Oversight
 from kithara_lite.training.model import Trainable
-from kithara_lite.training.stopping import on_each_host
+from kithara_lite.training.stopping import abandon_if_signalled, on_each_host
 
 _RESAMPLES = 1000
 _SPARE_TOKENS = 4
 _FREE_ANSWER_TOKENS = 256
+
+
+def greedy_answers(
+    model: Trainable, dataset: Dataset, prompts: Sequence[list[int]], limits: Sequence[int]
+) -> Iterator[tuple[str, Response]]:
+    """Answer each prompt, and yield the text without its stop token beside the engine's response."""
+    decoder = model.as_decoder("Answering")
+    stops, codec = decoder.text.stop_ids + dataset.stop_token_ids, decoder.text.codec(dataset.tokenizer)
+    requests = map(Request, range(len(prompts)), prompts, limits)
+    answers = decoder.engine().stream(requests, Decoding(stops, between_calls=abandon_if_signalled))
+    for prompt, answer in zip(prompts, answers, strict=True):
+        yield codec.decode(prompt, [one for one in answer.token_ids if one not in stops], True, False), answer
+
+
+class Samples:
+    """A few held-out prompts, to answer before and after training."""
+
+    def __init__(self, model: Trainable, dataset: Dataset, config: ReportConfig) -> None:
+        self._model, self._dataset, self._most_tokens = model, dataset, config.sample_tokens
+        self._pairs = dataset.prompts(config.samples) if config.samples else []
+
+    def answers(self) -> list[str]:
+        prompts = [prompt for prompt, _ in self._pairs]
+        answers = greedy_answers(self._model, self._dataset, prompts, [self._most_tokens] * len(prompts))
+        return [text for text, _ in answers]
+
+    def compared_with(self, before: list[str]) -> list[Sample]:
+        """`before` is dropped if a resumed run has another number of samples, and so other prompts."""
+        earlier = before if len(before) == len(self._pairs) else [None] * len(self._pairs)
+        return [
+            Sample(self._dataset.tokenizer.decode(prompt), expected, first, last)
+            for (prompt, expected), first, last in zip(self._pairs, earlier, self.answers(), strict=True)
+        ]
 
 
 class TaskMetrics:
@@ -73,7 +108,7 @@ class TaskMetrics:
         return figures
 
     def remarks(self, predictions: Sequence[Record]) -> list[str]:
-        """What their figures leave out."""
+        """Lines for the user on what the metrics leave out, such as answers that were cut off."""
         count, lines = len(predictions), []
         if cut := sum(one["finish_reason"] == "length" for one in predictions):
             lines.append(
@@ -109,7 +144,7 @@ class TaskMetrics:
                 )
 
     def _enough_tokens(self) -> int:
-        """An answer that runs on past the longest expected one can't equal it, so it needn't be finished."""
+        """`max_new_tokens: auto`. For metrics of equality, an answer longer than any expected one is lost."""
         expected = [prompt.expected or "" for prompt in self._prompts]
         lengths = map(len, self._dataset.tokenizer(expected, add_special_tokens=False)["input_ids"])
         longest = max(int(self._dataset.column("trained").max()), *lengths)

@@ -7,9 +7,8 @@ from functools import partial
 from kithara_lite.checkpointing.checkpointer import Checkpointer
 from kithara_lite.config.evaluation_schema import ranking
 from kithara_lite.console import say, warn
-from kithara_lite.evaluation.answers import Samples
 from kithara_lite.evaluation.held_out_loss import HeldOutLoss, evaluate
-from kithara_lite.evaluation.task_metrics import TaskMetrics
+from kithara_lite.evaluation.task_metrics import Samples, TaskMetrics
 from kithara_lite.reporting.events import TrainResult
 from kithara_lite.reporting.records import Record, finite_or_null
 from kithara_lite.run.outputs import RunOutputs

@@ -15,9 +15,8 @@ from kithara_lite.checkpointing.files import run_notes
 from kithara_lite.console import output_optional, say, warn
 from kithara_lite.data.batches.dataloader import Dataloader
 from kithara_lite.errors import UserError
-from kithara_lite.evaluation.answers import Samples
 from kithara_lite.evaluation.held_out_loss import HeldOutLoss
-from kithara_lite.evaluation.task_metrics import TaskMetrics
+from kithara_lite.evaluation.task_metrics import Samples, TaskMetrics
 from kithara_lite.interrupts import never_losing_ctrl_c
 from kithara_lite.models.network import Batch
 from kithara_lite.models.precision import not_finite
