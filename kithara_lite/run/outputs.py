@@ -104,7 +104,7 @@ class RunOutputs:
             return []
         self._logs = [MetricsFile(self.path / "metrics.jsonl", self.folder.is_ours)]
         report = Report(self.path / "report.html", text)
-        callbacks = [_StopIfLost(self.folder), *self._logs, report]
+        callbacks: list[Callback] = [_StopIfLost(self.folder), *self._logs, report]
         if isinstance(source, LiveSource):
             rollouts = RolloutsFile(self.path / "rollouts.jsonl", self.folder.is_ours)
             source.on_answers, report.best_and_worst = rollouts.add, rollouts.best_and_worst
