@@ -1,4 +1,4 @@
-"""Makes Ctrl-C end the work that has nothing to save, such as loading and compiling."""
+"""Ctrl-C ends work that has nothing to save, such as compiling, and waits where weights are at stake."""
 
 import os
 import signal
@@ -35,6 +35,22 @@ def never_losing_ctrl_c() -> Iterator[None]:
         sys.unraisablehook = earlier_hook
     if dropped:
         raise KeyboardInterrupt
+
+
+@contextmanager
+def holding_ctrl_c() -> Iterator[None]:
+    """Put Ctrl-C off until the end of a short block that must not be left midway."""
+    if threading.current_thread() is not threading.main_thread():  # no other is interrupted
+        yield
+        return
+    pressed: list[int] = []
+    earlier = signal.signal(signal.SIGINT, lambda number, _: pressed.append(number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, earlier or signal.SIG_DFL)
+        if pressed:
+            signal.raise_signal(signal.SIGINT)
 
 
 def exit_soon_after_ctrl_c() -> None:

@@ -82,7 +82,7 @@ class Trainer:
         **settings: Any,
     ) -> None:
         eval_steps_interval, max_eval_samples = (
-            None if count == sys.maxsize else count  # Kithara's way to say no limit
+            None if count == sys.maxsize else count  # how Kithara's Trainer says no limit
             for count in (eval_steps_interval, max_eval_samples)
         )
         if misplaced := sorted(settings.keys() & _NOT_SETTINGS):

@@ -95,8 +95,8 @@ class Checkpointer:
             which = "to load" if step is None else f"of step {step}"
             raise UserError(f"There is no checkpoint {which} in {self.checkpoint_dir}. {found}")
         steps = steps if step is None else [step]
-        like = model.adopt(self._first_notes(steps).get("model", {}))
-        self._loaded_step, tree, _ = self._restore({"weights": like}, steps)
+        with adopting(model, self._first_notes(steps).get("model", {})) as like:
+            self._loaded_step, tree, _ = self._restore({"weights": like}, steps)
         model.trained = tree["weights"]
         return self._loaded_step
 
@@ -351,9 +351,20 @@ def _lacks_state(manifest: Manifest) -> bool:
     return all(name.startswith("weights.") for name in manifest["arrays"])
 
 
+@contextmanager
+def adopting(model: Any, notes: dict[str, Any]) -> Iterator[Arrays]:
+    """Shape a model by a checkpoint's notes, and give its trained weights' shapes. A failure undoes it."""
+    before = model.notes()
+    try:
+        yield model.adopt(notes)
+    except BaseException:
+        model.adopt(before)
+        raise
+
+
 def _check_fit(place: str, stored: dict[str, Any], wanted: Arrays) -> None:
-    weights = [name for name in stored if name.startswith("weights.")]
-    for name in [*wanted, *weights]:
+    parts = {name.partition(".")[0] for name in wanted} | ({"optimizer"} if "step" in wanted else set())
+    for name in [*wanted, *(name for name in stored if name.partition(".")[0] in parts)]:
         was = stored[name]["type"] if name in stored else "absent"
         needed = files.type_of(wanted[name]) if name in wanted else "absent"
         if was != needed:

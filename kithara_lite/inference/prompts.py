@@ -48,8 +48,8 @@ class TextCodec:
         inputs = inputs.tolist() if hasattr(inputs, "tolist") else inputs
         if not isinstance(inputs, str | Mapping) and not (isinstance(inputs, list | tuple) and inputs):
             raise UserError(
-                "generate takes a string, a list of messages or of token ids, a dict of columns, or a list "
-                "of those."
+                "A prompt is a string, a list of messages or of token ids, or a dict of columns. Give one, "
+                "or a list of them."
             )
         chat = chat or self.system is not None or self.tools is not None
         is_single = isinstance(inputs, str | Mapping) or _is_token_or_message(inputs[0])

@@ -1,16 +1,19 @@
 """TrainingClient: the weights, the optimizer's state and the compiled programs, under any training loop."""
 
 import os
+import sys
 import zlib
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
+from functools import reduce
+from numbers import Integral
 from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from kithara_lite.checkpointing.checkpointer import Checkpointer
+from kithara_lite.checkpointing.checkpointer import Checkpointer, adopting
 from kithara_lite.checkpointing.files import run_notes
 from kithara_lite.checkpointing.run_folder import check_same_model
 from kithara_lite.config.loading import load_section
@@ -22,8 +25,9 @@ from kithara_lite.errors import UserError
 from kithara_lite.inference.prompts import answer_limits
 from kithara_lite.inference.requests import Decoding, Load, Request
 from kithara_lite.inference.sampling import choose_sampling
+from kithara_lite.interrupts import holding_ctrl_c
 from kithara_lite.models.network import Batch, Weights
-from kithara_lite.objectives.sft import SFT
+from kithara_lite.objectives.sft import SFT, loss_fingerprint
 from kithara_lite.parallel.hosts import gather_from_hosts
 from kithara_lite.parallel.mesh import first_device
 from kithara_lite.parallel.sharding import row_shards
@@ -37,6 +41,7 @@ from kithara_lite.training.step import AccumulatingStep, Metrics, TrainStep
 
 # The shortest row that examples are packed into. A CPU is at full speed on short rows, and so pads less.
 CPU_ROW, ACCELERATOR_ROW = 512, 2048
+MOST_PROGRAMS = 8  # that are kept compiled
 
 
 @dataclass(frozen=True)
@@ -66,9 +71,8 @@ class Completion:
 class _Accumulated:
     """Since the last update."""
 
-    step: AccumulatingStep
-    gradients: Weights  # of the summed loss
-    loss: Any = 0.0  # that sum
+    gradients: Weights | None = None  # of the summed loss
+    loss: float = 0.0  # that sum
     mask: float = 0.0
     rows: int = 0
 
@@ -91,15 +95,13 @@ class TrainingClient:
             raise UserError(f"model is a {type(model).__name__}. Pass one from Model.from_preset.")
         given = {"seed": seed, "per_device_batch_size": per_device_batch_size}
         self.model, self._optimizer = model, as_optax(optimizer)
-        self._settings, self._others = (
-            load_section(TrainConfig, given, "TrainingClient"),
-            FrozenModels(model, {}),
-        )
+        self._settings = load_section(TrainConfig, given, "TrainingClient")
+        self._others, self._mesh, self._has_trained = FrozenModels(model, {}), model.network.mesh, False
         self._state: TrainState | None = None
         self._accumulated: _Accumulated | None = None
         self._fused: tuple[TrainStep, Any] | None = None
-        # By the loss function, the examples' fields and the row length.
-        self._programs: dict[tuple[Any, tuple[str, ...], int], tuple[Any, Any]] = {}
+        # By the loss's fingerprint, the examples' fields and the row length.
+        self._programs: dict[tuple[str, tuple[str, ...], int], tuple[Any, Any]] = {}
         self._finish: Any = None
         self._samplings = 0
         self._load = Load(0, 0, 0, 0, 1.0)  # grows to cover every call of `sample`, which so share programs
@@ -108,35 +110,47 @@ class TrainingClient:
         """Add the gradient of the examples' summed loss to that of earlier calls. They may be of any number
         and length. `loss(predictions, batch)` gives each position's loss, in place of the cross-entropy."""
         examples = [one for one in self._checked(examples) if one.loss_mask[1:].any()]
-        if self._state is None and examples:
+        earlier = self._accumulated = self._accumulated or _Accumulated()
+        if not examples:
+            return Losses(0.0, 0.0)
+        if not self._has_trained:  # the data may add token rows to the adapter, and so to the state
             self.model.as_decoder("forward_backward").accept_examples(examples)
+            self._state, self._programs = None, {}
         step, program = self._program(loss, examples)
-        sums = self._accumulated = self._accumulated or _Accumulated(step, _zeros(step))
-        mask, total = sum(float(one.loss_mask[1:].sum()) for one in examples), 0.0
+        state, self._has_trained = self._current_state(), True
+        mask, rows, losses = sum(float(one.loss_mask[1:].sum()) for one in examples), earlier.rows, []
         call = {"mask": np.float32(mask), "tokens": np.float32(sum(map(len, examples)))}
-        with explaining_out_of_memory(lambda: step):
-            for _, batch in _micro_batches(examples, step):
-                given = (self._others.weights(), _on_devices(batch, step), self._current_state())
-                gradients, part = program(sums.gradients, *given, call | {"first_row": np.int32(sums.rows)})
-                # Kept in step with the gradient, so that an interrupted call leaves them consistent.
-                counts = (sums.mask + float(batch["weights"].sum()), sums.rows + step.shape.rows)
-                self._accumulated = _Accumulated(step, gradients, sums.loss + part, *counts)
-                sums, total = self._accumulated, total + part
-        return Losses(float(total) / mask if mask else 0.0, mask)
+        gradients, self._accumulated = earlier.gradients or _zeros(step), None  # the program donates them
+        try:
+            with explaining_out_of_memory(lambda: step):
+                for numbers, batch in _micro_batches(examples, step):
+                    given = (self._others.weights(), _on_devices(batch, step), state)
+                    gradients, part = program(gradients, *given, call | {"first_row": np.int32(rows)})
+                    rows += sum(map(bool, numbers))
+                    losses.append(part)
+                total = sum(map(float, losses))
+        except BaseException:
+            warn("forward_backward didn't finish, so the gradient since the last update is dropped.")
+            raise
+        self._accumulated = _Accumulated(gradients, earlier.loss + total, earlier.mask + mask, rows)
+        return Losses(total / mask, mask)
 
     def optim_step(self) -> Update:
         """Update the weights by the gradient since the last update, divided by the total loss mask."""
-        sums, self._accumulated = self._accumulated, None
-        if sums is None:
+        if (sums := self._accumulated) is None:
             raise UserError("optim_step has no gradient to apply. Call forward_backward first.")
         if not sums.mask:
+            self._accumulated = None
             warn("No example since the last update had a token in its loss mask, so this one is skipped.")
             return Update(int(self.state.step), 0.0, 0.0, None, skipped=True)
-        self._finish = self._finish or sums.step.jit_finish()
-        mask, loss = np.float32(sums.mask), np.float32(float(sums.loss) / sums.mask)
-        self.state, metrics = self._finish(self._current_state(), sums.gradients, mask, loss)
+        self.model.move_to(self._mesh)
+        self._finish = self._finish or self._step().jit_finish()
+        mask, loss = np.float32(sums.mask), np.float32(sums.loss / sums.mask)
+        with holding_ctrl_c():  # the old weights are donated
+            self.state, metrics = self._finish(self._current_state(), sums.gradients, mask, loss)
+            self._accumulated = None
         values = jax.tree.map(lambda value: value.item(), metrics)
-        if (failures := values["skipped_in_a_row"]) >= sums.step.max_skipped:
+        if (failures := values["skipped_in_a_row"]) >= self._settings.max_skipped_updates:
             self.state = replace(self.state, skipped_in_a_row=self.state.skipped_in_a_row * 0)
             raise UserError(
                 f"The last {failures} updates were skipped, as their loss or gradient was not finite. Check "
@@ -148,7 +162,7 @@ class TrainingClient:
     def log_probs(self, examples: Iterable[Example]) -> list[np.ndarray]:
         """For each example, each token's log-probability where its loss mask is set, and 0 elsewhere."""
         examples = self._checked(examples)
-        step = self._step(None, (), self._row_length(None, (), examples))
+        step = self._step(None, (), self._row_length("", (), examples))
         engine = replace(self.model.as_decoder("log_probs").engine(), network=step.network)
         found = [np.zeros(len(one), np.float32) for one in examples]
         for rows, batch in _micro_batches(examples, step):
@@ -173,9 +187,13 @@ class TrainingClient:
         """Each prompt's answers, by the weights as they are now. A prompt is as `Model.generate` takes it.
         Every call draws other random numbers, which follow from the seed and the number of calls."""
         model = self.model.as_decoder("sample")
-        if not isinstance(samples, int) or samples < 1:
+        if not isinstance(samples, Integral) or samples < 1:
             raise UserError(f"samples is {samples!r}. Give a whole number above zero.")
+        if not isinstance(stop_token_ids, Collection | None) or isinstance(stop_token_ids, str):
+            raise UserError(f"stop_token_ids is {stop_token_ids!r}. Give a list of token ids.")
         ids = model.text.codec().encode(prompts, chat=False)
+        settings = (samples, max_new_tokens, temperature, top_k, top_p, stop_token_ids)
+        _check_hosts_agree([str((ids, settings)).encode()], "prompts or settings")
         self.model.check_ids(min(map(min, ids)), max(map(max, ids)))
         limits = answer_limits(ids, None, max_new_tokens, model.network.spec.max_positions)
         requests = [Request(number, one, limits[number], range(samples)) for number, one in enumerate(ids)]
@@ -195,29 +213,38 @@ class TrainingClient:
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Write a checkpoint of the trained weights and the optimizer's state, as `folder/STEP`."""
         if self._accumulated:
-            raise UserError(
-                "A checkpoint can't hold the gradient of forward_backward. Call optim_step first."
-            )
-        checkpointer, step = Checkpointer(folder, use_async=False), int(self.state.step)
-        if (latest := (checkpointer.latest_notes() or {}).get("tally", {}).get("step", 0)) > step:
-            raise UserError(
-                f"{folder} holds step {latest}, which is later than {step}. Save to another folder."
-            )
-        notes = run_notes(self.model.identity(), {"step": step}, step, self.model.notes())
-        checkpointer.save_state(step, self._current_state(), notes | {"samplings": self._samplings})
+            raise UserError("A checkpoint can't hold forward_backward's gradient. Call optim_step first.")
+        checkpointer = Checkpointer(folder, use_async=False, max_to_keep=sys.maxsize)
+        state, identity = self._current_state(), self.model.identity()
+        step = int(state.step)
+        if there := checkpointer.latest_notes():
+            if "client" not in there:
+                raise UserError(f"{folder} holds a Trainer's checkpoints. Save to another folder.")
+            check_same_model(there["identity"], identity)
+            if (latest := there["last_step"]) > step:
+                raise UserError(f"{folder} holds step {latest}, which is later than {step}. Save elsewhere.")
+        notes = run_notes(identity, {"step": step}, step, self.model.notes())
+        notes["client"] = {"seed": self._settings.seed, "samplings": self._samplings}
+        checkpointer.save_state(step, state, notes)
 
     def load(self, folder: str | os.PathLike[str]) -> int:
         """Go on from the latest checkpoint in a folder, on any mesh, and return its step."""
-        checkpointer = Checkpointer(folder)
+        checkpointer, network = Checkpointer(folder), self.model.network
         if not (notes := checkpointer.latest_notes()):
-            raise UserError(f"There is no checkpoint with an optimizer's state in {folder}.")
+            raise UserError(
+                f"There is no checkpoint with an optimizer's state in {folder}. Give the folder that was "
+                "given to save, which holds a folder for each step."
+            )
         check_same_model(notes["identity"], self.model.identity())
-        network = self.model.network
-        self.model.adopt(notes["model"])
-        if self.model.network != network:  # the checkpoint's adapter trains other token rows
+        with adopting(self.model, notes["model"]):
+            restored = checkpointer.restore_state(self._step().abstract_state)
+        assert restored
+        self.state, notes = restored
+        own = notes.get("client", {"seed": self._settings.seed, "samplings": 0})
+        if (self.model.network, own["seed"]) != (network, self._settings.seed):
             self._programs, self._finish = {}, None
-        self.state, notes = checkpointer.restore_state(self._step().abstract_state) or (self.state, notes)
-        self._accumulated, self._samplings = None, notes.get("samplings", 0)
+        self._settings, self._mesh = self._settings.model_copy(update={"seed": own["seed"]}), network.mesh
+        self._accumulated, self._samplings, self._has_trained = None, own["samplings"], bool(self.state.step)
         return int(self.state.step)
 
     def compile_update(self, step: TrainStep, others: FrozenModels) -> TrainStep:
@@ -238,7 +265,9 @@ class TrainingClient:
         """As the last update left it. It is made only when needed, as a resumed run brings its own."""
         if self._state is None:
             step = self._fused[0] if self._fused else self._step()
-            self.state = state = initial_state(step.optimizer, self.model.trained, step.abstract_state)
+            weights = self.model.trained
+            with holding_ctrl_c():  # they are donated
+                self.state = state = initial_state(step.optimizer, weights, step.abstract_state)
             return state
         return self._state
 
@@ -248,35 +277,43 @@ class TrainingClient:
 
     def _current_state(self) -> TrainState:
         """With any weights that the model was given since the last update."""
-        state = self.state
-        return replace(state, weights=self.model.trained)
+        state, weights = self.state, self.model.trained
+        if jax.tree.map(jnp.shape, state.weights) != jax.tree.map(jnp.shape, weights):
+            raise UserError(
+                "Other training has added token rows to the model's adapter, so this optimizer's state no "
+                "longer fits. Make a new Trainer or TrainingClient."
+            )
+        return replace(state, weights=weights)
 
     def _checked(self, examples: Iterable[Example]) -> list[Example]:
         given = list(examples) if isinstance(examples, Iterable) else None
         if given is None or not all(isinstance(one, Example) for one in given):
             raise UserError("Give a list of kithara_lite.Example, each Example(tokens, loss_mask).")
-        self.model.as_decoder("A list of examples")
-        checksum = 0
+        context = self.model.as_decoder("A list of examples").network.spec.max_positions
+        arrays = ({"": one.tokens, " ": one.loss_mask, **one.fields} for one in given)
+        contents = (name.encode() + one[name].tobytes() for one in arrays for name in sorted(one))
+        _check_hosts_agree(contents, "examples")
         for one in given:
             self.model.check_ids(one.tokens.min(), one.tokens.max())
-            for array in (one.tokens, one.loss_mask, *one.fields.values()):
-                checksum = zlib.crc32(array.tobytes(), checksum)
-        if len(set(gather_from_hosts(checksum))) > 1:
-            raise UserError("The hosts gave different examples. Give every host all of them, in one order.")
+        if (longest := max(map(len, given), default=0)) > context:
+            warn(f"An example has {longest:,} tokens, and the model was made for {context:,} at most.")
+        self.model.move_to(self._mesh)  # a Trainer may have moved it
         return given
 
     def _program(self, loss: Any, examples: Sequence[Example]) -> tuple[AccumulatingStep, Any]:
         fields = tuple(sorted({name for one in examples for name in one.fields})) if loss else ()
         if uneven := [name for name in fields if any(name not in one.fields for one in examples)]:
             raise UserError(f"Only some of the examples have the field {uneven[0]}. Give it to all.")
-        if not examples:
-            return self._step(), None
-        key = (loss, fields, self._row_length(loss, fields, examples))
+        known_as = "" if loss is None else loss_fingerprint(loss, self._step(None, fields))
+        key = (known_as, fields, length := self._row_length(known_as, fields, examples))
         if key not in self._programs:
-            self._programs[key] = compile_to_fit(self._step(*key))
+            if len(self._programs) == MOST_PROGRAMS:
+                warn("The loss keeps changing, and so is compiled again. Give changing numbers as fields.")
+                del self._programs[next(iter(self._programs))]
+            self._programs[key] = compile_to_fit(self._step(loss, fields, length))
         return self._programs[key]
 
-    def _row_length(self, loss: Any, fields: tuple[str, ...], examples: Sequence[Example]) -> int:
+    def _row_length(self, loss: str, fields: tuple[str, ...], examples: Sequence[Example]) -> int:
         """The shortest that is compiled and holds every example, else a power of two."""
         longest = max(map(len, examples), default=1)
         compiled = (key[2] for key in self._programs if key[:2] == (loss, fields) and key[2] >= longest)
@@ -293,6 +330,12 @@ class TrainingClient:
         return AccumulatingStep(
             *program, seed=self._settings.seed, router_loss=router_weight("auto", network)
         )
+
+
+def _check_hosts_agree(contents: Iterable[bytes], what: str) -> None:
+    checksum = reduce(lambda so_far, part: zlib.crc32(part, so_far), contents, 0)
+    if len(set(gather_from_hosts(checksum))) > 1:
+        raise UserError(f"The hosts gave different {what}. Give every host all of them, in one order.")
 
 
 def _micro_batches(

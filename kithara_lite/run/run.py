@@ -43,7 +43,9 @@ from kithara_lite.training.stopping import Abandoned, StopRequests
 
 
 class Run:
-    """It goes through three stages, each only when it is needed:
+    """A model, its spec and its checkpoints, trained by `Loop` on a `TrainingClient`.
+
+    It goes through three stages, each only when it is needed:
 
     making one     resolves the spec, and refuses a checkpoint of another run
     `prepare`      readies the models for the data, and builds the step and the evaluations

@@ -78,7 +78,9 @@ class History:
                 "tokens": self.tally.tokens,
                 "seconds": seconds,
             }
-            self._publish("on_step", record | ({"skipped": True} if skipped else {}))
+            self.records.append(record | ({"skipped": True} if skipped else {}))
+        for record in self.records[known:]:  # only now, since the updates are made even if a callback raises
+            self._tell("on_step", record)
         return self.records[known:]
 
     def add_evaluation(self, means: dict[str, float]) -> None:
@@ -100,6 +102,9 @@ class History:
 
     def _publish(self, event: str, record: Record) -> None:
         self.records.append(record)
+        self._tell(event, record)
+
+    def _tell(self, event: str, record: Record) -> None:
         for callback in self.callbacks:
             self.stop_asked |= getattr(callback, event)(record) is True
 

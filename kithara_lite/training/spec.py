@@ -41,7 +41,8 @@ class StepSpec:
 
 @dataclass(frozen=True)
 class RunSpec(StepSpec):
-    """Made by `resolve_run`. Nothing in it is `auto`, but for the layout on the devices."""
+    """Made by `resolve_run`. Only what depends on the devices or the network is left to `build_step`:
+    the mesh, the micro-batches, `steps_per_dispatch` and the router's loss."""
 
     train: Dataloader
     held_out: Dataloader | None

@@ -51,7 +51,10 @@ class TrainStep:
     def update(
         self, state: TrainState, frozen: Weights, batch: Batch, is_trial: Array
     ) -> tuple[TrainState, Metrics]:
-        """One update, from a batch [micro_batches, rows, seq]. A trial only gives the metrics."""
+        """One update, from a batch [micro_batches, rows, seq].
+
+        A trial gives the metrics and changes nothing. `DivergenceWatch` tests weights so before a save.
+        """
         counts, tokens = divisors(self.objective.counts(batch)), jnp.count_nonzero(batch["segments"])
         gradients, sums = self.gradients(state, frozen, batch, counts, jnp.maximum(tokens, 1))
         logged = means(self.objective, sums, counts)

@@ -1,6 +1,7 @@
 """TrainingClient, held against Trainer and against losses that are worked out from the logits."""
 
 import json
+import signal
 import sys
 
 import jax
@@ -8,7 +9,17 @@ import numpy as np
 import optax
 import pytest
 
-from kithara_lite import Dataloader, Example, Model, SFTDataset, Trainer, TrainingClient, UserError
+from kithara_lite import (
+    Callback,
+    Checkpointer,
+    Dataloader,
+    Example,
+    Model,
+    SFTDataset,
+    Trainer,
+    TrainingClient,
+    UserError,
+)
 from tests.support.small_runs import finish, host_settings, start_script
 from tests.support.tiny_models import tiny_model
 from tests.support.training import curve, on_devices
@@ -160,7 +171,11 @@ def test_a_saved_loop_goes_on_with_the_same_losses_and_samples(folder, trainers_
     [scored] = client.log_probs([Example(answer.prompt_ids + answer.token_ids)])
     np.testing.assert_allclose(scored[2:], answer.log_probs, atol=1e-4)
 
-    other = TrainingClient(load(folder), adamw())
+    with pytest.raises(UserError, match=r"lora.rank: was 4"):
+        TrainingClient(load(folder, lora={"rank": 2}), adamw()).save(tmp_path)
+    with pytest.raises(UserError, match=r"optimizer.* there, and absent here"):
+        TrainingClient(load(folder), optax.sgd(0.1)).load(tmp_path)
+    other = TrainingClient(load(folder), adamw(), seed=3)
     with pytest.raises(UserError, match="holds step 2, which is later than 0"):
         other.save(tmp_path)
     assert other.load(tmp_path) == 2
@@ -175,11 +190,17 @@ def test_tokens_that_the_config_names_get_their_rows(folder, tmp_path):
     client = TrainingClient(load(folder, lora=lora), adamw())
     token = client.model.tokenizer.convert_tokens_to_ids("<|im_end|>")
     assert client.model.trained.keys() == load(folder).trained.keys()
+    client.save(tmp_path)
+    client.forward_backward([Example([9, 10], [0, 0])])
     client.forward_backward([Example([9, 10, token])])
     before = np.array(client.model.trained["lm_head.rows"])
     client.optim_step()
     client.save(tmp_path)
-    other = TrainingClient(load(folder, lora=lora), adamw())
+    other = TrainingClient(model := load(folder, lora=lora), optax.lion(0.1))
+    with pytest.raises(UserError, match="doesn't fit"):
+        other.load(tmp_path)
+    assert np.isfinite(model.logits([[5, 6]])).all()
+    other = TrainingClient(model, adamw())
     other.load(tmp_path)
     assert np.abs(other.model.trained["lm_head.rows"] - before).max() > 1e-3
 
@@ -198,6 +219,9 @@ def test_mistakes_are_named_and_lose_nothing(folder, trainers_losses, tmp_path, 
         (lambda: client.forward_backward([Example([5, 288])]), "Token id 288"),
         (lambda: client.forward_backward(uneven, lambda out, _: -out.log_probs()), "Only some"),
         (lambda: client.forward_backward(EXAMPLES, lambda out, _: out.cross_entropy()), "each position"),
+        (lambda: client.forward_backward(EXAMPLES, lambda _, batch: batch["gain"]), "asks for 'gain'"),
+        (lambda: client.forward_backward(EXAMPLES, "cross_entropy"), "Give a function"),
+        (lambda: client.sample("a", stop_token_ids=2), "list of token ids"),
         (lambda: client.sample("a", samples=0), "above zero"),
         (lambda: client.save(tmp_path), "Call optim_step first"),
         (lambda: client.load(tmp_path), "no checkpoint"),
@@ -207,6 +231,50 @@ def test_mistakes_are_named_and_lose_nothing(folder, trainers_losses, tmp_path, 
             call()
     losses = [client.optim_step().loss, *loop(client, 1)]
     np.testing.assert_allclose(losses, trainers_losses[:2], rtol=0, atol=1e-5)
+
+
+def test_a_loss_is_known_by_what_it_computes(folder, caplog):
+    client = TrainingClient(load(folder), adamw())
+
+    def scaled_by(scale):
+        return client.forward_backward(EXAMPLES[:2], lambda out, _: -scale * out.log_probs()).loss
+
+    first = scaled_by(0.1)
+    with jax.log_compiles():
+        assert scaled_by(0.1) == first
+    assert "Compiling" not in caplog.text
+    assert scaled_by(0.1001) == pytest.approx(first * 1.001, rel=1e-5)
+
+
+def test_an_interrupted_call_leaves_no_part_of_a_gradient(folder, trainers_losses, monkeypatch, capsys):
+    client = TrainingClient(load(folder), adamw())
+    client.forward_backward(EXAMPLES[:3])
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(jax, "make_array_from_callback", lambda *_: signal.raise_signal(signal.SIGINT))
+        client.forward_backward(EXAMPLES)
+    assert "is dropped" in capsys.readouterr().err
+    np.testing.assert_allclose(loop(client, 2), trainers_losses[:2], rtol=0, atol=1e-5)
+
+
+def test_a_callback_that_raises_repeats_no_update_and_a_client_leaves_the_run_alone(
+    folder, trainers_losses, tmp_path
+):
+    class FailsOnce(Callback):
+        def on_step(self, record):
+            if record["step"] == 1:
+                raise ValueError
+
+    model = load(folder)
+    data = Dataloader(SFTDataset(EXAMPLES, model.tokenizer, max_seq_len=64), len(EXAMPLES))
+    more = {"checkpointer": Checkpointer(tmp_path), "callbacks": [FailsOnce()]}
+    trainer = Trainer(model, adamw(), data, steps=STEPS, **more)
+    with pytest.raises(ValueError):
+        trainer.train()
+    np.testing.assert_allclose(curve(trainer.train()), trainers_losses, rtol=0, atol=1e-5)
+    client = TrainingClient(model, adamw())
+    assert client.load(tmp_path) == STEPS
+    with pytest.raises(UserError, match="a Trainer's checkpoints"):
+        client.save(tmp_path)
 
 
 def test_updates_that_are_not_finite_are_skipped_and_then_refused(folder):
