@@ -1,11 +1,12 @@
 """Greedy answers to GSM8K questions by kithara_lite, by transformers' batched `generate` and by vLLM.
 
-    python benchmarks/generation.py gsm8k.jsonl [--vllm PYTHON]
+    python benchmarks/generation.py gsm8k.jsonl [--new-tokens 64] [--vllm PYTHON]
 
 All run SmolLM2-135M-Instruct in float32 on the same token ids, one after another, in a process each.
-Loading isn't timed. Our time includes compiling, with an empty cache, and is the mean of a run before the
-others and one after, as a machine's speed drifts. transformers gets its prompts sorted by length, and the
-batch size that is fastest on prompts of the middle length. Run nothing else meanwhile.
+Each is timed as a whole command, with imports and loading, and also for generating alone. Both of our times
+include compiling, with an empty cache, and are the mean of a run before the others and one after, as a
+machine's speed drifts. transformers gets its prompts sorted by length, and the batch size that is fastest on
+prompts of the middle length; that search isn't counted. Run nothing else meanwhile.
 """
 
 import argparse
@@ -18,7 +19,7 @@ import time
 from pathlib import Path
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-BAR = 2.0
+BAR = 2.2
 
 
 def timed(function):
@@ -61,13 +62,14 @@ def transformers(prompts, new_tokens, batch_size):
                 answers[number] = new[: new.index(stop) + 1] if stop in new else new
         return [answers[number] for number in sorted(answers)]
 
-    tried, size = {}, min(16, len(prompts))
+    tried, size, start = {}, min(16, len(prompts)), time.perf_counter()
     while not batch_size:  # doubling, until that is slower
         middle = order[(len(order) - size) // 2 :][:size]
         tried[size] = round(timed(lambda: answer(middle, size))["seconds"] / size, 3)  # noqa: B023
         best, size = min(tried, key=tried.get), 2 * size
         batch_size = best if size > min(2 * best, len(prompts)) else None
-    return timed(lambda: answer(order, batch_size)) | {"batch_size": batch_size, "seconds_a_prompt": tried}
+    search = {"batch_size": batch_size, "seconds_a_prompt": tried, "searching": time.perf_counter() - start}
+    return timed(lambda: answer(order, batch_size)) | search
 
 
 def vllm(prompts, new_tokens, batch_size):
@@ -87,9 +89,10 @@ def measure(name, python, job, ours=None):
     with tempfile.TemporaryDirectory() as folder:
         (exchange := Path(folder, "job.json")).write_text(json.dumps(job))
         environment = os.environ | {"JAX_COMPILATION_CACHE_DIR": folder}
-        command = [python, __file__, exchange, "--as", name]
+        command, start = [python, __file__, exchange, "--as", name], time.perf_counter()
         subprocess.run(command, check=True, env=environment, stdout=sys.stderr)
         result = json.loads(exchange.read_text())
+        result["command_seconds"] = time.perf_counter() - start - result.pop("searching", 0)
     answers = result["answers"]
     figures = {"run": name, "tokens_per_second": sum(map(len, answers)) / result["seconds"]} | result
     figures |= {"answers": len(answers), "new_tokens": sum(map(len, answers))}
@@ -105,7 +108,7 @@ def measure(name, python, job, ours=None):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("file", type=Path, help="JSON lines with a column named question")
-    parser.add_argument("--prompts", type=int, default=256)
+    parser.add_argument("--prompts", type=int, default=128)
     parser.add_argument("--new-tokens", type=int, default=256)
     parser.add_argument("--batch-size", type=int, help="for transformers, in place of the search")
     parser.add_argument("--vllm", metavar="PYTHON", help="the Python of an environment that has vLLM")
@@ -123,11 +126,15 @@ def main():
     pythons = {"transformers": sys.executable, "vllm": args.vllm}
     first = measure("kithara_lite", sys.executable, job)
     others = {name: measure(name, python, job, first) for name, python in pythons.items() if python}
-    ours = (first["seconds"] + measure("kithara_lite", sys.executable, job, first)["seconds"]) / 2
-    ratios = {name: result["seconds"] / ours for name, result in others.items()}
-    for name, ratio in ratios.items():
-        print(f"Speed over {name}: {ratio:.2f}x")
-    return 0 if ratios["transformers"] >= BAR else 1
+    last = measure("kithara_lite", sys.executable, job, first)
+
+    def ratio(name, key):
+        return others[name][key] / ((first[key] + last[key]) / 2)
+
+    for name in others:
+        whole, alone = ratio(name, "command_seconds"), ratio(name, "seconds")
+        print(f"Speed over {name}: {whole:.2f}x as whole commands, and {alone:.2f}x generating alone")
+    return 0 if ratio("transformers", "command_seconds") >= BAR else 1
 
 
 if __name__ == "__main__":

@@ -160,6 +160,7 @@ class Stack:
 
         ready = {name: for_use(name, value) for name, value in weights.items()}
         context = replace(context, gather=gather if self.gathers_late else None)
+        x = by_rows(x, mesh) if context.weights_stay else x  # or sampling's split of the rows would reach it
         return by_rows(layer.apply(ready, x, context), mesh)
 
     def _window(self, window: int | None, row_length: int) -> int | None:
