@@ -53,6 +53,7 @@ lint: .venv-test/ready
 	.venv-test/bin/ruff format --check .
 	.venv-test/bin/mypy
 	.venv-test/bin/lint-imports
+	.venv-test/bin/python .ci/private_members.py
 
 benchmark: .venv/ready
 	-.venv/bin/python benchmarks/tpu_compiler.py --stored --headline

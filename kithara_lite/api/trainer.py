@@ -170,7 +170,7 @@ class Trainer:
             raise UserError("from_config takes an Objective of your own, in place of train.objective.")
         method = objective or objective_from_config(settled)
         trainer = cls.__new__(cls)
-        trainer._set_up(*open_training(settled, _with_loss(method, loss)), callbacks)
+        trainer._set_up(*open_training(settled, _with_loss(method, loss)), callbacks)  # noqa: SLF001 - its own
         return trainer
 
     @cached_property

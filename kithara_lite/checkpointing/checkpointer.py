@@ -32,7 +32,7 @@ def _finish_saves() -> None:
 
 
 # A script may end with a save in progress. Plain atexit comes too late: Orbax can't start threads by then.
-threading._register_atexit(_finish_saves)  # type: ignore[attr-defined]  # noqa: SLF001, RUF100
+threading._register_atexit(_finish_saves)  # type: ignore[attr-defined]  # noqa: SLF001
 
 
 class Checkpointer:

@@ -78,11 +78,11 @@ class Encoder:
 
     def __post_init__(self) -> None:
         self._pieces = PieceTokenizer(self.tokenizer)
-        self._eos, self._eos_id = self.tokenizer.eos_token, self.tokenizer.eos_token_id
+        self._eos, self.eos_id = self.tokenizer.eos_token, self.tokenizer.eos_token_id
         # An instruction-tuned model often keeps its base's EOS as one of the other two.
         self._reserved = list(filter(None, (self._eos, self.tokenizer.pad_token, self.tokenizer.unk_token)))
         self._field_names: list[str] | None = None  # the first Example's, which the rest must have too
-        if self._eos_id is None:
+        if self.eos_id is None:
             raise UserError(
                 "The tokenizer has no eos_token to end answers. Set one in tokenizer_config.json."
             )
@@ -205,7 +205,7 @@ class Encoder:
                 pieces[first] = pieces[first][len(opening) :]
             pieces[0] = opening + (pieces[0] if draft.kind == COMPLETION else [])
         if draft.needs_eos:
-            pieces[1].append(self._eos_id)
+            pieces[1].append(self.eos_id)
         tokens = np.fromiter(itertools.chain(*pieces), np.int32)
         mask = np.array(draft.weights, np.float32).repeat(list(map(len, pieces)))
         mask[:1] = 0

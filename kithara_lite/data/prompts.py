@@ -120,7 +120,7 @@ class PromptReader(Encoder):
         added = self.tokenizer.get_added_vocab() if prompt.is_chat else {}
         ends = [added[tag] for tag in (self._encoder.chat.end_of_turn if added else ()) if tag in added]
         key, kind = prompt_key(decode(self.tokenizer, prompt.ids)), CHAT if prompt.is_chat else COMPLETION
-        example = Example([*prompt.ids, [*ends, self._eos_id][0]], [0] * len(prompt.ids) + [1])
+        example = Example([*prompt.ids, [*ends, self.eos_id][0]], [0] * len(prompt.ids) + [1])
         return Encoded(example, prompt.source, key, kind)
 
     def _of_tokens(self, example: Example, record: RawRow) -> Prompt:

@@ -60,7 +60,7 @@ class Folder:
         if name not in self.names:
             raise self.lacks(name)
         if not (self.path / name).is_file():
-            self._download(name)
+            self.download(name)
         return self.path / name
 
     def open_weights(self, names: Sequence[str]) -> list[Path | RemoteFile]:
@@ -82,7 +82,7 @@ class Folder:
     def lacks(self, what: str) -> UserError:
         return UserError(f"{self.label} has no {what}. Give a folder or a hub id that holds the whole model.")
 
-    def _download(self, name: str) -> None:
+    def download(self, name: str) -> None:
         raise self.lacks(name)
 
 
@@ -102,7 +102,7 @@ class _RemoteFolder(Folder):
         )
         return [remote.get(name, self.path / name) for name in names]
 
-    def _download(self, name: str) -> None:
+    def download(self, name: str) -> None:
         file = self._open(name)
         storage.check_room(self.path, file.size, file.name, "move the cache (cache_dir, or HF_HOME)")
         self._copy(name)

@@ -64,8 +64,7 @@ def check_job(job: Job, submits: bool) -> dict[str, str]:
         if is_kaggle_name(model.name):
             raise Unchecked(f"{model.name} is a KerasHub preset, which is downloaded when the job starts.")
         with _fetching(is_doubtful or storage.in_bucket(model.name)):
-            config, source = open_model(config)
-            source.config  # noqa: B018 - only a failure to fetch it may be this machine's own
+            config, source = open_model(config)  # it fetches config.json
         spec = source.spec
         with _fetching(is_doubtful or storage.in_bucket(model.adapter or "")):
             tokenizer, trained = source.tokenizer(), source.prompt_format

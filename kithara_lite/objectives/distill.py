@@ -80,7 +80,7 @@ class _OwnAnswers(Rollouts):
         super().__init__(rows)
         self._teacher_vocab = teacher_vocab
 
-    def _examples(self, rollouts: list[Rollout]) -> list[Example]:
+    def examples(self, rollouts: list[Rollout]) -> list[Example]:
         """An answer ends at an id of the student's padding, which the teacher can't read."""
 
         def readable(ids: list[int]) -> list[int]:

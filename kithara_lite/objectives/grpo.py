@@ -167,8 +167,8 @@ class RewardedRollouts(Rollouts):
         self._settings, self._idle_rounds = settings, 0
         with failing_together():
             self._scorers = load_scorers(settings.rewards, "grpo.rewards")
-        for line in unscored_rows(self._scorers, self._dataset.read_prompts()):
-            warn(f"In the held-out data: {line}" if self._plan.once else line)
+        for line in unscored_rows(self._scorers, self.dataset.read_prompts()):
+            warn(f"In the held-out data: {line}" if self.plan.once else line)
         for scorer in self._scorers:
             scorer.warm_up()
         self._values: dict[str, set[float | None]] = {one.name: set() for one in self._scorers}
@@ -179,7 +179,7 @@ class RewardedRollouts(Rollouts):
         mine = range(jax.process_index(), len(groups), jax.process_count())
 
         def score(oversight: Oversight) -> list[Any]:
-            caller = Caller("reward", self._settings.reward_timeout, step, self._rows.last_step, oversight)
+            caller = Caller("reward", self._settings.reward_timeout, step, self.rows.last_step, oversight)
             scores = caller.score(self._scorers, [[one.answer for one in groups[n]] for n in mine])
             return [(n, (self._notes(one), one.logged)) for n, one in zip(mine, scores, strict=True)]
 
@@ -219,7 +219,7 @@ class RewardedRollouts(Rollouts):
                     f"every answer of the {rounds}, and so teaches nothing. Check it against rollouts.jsonl."
                 )
 
-    def _judge(self, groups: list[list[Rollout]], step: int) -> Record:
+    def judge(self, groups: list[list[Rollout]], step: int) -> Record:
         measured = self._score(groups, step)
         self._name_constant_rewards(groups)
         for group in groups:
@@ -237,7 +237,7 @@ class RewardedRollouts(Rollouts):
             )
         return measured | {"no_signal": idle}
 
-    def _examples(self, rollouts: list[Rollout]) -> list[Example]:
+    def examples(self, rollouts: list[Rollout]) -> list[Example]:
         """Without a KL term, an answer with no advantage has no gradient. It only counts in the divisor."""
         settings, tokens = self._settings, sum(len(one.token_ids) for one in rollouts)
         examples = []
@@ -251,7 +251,7 @@ class RewardedRollouts(Rollouts):
 
     def evaluate(self) -> dict[str, float]:
         """The rewards of one greedy answer to each prompt. Its `loss` is minus their mean."""
-        rounds = (self.groups(number, 0, temperature=0) for number in range(self._plan.steps_per_epoch or 0))
+        rounds = (self.groups(number, 0, temperature=0) for number in range(self.plan.steps_per_epoch or 0))
         groups = list(itertools.chain.from_iterable(rounds))
         means = self._score(groups, step=0)
         figures = {name: float("nan") if mean is None else mean for name, mean in means.items()}

@@ -30,7 +30,7 @@ class DivergenceHead(Head):
         vocab = min(len(table), len(other))
         return _divergence(self, hidden, table[:vocab], targets, weights, other[:vocab])
 
-    def _chunk(
+    def chunk(
         self, vocab_axes: tuple[str, ...], pool: tuple[str, ...], gradients: bool, tables: tuple, *mine: Array
     ) -> Sweep:
         hidden, targets, weights = lax.all_gather(mine, pool, tiled=True) if pool else mine
@@ -55,10 +55,10 @@ class DivergenceHead(Head):
             slopes = jnp.exp(student) * (student - other - losses)
             if self.kind == "jsd":  # what flows through the mixture cancels between the two halves
                 losses, slopes = (losses + total(jnp.exp(teacher) * (teacher - other))) / 2, slopes / 2
-        losses = self._my_positions(losses[:, 0], pool, len(mine[0]))
+        losses = self.my_positions(losses[:, 0], pool, len(mine[0]))
         if not gradients:
             return Sweep(losses, None, None)
-        return Sweep(losses, *self._backward(vocab_axes, pool, tables[0], hidden, logits, slopes, weights))
+        return Sweep(losses, *self.backward(vocab_axes, pool, tables[0], hidden, logits, slopes, weights))
 
     def _with_student_stops(self, vocab_axes: tuple[str, ...], student: Array, teacher: Array) -> Array:
         """The teacher's log-probabilities [positions, this device's ids], with stopping as one event.

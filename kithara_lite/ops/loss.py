@@ -83,7 +83,7 @@ class Head:
     ) -> Sweep:
         """One pass over the chunks: each position's loss, and with `gradients` those of the weighted sum.
 
-        `others` are more tables with as many rows, for a subclass's `_chunk`.
+        `others` are more tables with as many rows, for a subclass's `chunk`.
         """
         vocab_axes = partition(table.shape, ("vocab", None), self.mesh.shape)[0]
         rows, vocab = PartitionSpec(ROWS, "context"), PartitionSpec(vocab_axes or None)
@@ -125,7 +125,7 @@ class Head:
 
         def add_chunk(index: Array, done: Sweep) -> Sweep:
             mine = [lax.dynamic_slice_in_dim(x, index * size, size) for x in inputs]
-            new = self._chunk(vocab_axes, pool, gradients, tables, *mine)
+            new = self.chunk(vocab_axes, pool, gradients, tables, *mine)
             put = partial(lax.dynamic_update_slice_in_dim, start_index=index * size, axis=0)
             return Sweep(
                 put(done.losses, new.losses),
@@ -144,7 +144,7 @@ class Head:
         d_table = lax.psum(done.d_table, tuple(axis for axis in TOKENS if axis not in pool))
         return Sweep(jnp.where(weights != 0, losses, 0), d_hidden, d_table)
 
-    def _chunk(
+    def chunk(
         self, vocab_axes: tuple[str, ...], pool: tuple[str, ...], gradients: bool, tables: tuple, *mine: Array
     ) -> Sweep:
         hidden, targets, weights = lax.all_gather(mine, pool, tiled=True) if pool else mine
@@ -159,16 +159,16 @@ class Head:
         sums = (jnp.exp(logits - max_logit[:, None]).sum(-1), jnp.where(is_target, logits, 0).sum(-1))
         sum_exp, target_logit = lax.psum(sums, vocab_axes)
         logsumexp = max_logit + jnp.log(sum_exp)
-        losses = self._my_positions(logsumexp - target_logit, pool, len(mine[0]))
+        losses = self.my_positions(logsumexp - target_logit, pool, len(mine[0]))
         if not gradients:
             return Sweep(losses, None, None)
         slopes = jnp.exp(logits - logsumexp[:, None]) - is_target
-        return Sweep(losses, *self._backward(vocab_axes, pool, table, hidden, logits, slopes, weights))
+        return Sweep(losses, *self.backward(vocab_axes, pool, table, hidden, logits, slopes, weights))
 
-    def _my_positions(self, pooled: Array, pool: tuple[str, ...], count: int) -> Array:
+    def my_positions(self, pooled: Array, pool: tuple[str, ...], count: int) -> Array:
         return lax.dynamic_slice_in_dim(pooled, lax.axis_index(pool) * count if pool else 0, count)
 
-    def _backward(
+    def backward(
         self, vocab_axes: tuple[str, ...], pool: tuple[str, ...], table: Array, *chunk: Array
     ) -> tuple[Array, Array | None]:
         """The gradients of hidden and of the table. `slopes` [positions, this device's ids] is the derivative

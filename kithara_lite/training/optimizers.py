@@ -167,7 +167,7 @@ def _build(optimizer: Any, name: str, weight: Array, rate: Array) -> tuple[Any, 
     settings = unscheduled.get_config() | {"learning_rate": lambda: rate, "global_clipnorm": None}
     copy = type(optimizer).from_config(settings)
     # Keras's public method takes names, which the optimizer has not kept, and not their pattern.
-    copy._exclude_from_weight_decay_pattern = _decay_exclusions(optimizer)  # noqa: SLF001, RUF100
+    copy._exclude_from_weight_decay_pattern = _decay_exclusions(optimizer)  # noqa: SLF001
     # Exclusions go by a variable's name, and Muon knows an embedding by that word in its path.
     folder, _, last = name.rpartition("/")
     with keras.name_scope(folder.replace("/", ".") or name.replace(EMBEDDING, "embedding")):

@@ -38,24 +38,24 @@ class Rollout:
 
 
 class Rollouts(LiveSource):
-    """Every host has every answer. A method's subclass says what is made of them, in `_examples`."""
+    """Every host has every answer. A method's subclass says what is made of them, in `examples`."""
 
     def __init__(self, rows: Rows) -> None:
         assert isinstance(rows.plan, RolloutPlan) and isinstance(rows.loader.dataset, PromptDataset)
-        self._rows, self._plan, self._dataset = rows, rows.plan, rows.loader.dataset
+        self.rows, self.plan, self.dataset = rows, rows.plan, rows.loader.dataset
         self._config, size = rows.plan.size.config, rows.plan.size
         self._load = Load(size.answers, size.longest_prompt, size.longest_text, size.prompts)
         self._shape: Any = None  # of the engine's programs, so that no later round compiles any
         self._round: dict[str, Any] = {}
         self._steps_made = 0
-        if self._plan.short_of_room:
+        if self.plan.short_of_room:
             warn(
-                f"{self._plan.short_of_room:,} prompt(s) leave less than {self._config.max_new_tokens:,} "
+                f"{self.plan.short_of_room:,} prompt(s) leave less than {self._config.max_new_tokens:,} "
                 f"tokens of data.seq_len ({size.seq_len:,}), where their answers are cut. Raise data.seq_len."
             )
         assert isinstance(rows.network, Decoder)
-        self._context, prompts = rows.network.spec.max_positions, self._dataset.read_prompts()
-        roomy = self._plan.limits(np.array([len(prompt.ids) for prompt in prompts]))
+        self._context, prompts = rows.network.spec.max_positions, self.dataset.read_prompts()
+        roomy = self.plan.limits(np.array([len(prompt.ids) for prompt in prompts]))
         if short := int((self._limits(prompts) < roomy).sum()):
             warn(
                 f"{short:,} prompt(s) leave less than {self._config.max_new_tokens:,} tokens of the "
@@ -66,7 +66,7 @@ class Rollouts(LiveSource):
         number, iteration = divmod(step, self._config.iterations)
         if not iteration or self._round.get("number") != number:
             self._round = self._new_round(number, step)
-        self._steps_made, self._batch = step + 1, self._plan.collated(self._round["examples"])
+        self._steps_made, self._batch = step + 1, self.plan.collated(self._round["examples"])
         return self._round["measured"]
 
     def batch(self, step: int, rows: np.ndarray) -> dict[str, np.ndarray]:
@@ -92,15 +92,15 @@ class Rollouts(LiveSource):
 
     def groups(self, number: int, step: int, temperature: float) -> Iterator[list[Rollout]]:
         """Each prompt's answers in a round, as they are finished. A temperature of 0 is greedy."""
-        model = self._rows.model.as_decoder("Answering prompts")
-        prompts = [self._dataset.all_prompts[n] for n in self._plan.examples(number)]
+        model = self.rows.model.as_decoder("Answering prompts")
+        prompts = [self.dataset.all_prompts[n] for n in self.plan.examples(number)]
         limits = self._limits(prompts)
         samples = range(self._config.generations)
         requests = [Request(n, one.ids, limits[n], samples) for n, one in enumerate(prompts)]
-        stop_ids = tuple(dict.fromkeys(model.text.stop_ids + self._dataset.stop_token_ids))
+        stop_ids = tuple(dict.fromkeys(model.text.stop_ids + self.dataset.stop_token_ids))
         sampling = choose_sampling(temperature, None, None)
-        decoding = Decoding(stop_ids, sampling, self._rows.seed, step, between_calls=abandon_if_signalled)
-        engine, codec = model.engine(), model.text.codec(self._dataset.tokenizer)
+        decoding = Decoding(stop_ids, sampling, self.rows.seed, step, between_calls=abandon_if_signalled)
+        engine, codec = model.engine(), model.text.codec(self.dataset.tokenizer)
         self._shape = self._shape or engine.shape_for(self._load)
         group = []
         for answer in engine.stream(requests, decoding, self._shape):
@@ -116,17 +116,17 @@ class Rollouts(LiveSource):
 
     def _limits(self, prompts: list[Prompt]) -> list[int]:
         """How many tokens may follow each prompt, within its row and the model's context."""
-        in_rows = self._plan.limits(np.array([len(prompt.ids) for prompt in prompts])).tolist()
+        in_rows = self.plan.limits(np.array([len(prompt.ids) for prompt in prompts])).tolist()
         return [
             within_context(prompt.ids, limit, self._context, f"{prompt.place}: its prompt")
             for prompt, limit in zip(prompts, in_rows, strict=True)
         ]
 
-    def _judge(self, groups: list[list[Rollout]], step: int) -> Record:
+    def judge(self, groups: list[list[Rollout]], step: int) -> Record:
         """Add to the answers' notes, and return what else to log of them."""
         return {}
 
-    def _examples(self, rollouts: list[Rollout]) -> list[Example]:
+    def examples(self, rollouts: list[Rollout]) -> list[Example]:
         return [answer_example(one.prompt.ids, one.token_ids, {}) for one in rollouts]
 
     def _new_round(self, number: int, step: int) -> dict[str, Any]:
@@ -134,7 +134,7 @@ class Rollouts(LiveSource):
             groups = list(self.groups(number, step, self._config.temperature))
         except UserError as error:  # past step 0, the run looks whether training has ruined the weights
             raise (SourceFailure if step else UserError)(str(error)) from error
-        measured = self._judge(groups, step)
+        measured = self.judge(groups, step)
         rollouts = list(itertools.chain(*groups))
         log_probs = np.concatenate([one.log_probs for one in rollouts])
         measured |= {
@@ -142,11 +142,11 @@ class Rollouts(LiveSource):
             "cut_off": float(np.mean([one.answer.is_cut_off for one in rollouts])),
             "entropy": float(-log_probs.mean()),  # the mean surprise of a sampled token estimates it
         }
-        if number == 0 and measured["cut_off"] == 1 and not self._plan.once:
+        if number == 0 and measured["cut_off"] == 1 and not self.plan.once:
             warn("Every answer of step 1 was cut off before it stopped. Raise max_new_tokens.")
         if self.on_answers:
             self.on_answers([_line(step + 1, one) for one in rollouts])
-        return {"number": number, "examples": self._examples(rollouts), "measured": measured}
+        return {"number": number, "examples": self.examples(rollouts), "measured": measured}
 
 
 def _as_json(example: Example) -> list[Any]:

@@ -82,7 +82,7 @@ class PresetFolder(Folder):
     def _files(self) -> Folder:
         return self._whole()
 
-    def _download(self, name: str) -> None:
+    def download(self, name: str) -> None:
         with storage.draft(self.path) as partial:
             if name == _CONFIG:
                 Path(partial, name).write_text(json.dumps(self._config))

@@ -120,7 +120,7 @@ class SelfAttention(Block):
         k = rotated(self._normed(self.k_norm, k) if self.qk_norm else k, context)
         if not self.qk_norm:
             q, k, v = checkpoint_name((q, k, v), "qkv")
-        mixed = context.on_whole_texts(self._attend, q, k, v, axis=2)
+        mixed = context.on_whole_texts(self.attend, q, k, v, axis=2)
         if self.gated:
             mixed = (mixed * jax.nn.sigmoid(gate.astype(jnp.float32))).astype(x.dtype)
         return self.o(join_heads(mixed, by_tiles), context=context)
@@ -149,7 +149,7 @@ class SelfAttention(Block):
         by_token = x.swapaxes(1, 2)
         return norm(by_token.reshape(*by_token.shape[:2], -1)).reshape(by_token.shape).swapaxes(1, 2)
 
-    def _attend(self, q: Array, k: Array, v: Array, context: Context) -> Array:
+    def attend(self, q: Array, k: Array, v: Array, context: Context) -> Array:
         """q, k and v are each [rows, its heads, seq, head_size], and the result is like q."""
         sinks = None if self.sinks is None else self.sinks.value
         self.cache.write(k, v, context)

@@ -56,7 +56,7 @@ class SharingAttention(SelfAttention):
                 context.shared[self.shared_as] = pair
         else:
             pair = context.shared[str(self.shared_as)]
-        mixed = context.on_whole_texts(self._attend, q, *pair, axis=2)
+        mixed = context.on_whole_texts(self.attend, q, *pair, axis=2)
         return self.o(join_heads(mixed, by_tiles), context=context)
 
     def kept(self, tensor: int, lanes: int) -> Counter[str]:
