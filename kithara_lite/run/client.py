@@ -60,7 +60,7 @@ class Update:
 
 
 @dataclass(frozen=True)
-class Completion:
+class SampledAnswer:
     prompt_ids: list[int]
     token_ids: list[int]  # with the stop token, unless it was cut off
     log_probs: list[float]  # of those, at the sampling temperature
@@ -183,7 +183,7 @@ class TrainingClient:
         top_k: int | None = None,
         top_p: float | None = None,
         stop_token_ids: Sequence[int] | None = None,
-    ) -> list[list[Completion]]:
+    ) -> list[list[SampledAnswer]]:
         """Each prompt's answers, by the weights as they are now. A prompt is as `Model.generate` takes it.
         Every call draws other random numbers, which follow from the seed and the number of calls."""
         model = self.model.as_decoder("sample")
@@ -199,13 +199,13 @@ class TrainingClient:
         requests = [Request(number, one, limits[number], range(samples)) for number, one in enumerate(ids)]
         stops = model.text.stop_ids if stop_token_ids is None else stop_token_ids
         sampling = choose_sampling(temperature, top_k, top_p)
-        groups: list[list[Completion]] = [[] for _ in ids]
+        groups: list[list[SampledAnswer]] = [[] for _ in ids]
         engine, self._load = model.engine(), Load.of(requests).covering(self._load)
         decoding = Decoding(stops, sampling, self._settings.seed, self._samplings)
         for one in engine.stream(requests, decoding, engine.shape_for(self._load)):
             assert one.finish_reason
             groups[one.index].append(
-                Completion(ids[one.index], one.token_ids, one.log_probs, one.finish_reason)
+                SampledAnswer(ids[one.index], one.token_ids, one.log_probs, one.finish_reason)
             )
         self._samplings += 1
         return groups
