@@ -1,9 +1,17 @@
-"""Refuses a job that can't succeed, before it costs money. What can't be known from here is only said."""
+"""Refuses a job that can't succeed, before it costs money. What can't be known from here is only said.
 
+That includes the logins that the job will need. No token or key is ever written down or shown.
+"""
+
+import netrc
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
+
+import huggingface_hub as hub
+from huggingface_hub import errors
 
 from kithara_lite import storage
 from kithara_lite.config.schema import Config
@@ -14,12 +22,12 @@ from kithara_lite.data.tokenizer import check_shared_tokenizer
 from kithara_lite.errors import TemporaryError, UserError
 from kithara_lite.formats.checkpoint import lacks_safetensors
 from kithara_lite.formats.keras_hub.presets import is_kaggle_name
-from kithara_lite.formats.peft import lora_from_config, open_model
+from kithara_lite.formats.peft import ADAPTER_CONFIG, lora_from_config, open_model
 from kithara_lite.formats.source import CONFIG, ModelSource
 from kithara_lite.formats.tensors import INDEX, SINGLE_FILE
-from kithara_lite.launch.access import Unchecked, check_hub_access, check_wandb_key
 from kithara_lite.launch.job import Job
 from kithara_lite.objectives import objective_from_config
+from kithara_lite.parallel.machine import installed_version
 from kithara_lite.parallel.mesh import mesh_shape
 from kithara_lite.planning.advice import change_lines, changes_that_fit, smallest_slice, smallest_slices
 from kithara_lite.planning.gpus import MEMORY_FRACTION
@@ -29,6 +37,12 @@ from kithara_lite.planning.memory import estimate, with_remat_chosen
 from kithara_lite.planning.published import listed_name, spec_for_planning
 from kithara_lite.planning.workload import MOST_BYTES_READ, with_accumulation, workload_from_data
 from kithara_lite.scoring.scorers import check_scorers
+
+_HUB_TIMEOUT_SECONDS = 10
+
+
+class Unchecked(Exception):
+    """Why this machine can't tell whether the job would succeed."""
 
 
 def check_job(job: Job, submits: bool) -> dict[str, str]:
@@ -45,18 +59,14 @@ def check_job(job: Job, submits: bool) -> dict[str, str]:
 
     check_scorers(config)
     with checking("the W&B key"):
-        check_wandb_key(job, submits)
-    with checking("access to the model"):
-        check_hub_access(job, model.name, model.revision, CONFIG, submits)
-    with checking("access to the adapter"):
-        if model.adapter:
-            check_hub_access(job, model.adapter, None, "adapter_config.json", submits)
+        _check_wandb_key(job, submits)
     others = config.method.models()
-    for key, (name, revision) in others.items():
-        with checking(f"access to the {key}"):
-            check_hub_access(
-                job, name, revision, "adapter_config.json" if key == "adapter" else CONFIG, submits
-            )
+    own = [("model", (model.name, model.revision)), ("adapter", (model.adapter, None))]
+    for key, (name, revision) in [*own, *others.items()]:
+        if name:
+            file = ADAPTER_CONFIG if key == "adapter" else CONFIG
+            with checking(f"access to the {key}"):
+                _check_hub_access(job, name, revision, file, submits)
     spec = spec_for_planning(config)[1] if listed_name(model.name) and not model.revision else None
     tokenizer, trained = None, {}
     is_doubtful = any(subject.startswith("access") for subject in unchecked)
@@ -80,10 +90,8 @@ def check_job(job: Job, submits: bool) -> dict[str, str]:
         with _fetching("access to the adapter" in unchecked or storage.in_bucket(model.adapter or "")):
             lora = lora_from_config(config, spec) if spec else None
         in_bucket = any(storage.in_bucket(name) for name, _ in others.values())
-        with _fetching(in_bucket or (is_doubtful and bool(others))):
-            planned = (
-                PlannedJob.from_config(config, spec, lora) if spec else None
-            )  # it reads other models' sizes
+        with _fetching(in_bucket or (is_doubtful and bool(others))):  # it reads the other models' sizes
+            planned = PlannedJob.from_config(config, spec, lora) if spec else None
         _check_fit(job, config, planned, has_tokenizer=tokenizer is not None)
     with checking("the data"):
         _check_data(config, tokenizer, trained)
@@ -158,3 +166,74 @@ def _check_data(config: Config, tokenizer: Any, trained: dict[str, Any]) -> None
 def _is_cheap(name: str) -> bool:
     files = [] if storage.is_remote(name) else locate(name)
     return bool(files) and sum(map(os.path.getsize, files)) <= MOST_BYTES_READ
+
+
+def _check_wandb_key(job: Job, submits: bool) -> None:
+    if not job.config.report.wandb_project:
+        if job.wandb_secret:
+            raise UserError("--wandb-secret is given, but report.wandb_project isn't set. Set it too.")
+    elif job.tpu:
+        if not job.wandb_secret:
+            raise UserError(
+                "report.wandb_project is set, but the job would have no key. Put yours in Secret Manager and "
+                "pass --wandb-secret NAME, or set report.wandb_project=null."
+            )
+    elif not installed_version("wandb"):
+        raise UserError("report.wandb_project needs the wandb extra: pip install 'kithara-lite[wandb]'")
+    elif not _has_wandb_login():
+        raise _lacking(submits, "There is no key here. Run `wandb login`, or set WANDB_MODE=offline.")
+
+
+def _check_hub_access(job: Job, name: str, revision: str | None, file: str, submits: bool) -> None:
+    """Ask the hub for a file as the job will: a cloud job has the secret's token, and a Slurm job ours."""
+    repo = name.removeprefix("hf://")
+    if os.path.exists(name) or not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", repo):
+        return
+    if not (barrier := _barrier(repo, revision, file, token=False)):
+        return
+    if job.tpu and not job.hf_secret:
+        raise UserError(f"{barrier}, and put a hub token in Secret Manager and pass --hf-secret NAME.")
+    if (token := hub.get_token()) and not _barrier(repo, revision, file, token):
+        return
+    if job.tpu:
+        raise Unchecked(f"{barrier}. No login here opens it, and the secret's token isn't tried.")
+    is_cached = isinstance(hub.try_to_load_from_cache(repo, file, revision=revision), str)
+    raise _lacking(submits and not is_cached, f"{barrier}, and log in with `hf auth login`.")
+
+
+def _barrier(repo: str, revision: str | None, file: str, token: str | bool) -> str | None:
+    """What keeps the holder of this token from the file, if anything."""
+    gated = f"{repo} is gated. Accept its licence at https://huggingface.co/{repo}"
+    try:
+        url = hub.hf_hub_url(repo, file, revision=revision)
+        hub.get_hf_file_metadata(url, token=token, timeout=_HUB_TIMEOUT_SECONDS)
+    except errors.GatedRepoError:
+        return gated
+    except errors.RepositoryNotFoundError:
+        return f"The hub shows no model {repo}. Check the spelling. If it is private, get access"
+    except errors.RevisionNotFoundError:
+        raise UserError(f"{repo} has no revision {revision}. Check model.revision.") from None
+    except errors.RemoteEntryNotFoundError:
+        raise UserError(f"{repo} has no {file}. Name a repository in Hugging Face's layout.") from None
+    except Exception as error:  # the client's HTTP library, and so its errors, differ by version
+        if listed_name(repo):
+            return gated
+        cause = str(error).strip().partition("\n")[0]
+        raise Unchecked(f"The hub didn't say whether {repo} exists or is gated: {cause}") from error
+    return None
+
+
+def _lacking(is_final: bool, message: str) -> Exception:
+    """A Slurm job takes its logins from the shell that submits it, which may be another than this one."""
+    return UserError(f"The job would lack a login. {message}") if is_final else Unchecked(message)
+
+
+def _has_wandb_login() -> bool:
+    if os.environ.get("WANDB_MODE", "online") not in ("online", "shared"):
+        return True
+    if os.environ.get("WANDB_API_KEY") or os.environ.get("WANDB_IDENTITY_TOKEN_FILE"):
+        return True
+    host = os.environ.get("WANDB_BASE_URL", "api.wandb.ai").rstrip("/").rpartition("/")[2]
+    with suppress(OSError, netrc.NetrcParseError):  # where `wandb login` keeps the key
+        return host in netrc.netrc(os.environ.get("NETRC") or os.path.expanduser("~/.netrc")).hosts
+    return False

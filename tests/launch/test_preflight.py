@@ -6,7 +6,7 @@ import pytest
 from huggingface_hub import constants, hf_hub_download
 
 from kithara_lite import storage
-from kithara_lite.launch import access, preflight
+from kithara_lite.launch import preflight
 from tests.support.mock_hub import mock_hub
 from tests.support.stand_in_cloud import calls, launch
 from tests.support.tiny_models import tiny_model
@@ -124,7 +124,7 @@ def test_data_that_is_large_or_remote_is_named_and_not_read(monkeypatch, capsys)
 
 
 def test_a_slurm_job_takes_the_wandb_login_of_the_shell_that_submits_it(monkeypatch, capsys):
-    monkeypatch.setattr(access, "installed_version", lambda _: "0.22.0")
+    monkeypatch.setattr(preflight, "installed_version", lambda _: "0.22.0")
     wandb = "report.wandb_project=tides"
     assert_refused(capsys, "wandb login", "slurm", wandb)
     assert "the W&B key" in unchecked(capsys, "slurm", wandb)
