@@ -9,67 +9,46 @@ import jax
 from kithara_lite.config.schema import DistributedConfig
 from kithara_lite.console import say
 from kithara_lite.parallel.hosts import start_runtime
-from kithara_lite.self_test.kernels import (
-    attention,
-    chunked_delta_rule,
-    chunked_loss,
-    exchange,
-    grouped_product,
-    quantized_product,
-    skipped_blocks,
-)
-from kithara_lite.self_test.training import (
-    generation,
-    mesh_axis,
-    one_device,
-    save_and_restore,
-    shared_prompts,
-)
+from kithara_lite.self_test import kernels, training
 from kithara_lite.self_test.trial import Check, Row, run_check
 
+_SPLASH, _CUDNN, _XLA = (partial(kernels.attention, kernel=name) for name in ("splash", "cudnn", "xla"))
+_GPU_XLA = partial(_XLA, fixed_loops=True)
 # Lengths are such that every kernel has several blocks or chunks, at the sizes that training gives it.
 CHECKS: dict[str, Check] = {
-    "splash, head 128: segments": partial(attention, kernel="splash", size=128, length=2048),
-    "splash, head 64: window": partial(attention, kernel="splash", size=64, length=1024, window=200),
-    "splash, head 256: window, cap": partial(
-        attention, kernel="splash", size=256, length=1024, window=200, cap=50.0
+    "splash, head 128: segments": partial(_SPLASH, size=128, length=2048),
+    "splash, head 64: window": partial(_SPLASH, size=64, length=1024, window=200),
+    "splash, head 256: window, cap": partial(_SPLASH, size=256, length=1024, window=200, cap=50.0),
+    "splash, head 64: sinks": partial(_SPLASH, size=64, length=1024, window=128, has_sinks=True),
+    "splash, head 512: segments": partial(_SPLASH, size=512, length=768),
+    "splash: skipped blocks": partial(kernels.skipped_blocks, length=2048),
+    "cuDNN, head 128: segments": partial(_CUDNN, size=128, length=2048),
+    "cuDNN, head 64: window": partial(_CUDNN, size=64, length=1024, window=200),
+    "cuDNN, head 64: blocks, sinks": partial(_CUDNN, size=64, length=4096, has_sinks=True),
+    "cuDNN, head 256: segments": partial(_CUDNN, size=256, length=1024),
+    "GPU's XLA attention: cap": partial(_GPU_XLA, size=256, length=1500, window=600, cap=50.0),
+    "GPU's XLA attention: sinks": partial(_GPU_XLA, size=64, length=1024, has_sinks=True),
+    "XLA attention: window, cap": partial(_XLA, size=64, length=1024, window=200, cap=50.0),
+    "XLA attention: sinks": partial(_XLA, size=64, length=1024, has_sinks=True),
+    "chunked delta rule": partial(kernels.chunked_delta_rule, length=400, size=128),
+    "chunked loss": partial(kernels.chunked_loss, positions=10_000),
+    "chunked loss: sparse, cap": partial(kernels.chunked_loss, positions=4000, sparse=True, cap=5.0),
+    "int8 product": partial(kernels.quantized_product, scheme="int8"),
+    "nf4 product": partial(kernels.quantized_product, scheme="nf4"),
+    "grouped matmul by megablox": partial(
+        kernels.grouped_product, kernel="megablox", inputs=2880, outputs=768
     ),
-    "splash, head 64: sinks": partial(
-        attention, kernel="splash", size=64, length=1024, window=128, has_sinks=True
-    ),
-    "splash, head 512: segments": partial(attention, kernel="splash", size=512, length=768),
-    "splash: skipped blocks": partial(skipped_blocks, length=2048),
-    "cuDNN, head 128: segments": partial(attention, kernel="cudnn", size=128, length=2048),
-    "cuDNN, head 64: window": partial(attention, kernel="cudnn", size=64, length=1024, window=200),
-    "cuDNN, head 64: blocks, sinks": partial(attention, kernel="cudnn", size=64, length=4096, has_sinks=True),
-    "cuDNN, head 256: segments": partial(attention, kernel="cudnn", size=256, length=1024),
-    "GPU's XLA attention: cap": partial(
-        attention, kernel="xla", size=256, length=1500, window=600, cap=50.0, fixed_loops=True
-    ),
-    "GPU's XLA attention: sinks": partial(
-        attention, kernel="xla", size=64, length=1024, has_sinks=True, fixed_loops=True
-    ),
-    "XLA attention: window, cap": partial(
-        attention, kernel="xla", size=64, length=1024, window=200, cap=50.0
-    ),
-    "XLA attention: sinks": partial(attention, kernel="xla", size=64, length=1024, has_sinks=True),
-    "chunked delta rule": partial(chunked_delta_rule, length=400, size=128),
-    "chunked loss": partial(chunked_loss, positions=10_000),
-    "chunked loss: sparse, cap": partial(chunked_loss, positions=4000, sparse=True, cap=5.0),
-    "int8 product": partial(quantized_product, scheme="int8"),
-    "nf4 product": partial(quantized_product, scheme="nf4"),
-    "grouped matmul by megablox": partial(grouped_product, kernel="megablox", inputs=2880, outputs=768),
-    "grouped matmul, batched": partial(grouped_product, kernel="batched", inputs=512, outputs=384),
-    "grouped matmul by a loop": partial(grouped_product, kernel="loop", inputs=512, outputs=384),
-    "updates on one device": one_device,
-    "mesh: data": partial(mesh_axis, axis="data"),
-    "mesh: fsdp": partial(mesh_axis, axis="fsdp"),
-    "mesh: tensor": partial(mesh_axis, axis="tensor"),
-    "mesh: context": partial(mesh_axis, axis="context"),
-    "mesh: expert": exchange,
-    "generation": generation,
-    "GRPO with shared prompts": shared_prompts,
-    "save and restore": save_and_restore,
+    "grouped matmul, batched": partial(kernels.grouped_product, kernel="batched", inputs=512, outputs=384),
+    "grouped matmul by a loop": partial(kernels.grouped_product, kernel="loop", inputs=512, outputs=384),
+    "updates on one device": training.one_device,
+    "mesh: data": partial(training.mesh_axis, axis="data"),
+    "mesh: fsdp": partial(training.mesh_axis, axis="fsdp"),
+    "mesh: tensor": partial(training.mesh_axis, axis="tensor"),
+    "mesh: context": partial(training.mesh_axis, axis="context"),
+    "mesh: expert": kernels.exchange,
+    "generation": training.generation,
+    "GRPO with shared prompts": training.shared_prompts,
+    "save and restore": training.save_and_restore,
 }
 _SETTINGS = ("JAX_PLATFORMS", "XLA_FLAGS", "LIBTPU_INIT_ARGS")
 _COLUMNS = {"check": 29, "result": 7, "error": 7, "limit": 7, "compile s": 9, "run ms": 8, "note": 4}
