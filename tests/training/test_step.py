@@ -7,7 +7,7 @@ import numpy as np
 import optax
 import pytest
 
-from kithara_lite import Callback, UserError
+from kithara_lite import Callback, Checkpointer, UserError
 from kithara_lite.training.state import LOSS_SCALE_PATIENCE, LossScale
 from tests.support.tiny_models import tiny_model
 from tests.support.training import curve, make_trainer, uneven_rows
@@ -96,7 +96,7 @@ def test_a_run_that_stays_not_finite_stops_with_its_good_weights_saved(model, tm
     before = jax.device_get(jax.tree.map(jnp.copy, trainer.model.trained))
     with pytest.raises(UserError, match=r"not finite.*Lower optimizer.learning_rate"):
         trainer.train()
-    assert trainer.run.checkpointer.load() < 200
+    assert Checkpointer(trainer.run.checkpointer.checkpoint_dir, trainer.model).load() < 200
     jax.tree.map(np.testing.assert_array_equal, jax.device_get(trainer.model.trained), before)
     cured = make_trainer(tmp_path, model, ROWS, overrides | {"optimizer.learning_rate": 1e-4}).train()
     assert (cured.steps, max(filter(None, curve(cured, "learning_rate")))) == (200, pytest.approx(1e-4))
