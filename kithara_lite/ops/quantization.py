@@ -60,6 +60,8 @@ def dequantize(matrix: Quantized, dtype: Any) -> jax.Array:
 def _look_up(codes: jax.Array, levels: tuple[float, ...]) -> jax.Array:
     """`levels[codes]` as a tree of selects, since a TPU gathers single elements very slowly."""
     if len(levels) == 1:
-        return jnp.float32(levels[0])
+        # Made from the codes, or JAX would move each level out of the scan over layers as a whole matrix in
+        # float32, which a GPU then keeps. XLA folds this back into a constant.
+        return (codes & 0).astype(jnp.float32) + levels[0]
     half = len(levels) // 2
     return jnp.where(codes & half, _look_up(codes, levels[half:]), _look_up(codes, levels[:half]))
