@@ -7,8 +7,7 @@ import yaml
 
 from kithara_lite.errors import UserError
 from kithara_lite.launch.job import Bundle, Job, limit_seconds, shell_script
-from kithara_lite.launch.payload import PYTHON_VERSION, cloud_checks, payload
-from kithara_lite.launch.run_script import run_once, run_with_restarts
+from kithara_lite.launch.payload import PYTHON_VERSION, cloud_checks, payload, run_once, run_with_restarts
 
 _DOCKERFILE = f"""\
 FROM python:{PYTHON_VERSION}-slim

@@ -3,8 +3,7 @@
 import shlex
 
 from kithara_lite.launch.job import Bundle, Job, shell_script
-from kithara_lite.launch.payload import DATA_FOLDER, PYTHON_VERSION, cloud_checks, payload
-from kithara_lite.launch.run_script import run_with_restarts
+from kithara_lite.launch.payload import DATA_FOLDER, PYTHON_VERSION, cloud_checks, payload, run_with_restarts
 from kithara_lite.planning.hardware import AUTOCHECKPOINT, create_command
 
 
