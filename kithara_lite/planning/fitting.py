@@ -69,7 +69,7 @@ def fastest_layout(
     decoder, devices = step.network, sorted(step.network.mesh.devices.flat, key=lambda device: device.id)
     if not isinstance(decoder, Decoder) or (hardware := hardware_of(devices)) is None:
         return decoder.mesh, step.shape.rows_per_device
-    job = _job_of(step, decoder).with_data(batch)
+    job = job_of(step, decoder).with_data(batch)
     if chooses_mesh:  # an earlier run may have moved the model
         job = replace(job.on(MeshConfig(), job.devices, job.platform, job.slices), chooses_mesh=True)
     if chooses_micro_batch:
@@ -83,12 +83,12 @@ def planned_seconds(step: TrainStep, batch: BatchProfile) -> float | None:
     decoder, hardware = step.network, hardware_of(list(step.network.mesh.devices.flat))
     if not isinstance(decoder, Decoder) or hardware is None:
         return None
-    return step_time(_job_of(step, decoder).with_data(batch), hardware).seconds
+    return step_time(job_of(step, decoder).with_data(batch), hardware).seconds
 
 
 def passes_beside(step: TrainStep) -> float:
     """The forward passes beside the trained one, in passes of the trained model."""
-    return _job_of(step, step.network).passes_beside if isinstance(step.network, Decoder) else 0
+    return job_of(step, step.network).passes_beside if isinstance(step.network, Decoder) else 0
 
 
 def with_first_remat(step: TrainStep) -> TrainStep:
@@ -96,7 +96,7 @@ def with_first_remat(step: TrainStep) -> TrainStep:
     start to the next, so a resumed run gets the same program."""
     if not isinstance(decoder := step.network, Decoder):
         return step
-    job = with_remat_chosen(_job_of(step, decoder), _capacity_everywhere(decoder.mesh))
+    job = with_remat_chosen(job_of(step, decoder), _capacity_everywhere(decoder.mesh))
     return replace(step, network=replace(decoder, remat=job.remat))
 
 
@@ -107,7 +107,7 @@ def compile_to_fit(step: TrainStep) -> tuple[TrainStep, Compiled]:
     if not isinstance(decoder, Decoder):
         return step, compile_step(step)
     capacity = _capacity_everywhere(decoder.mesh)
-    job = with_remat_chosen(_job_of(step, decoder), capacity)
+    job = with_remat_chosen(job_of(step, decoder), capacity)
     while True:
         step = replace(step, network=replace(decoder, remat=job.remat))
         compiled, needed = compiled_size(partial(compile_step, step), first_device(decoder.mesh).platform)
@@ -138,7 +138,7 @@ def explaining_out_of_memory(step: Callable[[], TrainStep]) -> Iterator[None]:
             if isinstance(failed.network, Decoder):
                 # The other hosts may not have failed, so they are not asked.
                 capacity = _capacity_here(failed.network.mesh)
-                advice = _advice(_job_of(failed, failed.network), capacity, capacity + 1)
+                advice = _advice(job_of(failed, failed.network), capacity, capacity + 1)
         raise UserError(f"A device ran out of memory: {first_line(error)}\n{advice}") from error
 
 
@@ -169,7 +169,7 @@ def _advice(job: Job, capacity: int, needed: int) -> str:
     return "\n".join(change_lines(changes_that_fit(job, capacity, needed)))
 
 
-def _job_of(step: TrainStep, decoder: Decoder) -> Job:
+def job_of(step: TrainStep, decoder: Decoder) -> Job:
     state, shape, pairs = step.abstract_state, step.shape, step.objective.data == "preference"
     state_bytes = sum(array.size * array.dtype.itemsize for array in jax.tree.leaves(state.optimizer))
     decoders = [one for one in step.others.values() if isinstance(one, Decoder)]

@@ -88,8 +88,9 @@ class Program:
         """The GPU compiler notes a loop's length. Elsewhere a counter is compared with a constant."""
         if known := re.search(r'"known_trip_count":\{"n":"(\d+)"', loop.text):
             return int(known[1])
-        *rest, test = self.bodies[loop.computations("condition")[0]]
-        constants = {one.name: one.arguments for one in rest if one.kind == "constant"}
+        condition = self.bodies[loop.computations("condition")[0]]
+        test = _root(condition)
+        constants = {one.name: one.arguments for one in condition if one.kind == "constant"}
         limit = constants.get(test.operands[1], "") if test.kind == "compare" else ""
         return int(limit) if limit.isdigit() else None
 
@@ -160,7 +161,7 @@ class Program:
                 if found or (_COLLECTIVE.fullmatch(one.kind) and _WEIGHTS in given):
                     carriers |= {one.name, *found}
                 values[one.name] = value
-            return next(values[one.name] for one in self.bodies[name] if "ROOT %" in one.text), carriers
+            return values[_root(self.bodies[name]).name], carriers
 
         def through(one: Instruction, given: tuple, arguments: tuple) -> tuple[Any, set[str]]:
             if one.kind == "while":
@@ -185,6 +186,10 @@ class Program:
             return given if one.kind == "tuple" else _flattened(given), set()
 
         return follow
+
+
+def _root(body: list[Instruction]) -> Instruction:
+    return next(one for one in body if one.text.lstrip().startswith("ROOT"))
 
 
 def _flattened(sources: Any) -> frozenset[str]:

@@ -16,7 +16,7 @@ from kithara_lite.ops.dispatch import SLACK
 from kithara_lite.ops.embedding import goes_by_columns
 from kithara_lite.ops.loss import chunk_size, has_large_chunks
 from kithara_lite.ops.quantization import BLOCK_ROWS
-from kithara_lite.parallel.sharding import TOKENS, expert_owners, partition
+from kithara_lite.parallel.sharding import GATHERED, TOKENS, expert_owners, partition
 from kithara_lite.planning.hardware import LANES
 from kithara_lite.planning.job import Job
 
@@ -58,9 +58,10 @@ def estimate(job: Job) -> Memory:
     working = max(
         _activations(job, layer)["working"] + copies * gathered_bytes(job, layer) for layer, _ in stacks
     )
-    if job.platform == "gpu" and job.number_bytes == 2:  # cuDNN's mask, a number for each pair in a block
-        working += 2 * job.rows_per_device * min(job.row_length, GPU_BLOCKS["cudnn"]) ** 2
-    if job.mesh["context"] > 1:  # splash has whole rows' segment ids and positions, as wide as the lanes
+    if job.platform == "gpu":
+        working += _gpu_working(job, copies)
+        kept += _transposed_stacks(job)
+    elif job.mesh["context"] > 1:  # splash has whole rows' segment ids and positions, as wide as the lanes
         working += 2 * 4 * LANES * job.rows_per_device * job.row_length
     in_layers = kept + gradients + working
     if job.is_unrolled:
@@ -151,6 +152,26 @@ def _activations(job: Job, layer: Block) -> Counter[str]:
     token_bytes = job.positions_per_device * job.number_bytes
     shares = {name: 1 if name in _OF_WHOLE_TEXTS else job.distinct_share for name in numbers}
     return Counter({name: round(count * token_bytes * shares[name]) for name, count in numbers.items()})
+
+
+def _gpu_working(job: Job, copies: int) -> float:
+    """What a layer's backward pass needs on a GPU alone. Attention adds up its gradients in float32, and has
+    one block's mask. Where a turn of the scan has several layers, the next one's matrices arrive early."""
+    layers = [layer for layer, _ in job.spec.stacks(job.lora).values()]
+    sums = max(_activations(job, layer)["qkv"] for layer in layers) * 4 / job.number_bytes
+    mask = job.rows_per_device * min(job.row_length, max(GPU_BLOCKS.values())) ** 2 * job.number_bytes
+    has_several = any(len(group) > 1 for group in job.spec.groups)
+    return sums + mask + has_several * copies * max(gathered_bytes(job, layer) for layer in layers)
+
+
+def _transposed_stacks(job: Job) -> float:
+    """A GPU gathers along an array's first axis alone. So where a matrix is sharded along its last, the
+    compiler transposes the device's part of the whole stack, and holds that copy through the layers."""
+    return sum(
+        numbers_held(job, [info]) * (frozen_bytes(job, info) if job.lora else 4)
+        for info in job.spec.weights().values()
+        if info.is_layer_matrix and set(partition(info.shape, info.axes, job.mesh)[-1]) & set(GATHERED)
+    )
 
 
 def _kept(job: Job, layer: Layer) -> float:

@@ -63,7 +63,7 @@ class StepTime:
 
 def step_time(job: Job, hardware: Hardware) -> StepTime:
     least = least_seconds(job, hardware)
-    gathers, others = (size / hardware.bandwidth for size in _bytes_received(job))
+    gathers, others = (size / hardware.bandwidth for size in bytes_received(job))
     across = _ring(job.slices) * 2 * 4 * _trained(job) * job.slices / job.devices / _BETWEEN_SLICES
     hidden = gathers * _OVERLAPPED_SHARE
     compute = sum(COSTS[name] * least[name] for name in COSTS)
@@ -90,13 +90,24 @@ def compiled_time(program: Program, hardware: Hardware, modelled: StepTime) -> S
 def decoding_traffic(job: Job, rows: int) -> tuple[float, int]:
     """The bytes that a device receives for one token of each of `rows` texts, and in how many collectives.
 
-    The devices that share a copy of the weights add up their parts of each branch's output, in float32.
+    No weight travels. The tensor axis adds up each branch's output. The context axis splits the hidden size,
+    so it adds up every product that reads a hidden state, and gathers each branch's input and output.
     """
-    copies = decoding_sizes(job.spec, job.mesh, job.number_bytes)["data"]
-    if (parts := job.devices // copies) == 1:
-        return 0.0, 0
-    sums = sum(len(members) * len(layer.branches) for layer, members in job.spec.stacks().values())
-    return sums * 2 * _ring(parts) * 4 * math.ceil(rows / copies) * job.spec.hidden_size, sums
+    spec, mesh = job.spec, decoding_sizes(job.spec, job.mesh, job.number_bytes)
+    tensor, context, numbers, collectives = mesh["tensor"], mesh["context"], 0.0, 0
+    for layer, members in spec.stacks().values():
+        linears = [one for one in layer.walk() if isinstance(one, Linear) and one.axes[0] != "hidden"]
+        branches, experts = len(layer.branches), memory.experts_of(layer)
+        sums = 2 * _ring(context) * sum(one.outputs for one in linears) / tensor
+        sums += 2 * branches * layer.width * (_ring(tensor) / context + _ring(context))
+        # A token's picks go to their experts and back, from the one device that has the token.
+        parts = tensor * context
+        picks = sum(2 * SLACK * one.top * layer.width * _ring(parts) / parts for one in experts)
+        numbers += len(members) * (sums + picks)
+        count = branches * (tensor > 1) + (len(linears) + 2 * branches) * (context > 1)
+        collectives += len(members) * (count + 4 * len(experts) * (parts > 1))
+    logits = 4 * spec.vocab_size * (_ring(tensor) + _ring(context) / tensor) / context
+    return math.ceil(rows / mesh["data"]) * (numbers * job.number_bytes + logits), collectives
 
 
 def _traffic_seconds(size: float, collectives: int, hardware: Hardware) -> float:
@@ -202,7 +213,7 @@ def _recomputed_flops(job: Job, layer: Layer, kept: tuple[str, ...]) -> float:
     return 2 * (widening + sum(math.prod(one.weight.shape) for one in linears if one.axes[0] == "hidden"))
 
 
-def _bytes_received(job: Job) -> tuple[float, float]:
+def bytes_received(job: Job) -> tuple[float, float]:
     """By one device in an update, within its slice: for the layers' weights, and for all else."""
     spec, mesh, tensor = job.spec, job.mesh, job.mesh["tensor"]
     sharers, tokens = math.prod(mesh[axis] for axis in GATHERED), job.positions_per_device
@@ -225,9 +236,11 @@ def _bytes_received(job: Job) -> tuple[float, float]:
     passes = 2 + (job.remat in ("auto", "full")) + job.passes_beside
     for layer, members in spec.stacks(job.lora).values():
         sizes = layer.kept(tensor, 1)
-        summed = 2 * _ring(tensor) * len(layer.branches) * layer.width
-        traded = _ring(mesh["context"]) * (sizes["qkv"] + sizes["attention"])
-        others += len(members) * passes * tokens * job.number_bytes * (summed + traded)
+        # A branch's output is added up again where the backward pass needs it and it wasn't kept.
+        again = 0 if "residual" in KEPT.get(job.remat, KEPT["matmuls"]) else sizes["residual"]
+        summed = 2 * _ring(tensor) * ((2 + job.passes_beside) * len(layer.branches) * layer.width + again)
+        traded = passes * _ring(mesh["context"]) * (sizes["qkv"] + sizes["attention"])
+        others += len(members) * tokens * job.number_bytes * (summed + traded)
         for experts in memory.experts_of(layer):
             # Picks go out and back, out again to be recomputed, and so do their gradients. On a torus they
             # cross more links the more devices there are.
@@ -236,7 +249,9 @@ def _bytes_received(job: Job) -> tuple[float, float]:
                 SLACK * experts.top * layer.width / tensor * _ring(devices) * max(math.sqrt(devices) / 2, 1)
             )
             others += len(members) * trips * tokens * job.number_bytes * sent
-    replicas = 2 * _ring(mesh["data"] // job.slices) * 4 * _trained(job) / sharers / tensor  # once an update
+    # Once an update. Gradients that were added up over micro-batches are in float32.
+    gradients = (4 if job.accumulates else job.number_bytes) * _trained(job) / sharers / tensor
+    replicas = 2 * _ring(mesh["data"] // job.slices) * gradients
     return job.micro_batches * gathers, job.micro_batches * others + replicas
 
 

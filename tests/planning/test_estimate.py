@@ -143,9 +143,10 @@ def test_padding_is_named_with_its_waste():
     assert "3 empty" in batch and "multiple of 4" in batch
 
 
-def test_a_gpu_also_holds_the_attention_mask():
-    job, _ = job_and_config(LLAMA, "lora.rank=16", "data.seq_len=32768")
-    assert memory.estimate(replace(job, platform="gpu")).peak - memory.estimate(job).peak == 2 * GIB
+def test_a_gpus_estimate_grows_with_the_length_and_not_with_its_square():
+    jobs = (job_and_config(LLAMA, "lora.rank=16", f"data.seq_len={n * 2**15}")[0] for n in (1, 2, 3))
+    short, middle, long = (memory.estimate(replace(job, platform="gpu")).peak for job in jobs)
+    assert long - middle == middle - short > 0
 
 
 def test_a_second_model_adds_its_bytes():

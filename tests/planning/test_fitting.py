@@ -61,7 +61,7 @@ def test_plan_and_train_see_the_same_job(tmp_path, model, overrides):
     run = make_trainer(tmp_path, model, uneven_rows(), overrides, devices=2).run
     config, decoder = load_config(run.outputs.config), run.prepare().network
     planned = Job.from_config(config, decoder.spec, decoder.lora).on(config.first_mesh, 2, "cpu")
-    assert fitting._job_of(run.prepare(), decoder) == replace(planned, chooses_mesh=False)
+    assert fitting.job_of(run.prepare(), decoder) == replace(planned, chooses_mesh=False)
 
 
 def test_auto_steps_down_until_the_compiler_takes_it_and_says_so(trainer, monkeypatch, capsys):
@@ -74,7 +74,7 @@ def test_auto_steps_down_until_the_compiler_takes_it_and_says_so(trainer, monkey
 
 def test_auto_starts_from_what_the_estimate_allows(trainer, monkeypatch):
     step, asked = trainer.run.prepare(), compiler_that_takes(memory.AUTO_LEVELS, monkeypatch)
-    needed = memory.estimate(replace(fitting._job_of(step, step.network), remat="qkv")).peak
+    needed = memory.estimate(replace(fitting.job_of(step, step.network), remat="qkv")).peak
     monkeypatch.setattr(fitting, "host_bytes", lambda: 4 * needed + 4)  # two devices, each filled by half
     fitting.compile_to_fit(step)
     assert asked == ["qkv"]

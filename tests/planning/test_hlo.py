@@ -112,3 +112,39 @@ def test_overlapped_traffic_costs_only_what_outlasts_the_work():
     grouped = kernel + ', metadata={op_name="jit(dispatch)/jit(gmm)/pallas_call"}'
     time = compiled_time(program(kernel, grouped, work), TPU, UNKNOWN)
     assert (time.compute, time.attention) == pytest.approx((3, 1))
+
+
+GATHERING = """HloModule decode
+
+%more (p: (s32[], f32[3,4], f32[4])) -> pred[] {
+  %p = (s32[], f32[3,4], f32[4]) parameter(0)
+  ROOT %less = pred[] fusion(%p), calls=%elsewhere
+}
+
+%layer (p: (s32[], f32[3,4], f32[4])) -> (s32[], f32[3,4], f32[4]) {
+  %p = (s32[], f32[3,4], f32[4]) parameter(0)
+  %i = s32[] get-tuple-element(%p), index=0
+  %stack = f32[3,4] get-tuple-element(%p), index=1
+  %x = f32[4] get-tuple-element(%p), index=2
+  %matrix = f32[4] dynamic-slice(%stack, %i)
+  %whole = f32[8] all-gather(%matrix), replica_groups=[1,2]<=[2]
+  %product = f32[4] dot(%whole, %x)
+  %sum = f32[4] all-reduce(%product), replica_groups=[1,2]<=[2]
+  ROOT %next = (s32[], f32[3,4], f32[4]) tuple(%i, %stack, %sum)
+}
+
+ENTRY %main (w: f32[3,4], x: f32[4], i: s32[]) -> f32[4] {
+  %w = f32[3,4] parameter(0), metadata={op_name="weights['up']"}
+  %state = f32[4] parameter(1), metadata={op_name="state"}
+  %first = s32[] parameter(2), metadata={op_name="steps"}
+  %start = (s32[], f32[3,4], f32[4]) tuple(%first, %w, %state)
+  ROOT %loop = (s32[], f32[3,4], f32[4]) while(%start), condition=%more, body=%layer, TRIPS
+}
+"""
+
+
+@pytest.mark.parametrize(("note", "trips"), [('backend_config={"known_trip_count":{"n":"3"}}', 3), ("", 1)])
+def test_weights_are_told_from_activations_by_where_they_come_from(note, trips):
+    found = Program(GATHERING.replace("TRIPS", note))
+    assert (found.traffic_bytes, found.weight_traffic_bytes) == (trips * 32, trips * 16)
+    assert found.unknown_loops == (not note)

@@ -208,3 +208,12 @@ def test_large_data_is_sampled_from_all_through(plan, tmp_path, monkeypatch):
 def test_an_unknown_batch_is_said_to_add_its_accumulated_gradient(plan):
     result, text = plan("gemma2b_full.yaml", "data.train=null", "--tpu", "v5e-4")
     assert f"adds {result['estimated_bytes']['gradients'] / 2**30:.2f} GiB" in text
+
+
+def test_grpos_answers_wait_for_the_traffic_of_decoding(plan, monkeypatch):
+    words = ["llama8b_lora.yaml", "data.train=null", "train.objective=grpo", "grpo.rewards=[number_match]"]
+    words += ["grpo.max_new_tokens=512", "mesh.fsdp=-1", "--gpu", "l40s:8"]
+    priced = plan(*words)[0]["step_parts"]["generating"]
+    monkeypatch.setattr("kithara_lite.planning.timing.decoding_traffic", lambda *_: (0, 0))
+    # Each of the 512 tokens adds up 64 branches' outputs, and each sum takes at least 5 microseconds.
+    assert priced - plan(*words)[0]["step_parts"]["generating"] > 512 * 64 * 5e-6
