@@ -12,7 +12,7 @@ ON_PRIVATE_NAMES = tests/ops/test_splash.py tests/ops/test_attention.py tests/pa
 	tests/training/test_compilation.py tests/training/test_keras_optimizer.py tests/checkpointing/test_format.py \
 	tests/clusters/test_two_hosts.py tests/clusters/test_stored_run.py tests/scoring/test_built_in.py
 
-.PHONY: run test test-reference test-extras test-floors test-newest test-slow test-ray lint benchmark benchmark-trl constraints
+.PHONY: run test test-accelerators test-reference test-extras test-floors test-newest test-slow test-ray lint benchmark benchmark-trl constraints
 
 run: .venv/ready
 	.venv/bin/python -m kithara_lite.train --config quickstart.yaml
@@ -20,7 +20,12 @@ run: .venv/ready
 # libtpu is apart, since some machines can't install it. Its tests are then skipped, and listed.
 test: .venv-test/ready
 	-$(UV) pip install --python .venv-test/bin/python $(PINNED) --editable '.[tpu-compiler]'
-	.venv-test/bin/python $(PYTEST) -rsfE -m 'not slow' --ignore tests/reference --ignore tests/extras
+	.venv-test/bin/python $(PYTEST) -rsfE -m 'not slow' --ignore tests/reference --ignore tests/extras \
+		--ignore tests/accelerators
+
+# Every family's programs at published sizes, lowered for TPUs and GPUs, and two through the GPU compiler.
+test-accelerators: .venv-accelerators/ready
+	.venv-accelerators/bin/python $(PYTEST) --dist load tests/accelerators
 
 test-reference: .venv-reference/ready
 	.venv-reference/bin/python $(PYTEST) -m 'not slow' tests/reference
@@ -56,7 +61,6 @@ lint: .venv-test/ready
 	.venv-test/bin/python .ci/private_members.py
 
 benchmark: .venv/ready
-	-.venv/bin/python benchmarks/tpu_compiler.py --stored --headline
 	.venv/bin/python benchmarks/throughput.py $(ARGS)
 
 benchmark-trl: .venv-reference/ready
@@ -76,9 +80,10 @@ constraints: .venv-uv/ready
 	touch $@
 
 # They are kept apart so that neither torch nor libtpu is ever in a plain run. uv shares their files on disk.
-ENVIRONMENTS = .venv/ready .venv-test/ready .venv-reference/ready .venv-extras/ready
+ENVIRONMENTS = .venv/ready .venv-test/ready .venv-accelerators/ready .venv-reference/ready .venv-extras/ready
 .venv/ready: PACKAGES = --editable '.$(if $(ACCELERATOR),[$(ACCELERATOR)])'
 .venv-test/ready: PACKAGES = --editable '.[test]'
+.venv-accelerators/ready: PACKAGES = --editable '.[test,gpu-compiler]'
 .venv-extras/ready: PACKAGES = --editable '.[test,datasets,gcs,keras-hub,ray,wandb]' --group emulators
 .venv-reference/ready: PACKAGES = --editable '.[test]' --requirement tests/reference/requirements.txt
 # torch comes through pip, which honours a machine's own choice of build.

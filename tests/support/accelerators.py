@@ -13,7 +13,6 @@ import itertools
 import re
 import tempfile
 from collections import Counter
-from pathlib import Path
 
 import jax
 import numpy as np
@@ -39,6 +38,11 @@ from kithara_lite.planning.workload import Workload
 from tests.support.published_models import PUBLISHED, published_model
 
 LOAD = Load(answers=64, longest_prompt=1000, longest_text=1500)
+# Partitioning, and the pass that runs our callback. JAX 0.12 numbers that pass anew in each compile.
+_PASSES = (
+    "pre-spmd-partitioner", "spmd-partitioner", "sharding-removal", "dce", "apply-xla-transforms",
+    *(f"apply-xla-transforms-{number}" for number in range(4096)),
+)  # fmt: skip
 
 
 class _Memory(str):
@@ -89,11 +93,13 @@ def stand_in_devices(target):
 
 
 def planned(target, model, *overrides):
-    """The training step that a run would build there. `model` is a folder, or a name in PUBLISHED. LoRA is
-    on unless the overrides say `lora=null`."""
+    """The training step that a run would build there. `model` is a folder or a name in PUBLISHED, as an
+    override's value may be. LoRA is on and rows have 2,048 tokens, unless the overrides say otherwise."""
     with tempfile.TemporaryDirectory() as folder:
-        path = published_model(folder, model) if model in PUBLISHED else Path(model)
-        config = load_config({"lora": {"rank": 16}}, [f"model.name={path}", *overrides])
+        pairs = dict(word.split("=", 1) for word in (f"model.name={model}", *overrides))
+        pairs |= {key: published_model(folder, name) for key, name in pairs.items() if name in PUBLISHED}
+        words = [f"{key}={value}" for key, value in pairs.items()]
+        config = load_config({"lora": {"rank": 16}, "data": {"seq_len": 2048}}, words)
         config, spec = spec_for_planning(config)
         job = Job.from_config(config, spec, lora_from_config(config, spec))
         step = planned_step(config, Workload(job, None), stand_in_devices(target))
@@ -121,7 +127,7 @@ def partitioned(lowered):
         texts.append(xla_client.XlaComputation(serialized).get_hlo_module().to_string())
         return b"not a module"
 
-    passes = {"xla_enable_hlo_passes_only": "spmd-partitioner,sharding-removal,dce,apply-xla-transforms"}
+    passes = {"xla_enable_hlo_passes_only": ",".join(_PASSES)}
     options = compiler.get_compile_options(1, count, np.arange(count)[None], passes, backend=client)
     xla.register_hlo_module_transformation(take, name="take", platforms="cpu")
     try:
@@ -157,6 +163,15 @@ def kernel_name(instruction):
     scopes = re.search(r'op_name="([^"]*)"', instruction.text)[1].split("/")
     name = scopes[-2] if scopes[-1] == "pallas_call" else scopes[-1]
     return re.sub(r"^.*\(|\)|_mha|_segmented.*", "", name)
+
+
+def traffic(program):
+    """The bytes that a device receives. An all-reduce that is only sliced counts as the reduce-scatter that
+    any back end makes of it, which is half as much."""
+    everything = [one for body in program.bodies.values() for one in body]
+    used_whole = {name for one in everything if one.kind != "dynamic-slice" for name in one.operands}
+    sliced = {one.operands[0] for one in everything if one.kind == "dynamic-slice"} - used_whole
+    return program.total(lambda one: Counter(size=one.bytes_received(one.name in sliced)))["size"]
 
 
 def kernels(program):
