@@ -4,16 +4,17 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
+from benchmarks import gpu_compiler
 from benchmarks import tpu_compiler as compiled
 from kithara_lite.config.loading import load_config
 from kithara_lite.formats.peft import lora_from_config
 from kithara_lite.planning import advice
-from kithara_lite.planning.gpus import CARDS
+from kithara_lite.planning.gpus import CARDS, Card
 from kithara_lite.planning.hardware import CHIPS, Chip
 from kithara_lite.planning.job import Job
+from kithara_lite.planning.layout import describe_mesh
 from kithara_lite.planning.published import spec_for_planning
 from kithara_lite.planning.quote import LIST_PRICES
-from kithara_lite.planning.timing import StepTime
 
 PAGE = Path(__file__).parents[1] / "docs" / "hardware.md"
 MODELS = {
@@ -28,7 +29,7 @@ METHODS = {"full": [], "LoRA": [compiled.LORA], "LoRA, nf4": [compiled.LORA, "mo
 
 
 def _markdown(header: list[str], rows: Iterable[list[object]]) -> str:
-    lines = [header, ["---"] * len(header), *rows] if (rows := list(rows)) else []
+    lines = [header, ["---"] * len(header), *rows]
     return "".join(f"| {' | '.join(map(str, line))} |\n" for line in lines)
 
 
@@ -59,59 +60,51 @@ def _hardware_row(title: str, method: str) -> list[object]:
     ]
 
 
-def _compiler_row(name: str, result: dict) -> list[object]:
-    case, peak = compiled.CASES[name], result["peak_bytes"]
-    estimate = compiled.estimate_beside(name, result)["peak_bytes_per_chip"]
-    settings = [f"`{word}`" for word in case.overrides.split() if word not in (compiled.LORA, compiled.AUTO)]
-    return [
-        name + " †" * case.calibrated,
-        f"{case.model.partition('/')[2]}, {'LoRA' if 'lora.' in case.overrides else 'full'}",
-        f"{case.length:,}",
-        case.tpu,
-        result["remat"],
-        " ".join(settings),
-        f"{peak / compiled.GIB:.2f}" + ("" if result["fits"] else ", refused"),
-        f"{estimate / peak - 1:+.0%}",
-    ]
+def _card_row(card: Card) -> list[object]:
+    speeds = (card.flops / 1e12, card.hbm_bandwidth / 1e9, card.link_bandwidth / 1e9)
+    price = f"{LIST_PRICES[card.generation]:.2f}" if card.generation in LIST_PRICES else ""
+    memory = f"{card.hbm_bytes / compiled.GIB:.2f}"
+    return [card.generation, card.sold_gigabytes, memory, *(f"{speed:,.0f}" for speed in speeds), price]
 
 
-def _time_row(name: str, result: dict) -> list[object]:
-    time, estimate = StepTime(**result["step_parts"]), compiled.estimate_beside(name, result)["step_seconds"]
-    figures = (f"{1e3 * part:,.1f}" for part in (time.seconds, time.attention, time.waiting))
-    return [name, compiled.CASES[name].tpu, result["remat"], *figures, f"{estimate / time.seconds - 1:+.0%}"]
+def _compiled_row(name: str, result: dict) -> list[object]:
+    case, memory = gpu_compiler.CASES[name], f"{result['peak_bytes_per_chip'] / compiled.GIB:.2f}"
+    start, mesh = [name, case.model, case.gpus], describe_mesh(result["mesh"])
+    if case.program == "decode":
+        sizes = (f"{result[key] / 2**20:,.0f}" for key in ("traffic_bytes", "weight_traffic_bytes"))
+        return [*start, mesh, result["rows"], memory, *sizes]
+    settings, error = case.overrides and f"`{case.overrides}`", gpu_compiler.estimate_error(name, result)
+    return [*start, settings, mesh, result["remat"], result["unknown_loops"], memory, f"{error:+.0%}"]
 
 
 def current_page() -> str:
-    results = compiled.stored_results()
+    results, speeds = gpu_compiler.stored_results(), ["TFLOP/s", "Memory, GB/s"]
+
+    def compiled_rows(program: str) -> list[list[object]]:
+        names = [name for name, case in gpu_compiler.CASES.items() if case.program == program]
+        return [_compiled_row(name, results[name]) for name in names]
+
+    case = ["Case", "Model", "GPUs"]
     tables = {
         "chips": _markdown(
-            ["Chip", "Devices", "GiB a device", "TFLOP/s", "Memory, GB/s", "A link, GB/s", "Dollars an hour"],
+            ["Chip", "Devices", "GiB a device", *speeds, "A link, GB/s", "Dollars an hour"],
             map(_chip_row, CHIPS.values()),
         ),
-        "time": _markdown(
-            ["Case", "Slice", "Remat", "Compiled, ms", "Of that, attention", "Waiting", "Estimate"],
-            (
-                _time_row(name, results[name])
-                for name in compiled.CASES
-                if "step_parts" in results.get(name, {})
-            ),
+        "cards": _markdown(
+            ["Card", "GB", "GiB that JAX takes", *speeds, "To other cards, GB/s", "Dollars an hour"],
+            map(_card_row, CARDS.values()),
         ),
         "slices": _markdown(
             ["Model", "Method", *CHIPS, "Kithara's rule: v5e, v6e", "24 GB GPUs", "80 GB GPUs"],
             (_hardware_row(title, method) for title in MODELS for method in METHODS),
         ),
-        "compiler": _markdown(
-            [
-                "Case",
-                "Model",
-                "Length",
-                "Slice",
-                "Remat",
-                "Other settings",
-                "Compiler, GiB a chip",
-                "Estimate",
-            ],
-            (_compiler_row(name, results[name]) for name in compiled.CASES if name in results),
+        "training": _markdown(
+            [*case, "Settings", "Mesh", "Remat", "Loops of unknown length", "GiB a GPU", "Estimate"],
+            compiled_rows("train"),
+        ),
+        "decoding": _markdown(
+            [*case, "Mesh", "Texts", "GiB a GPU", "MiB received a token", "Of that, weights"],
+            compiled_rows("decode"),
         ),
     }
     return re.sub(

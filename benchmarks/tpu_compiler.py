@@ -1,9 +1,10 @@
-"""The real TPU compiler's figures, beside the estimate, the bars and the peers. No TPU is needed.
+"""The real TPU compiler's figures, beside the estimate and the bars. No TPU is needed.
 
     python benchmarks/tpu_compiler.py [CASE ...]   # compile the programs that have no result, then print
     python benchmarks/tpu_compiler.py --stored     # print the latest results, and compile nothing
 
-A case takes one to ten minutes of one core. Compare figures only within one version of libtpu.
+It needs libtpu, and a case takes one to ten minutes of one core.
+Compare figures only within one version of libtpu.
 """
 
 import argparse
@@ -45,10 +46,8 @@ class Case:
     most_gib: float | None = None
     most_cycles: float | None = None
     most_ms: float | None = None  # of an update, without attention
-    peer: str = ""  # docs/performance.md says how these were taken
     pinned: bool = True
     fits: bool = True
-    calibrated: bool = False  # the estimate was written with this case's compiled step in view
 
     def plan(self, *overrides: str, compiles: bool = False, hlo: str | None = None) -> dict[str, Any]:
         settings = {"model": {"name": self.model}, "data": {"seq_len": self.length}}
@@ -69,34 +68,32 @@ HEADLINE = {
     ),
     "llama-full-v6e": Case(
         LLAMA_8B, "v6e:2x4", 8192, EIGHT_ROWS, most_ms=950, pinned=False,
-        peer="MaxText measured 1,147 ms with attention",
     ),
     "long-context": Case(LLAMA_8B, "v6e:2x4", 131072, f"{LORA} mesh.context=8"),
     "gemma-lora-auto": Case(
-        GEMMA_2B, "v5e:2x2", 4096, f"{LORA} {AUTO}", most_cycles=500e6, calibrated=True,
-        peer="MaxText 694M cycles",
+        GEMMA_2B, "v5e:2x2", 4096, f"{LORA} {AUTO}", most_cycles=500e6,
     ),
-    "gemma-full-auto": Case(GEMMA_2B, "v5e:2x2", 4096, AUTO, most_cycles=860e6, peer="MaxText 1,015M cycles"),
+    "gemma-full-auto": Case(GEMMA_2B, "v5e:2x2", 4096, AUTO, most_cycles=860e6),
     "llama-lora-auto": Case(
-        LLAMA_8B, "v5e:2x2", 4096, f"{LORA} {AUTO}", most_cycles=1700e6, peer="MaxText 2,265M cycles"
+        LLAMA_8B, "v5e:2x2", 4096, f"{LORA} {AUTO}", most_cycles=1700e6
     ),
     "gemma-lora": Case(
-        GEMMA_2B, "v5e:2x2", 4096, LORA, most_gib=2.3, calibrated=True, peer="MaxText 2.84 GiB, Tunix 12.80"
+        GEMMA_2B, "v5e:2x2", 4096, LORA, most_gib=2.3
     ),
-    "gemma-full": Case(GEMMA_2B, "v5e:2x2", 4096, most_gib=11.8, calibrated=True, peer="MaxText 13.35 GiB"),
-    "llama-full": Case(LLAMA_8B, "v6e:2x4", 8192, most_gib=19.7, calibrated=True, peer="MaxText 20.12 GiB"),
-    "llama-lora": Case(LLAMA_8B, "v5e:2x2", 4096, LORA, most_gib=5.6, peer="MaxText 5.94 GiB, Tunix 12.64"),
+    "gemma-full": Case(GEMMA_2B, "v5e:2x2", 4096, most_gib=11.8),
+    "llama-full": Case(LLAMA_8B, "v6e:2x4", 8192, most_gib=19.7),
+    "llama-lora": Case(LLAMA_8B, "v5e:2x2", 4096, LORA, most_gib=5.6),
 }  # fmt: skip
 CASES = HEADLINE | {
-    "27B": Case(GEMMA_27B, "v5e:2x2", 2048, LORA, calibrated=True),
+    "27B": Case(GEMMA_27B, "v5e:2x2", 2048, LORA),
     "70B": Case(LLAMA_70B, "v6e:2x4", 2048, LORA),
-    "405B-int8": Case(LLAMA_405B, "v6e:4x8", 2048, f"{LORA} model.quantize=int8", calibrated=True),
-    "8B-nf4": Case(LLAMA_8B, "v5e:1x1", 2048, f"{LORA} model.quantize=nf4", calibrated=True),
+    "405B-int8": Case(LLAMA_405B, "v6e:4x8", 2048, f"{LORA} model.quantize=int8"),
+    "8B-nf4": Case(LLAMA_8B, "v5e:1x1", 2048, f"{LORA} model.quantize=nf4"),
     "refused": Case(LLAMA_1B, "v5e:1x1", 2048, fits=False),
     "offload-optimizer": Case(LLAMA_1B, "v5e:1x1", 1024, "optimizer.offload=true train.steps_per_dispatch=2"),
     "offload-activations": Case(LLAMA_1B, "v5e:2x2", 8192, f"{LORA} model.offload_activations=true"),
     "accumulation": Case(LLAMA_1B, "v5e:2x2", 1024, "train.batch_size=16 optimizer.name=adafactor"),
-    "tensor": Case(LLAMA_1B, "v6e:2x2", 2048, f"{ALL_LINEAR} mesh.tensor=2 model.remat=qkv", calibrated=True),
+    "tensor": Case(LLAMA_1B, "v6e:2x2", 2048, f"{ALL_LINEAR} mesh.tensor=2 model.remat=qkv"),
     "v4-dpo": Case(FIRST_GEMMA, "v4:2x2x1", 1024, f"{ALL_LINEAR} train.objective=dpo"),
     "pod": Case(LLAMA_8B, "v5e:8x8", 2048),
     "v5p-rows": Case(LLAMA_1B, "v5p:2x2x1", 1024, f"{LORA} lora.train_tokens=[a,b]"),
@@ -187,7 +184,7 @@ def row(name: str, result: dict[str, Any], doubt: str) -> tuple[str, bool]:
     }
     missed = [f"MISSED {check}" for check, met in checks.items() if not met]
     bars = {"ms": case.most_ms, "Mcycles": case.most_cycles and case.most_cycles / 1e6, "GiB": case.most_gib}
-    notes = [*missed, *(f"bar {bar:,g} {unit}" for unit, bar in bars.items() if bar), case.peer]
+    notes = [*missed, *(f"bar {bar:,g} {unit}" for unit, bar in bars.items() if bar)]
     notes += ["refused" * (not result["fits"]), doubt or "current"]
     memory = (_cell(peak, GIB, 2), f"{guess / peak - 1:+.0%}")
     figures = (*(_cell(one, 1e-3, 1) for one in times), _cell(cycles, 1e6), *memory)
@@ -198,7 +195,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("cases", nargs="*", metavar="CASE", help=f"default: all of {', '.join(CASES)}")
     parser.add_argument("--stored", action="store_true", help="compile nothing")
-    parser.add_argument("--headline", action="store_true", help="only the cases of docs/performance.md")
+    parser.add_argument("--headline", action="store_true", help="only the first cases, which have bars")
     parser.add_argument("--results", type=Path, default=RESULTS, help="the JSON-lines file to append to")
     parser.add_argument("--hlo", type=Path, help="a folder for each compiled step's text")
     args = parser.parse_args()

@@ -93,7 +93,7 @@ class TrainConfig(ObjectiveKeys):
     steps: PositiveInt | None = None
     """Updates to make, instead of `epochs`."""
     per_device_batch_size: Literal["auto"] | PositiveInt = "auto"
-    """Rows on a device at once. `auto` is 1, but on a TPU as many of the batch's rows as are fastest."""
+    """Rows on a device at once. `auto` is 1, but on a known TPU or GPU as many as are fastest."""
     batch_size: Literal["auto"] | PositiveInt | None = None
     """Rows an update, over all devices. Accumulation follows from it. `auto` chooses it from the data, and
     shortens the rows of small data, so that there are enough updates. That is the default, unless
@@ -237,8 +237,8 @@ class Config(Section):
     grpo: GrpoConfig = GrpoConfig()
     optimizer: OptimizerConfig = OptimizerConfig()
     mesh: Literal["auto"] | MeshConfig = "auto"
-    """The default, `mesh: auto`, takes the sizes with the least modelled time that fit on a TPU, and FSDP
-    elsewhere. Any key below turns it off."""
+    """The default, `mesh: auto`, takes the sizes with the least modelled time that fit on a known TPU
+    or GPU, and FSDP elsewhere. Any key below turns it off."""
     evaluation: EvaluationConfig = EvaluationConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
     distributed: DistributedConfig = DistributedConfig()

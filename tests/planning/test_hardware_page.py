@@ -1,7 +1,6 @@
 import pytest
 
-from benchmarks import hardware_tables, tpu_compiler
-from kithara_lite.planning.timing import StepTime
+from benchmarks import gpu_compiler, hardware_tables
 
 
 def test_the_hardware_page_is_current():
@@ -10,10 +9,6 @@ def test_the_hardware_page_is_current():
     assert "| Llama 3.1 405B | full |" in page
 
 
-@pytest.mark.parametrize(("name", "result"), tpu_compiler.stored_results().items(), ids=lambda x: str(x)[:20])
-def test_the_estimate_is_near_the_stored_compiler_results(name, result):
-    estimate = tpu_compiler.estimate_beside(name, result)
-    assert estimate["peak_bytes_per_chip"] == pytest.approx(result["peak_bytes"], rel=0.15)
-    assert estimate["fits"] == result["fits"]
-    if parts := result.get("step_parts"):
-        assert estimate["step_seconds"] == pytest.approx(StepTime(**parts).seconds, rel=0.25)
+@pytest.mark.parametrize("name", gpu_compiler.CASES)
+def test_every_case_has_a_stored_result_that_meets_its_bars_beside_todays_estimate(name):
+    assert gpu_compiler.missed_bars(name, gpu_compiler.stored_results()[name]) == []
