@@ -36,6 +36,9 @@ def slices_that_fit(job: Job, mesh: MeshConfig, chip: Chip | Card) -> Iterator[t
             placed = job.on(mesh, hardware.devices, hardware.platform)
         except UserError:  # the config's mesh can't be laid over this many
             continue
+        # The plain layout already shards what is stored as far as any can, so this saves trying the rest.
+        if (plain := estimate(placed)).weights + plain.optimizer > chip.hbm_bytes:
+            continue
         if fits(placed := choose_layout(placed, hardware), chip.hbm_bytes):
             yield hardware, placed
 
