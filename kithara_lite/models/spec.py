@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cache, cached_property
 from itertools import compress
 
 import jax
@@ -103,7 +103,8 @@ class ModelSpec:
     def tables(self, lora: LoraSpec | None = None) -> list[TokenTable]:
         """The embedding and then the output head. With tied weights, there is only the first."""
         names = [EMBEDDING] if self.tied else [EMBEDDING, HEAD]
-        return [built(TokenTable(self.vocab_size), self.hidden_size, lora, path=f"{name}.") for name in names]
+        table = _token_table(self.vocab_size)
+        return [built(table, self.hidden_size, lora, path=f"{name}.") for name in names]
 
     def input_blocks(self, lora: LoraSpec | None = None, dtype: str = "float32") -> list[PerLayerEmbedding]:
         """The blocks that run before the stack and make an extra input for each layer."""
@@ -165,6 +166,12 @@ class ModelSpec:
                 hint = f" Its experts are {' and '.join(dict.fromkeys(of_experts))}." if of_experts else ""
                 raise UserError(f"{place}: there is no layer {name}. {suggest(name, known)}{hint}")
         return known if asked == "all-linear" else in_target_order(asked)
+
+
+@cache
+def _token_table(size: int) -> TokenTable:
+    """Making a Keras layer is slow, and the planner asks for a spec's weights thousands of times."""
+    return TokenTable(size)
 
 
 def in_target_order(names: Iterable[str]) -> tuple[str, ...]:
