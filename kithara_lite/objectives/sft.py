@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from types import SimpleNamespace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +15,9 @@ from kithara_lite.errors import UserError
 from kithara_lite.models.decoder import Decoder
 from kithara_lite.models.network import Batch, Predictions
 from kithara_lite.training.objective import Forward, Objective, Sums
-from kithara_lite.training.step import TrainStep
+
+if TYPE_CHECKING:  # `plan` needs no optimizer, which is slow to import
+    from kithara_lite.training.step import TrainStep
 
 
 @dataclass(frozen=True)
@@ -37,7 +39,7 @@ class SFT(Objective):
         return {}  # checkpoints record no objective for SFT
 
 
-def loss_fingerprint(loss: Any, step: TrainStep) -> str:
+def loss_fingerprint(loss: Any, step: "TrainStep") -> str:
     """What a user's loss computes, found by tracing it alone, which takes milliseconds.
 
     A compiled step holds the Python values that its loss read. By this, one whose values have changed is

@@ -77,7 +77,9 @@ class Program:
                     inside, trips = of_computation(one.computations("body")[0]), self.trips(one) or 1
                     totals.update({key: trips * count for key, count in inside.items()})
                 elif one.kind in ("call", "conditional"):
-                    totals += max(map(of_computation, one.computations(_CALLED)), key=Counter.total)
+                    branches = [of_computation(called) for called in one.computations(_CALLED)]
+                    costliest: Counter = max(branches, key=Counter.total)
+                    totals.update(costliest)
                 else:
                     totals.update(measure(one))
             return +totals

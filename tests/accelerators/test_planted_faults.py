@@ -1,15 +1,18 @@
 """Each check fails on a program with the fault that it is there for."""
 
+import json
 from dataclasses import replace
 
 import pytest
 
+from kithara_lite.cli.main import main
 from kithara_lite.models import remat
 from kithara_lite.models.decoder import Decoder
 from kithara_lite.ops.grouped_matmul import Kernel
 from tests.accelerators import checks
 from tests.accelerators.cases import LONG_ROW, cudnn, splash
 from tests.support.accelerators import lower_generation, partitioned, planned
+from tests.support.published_models import published_model
 
 SMALL = "llama-3.2-1b"
 PINNED = ("mesh.fsdp=-1", "train.per_device_batch_size=1", "model.remat=attention")
@@ -56,16 +59,27 @@ def test_experts_that_loop_over_their_tiles_on_a_gpu(monkeypatch):
         checks.check_no_waits_for_the_host(program)
 
 
-def test_decoding_that_gathers_weights_as_training_does(monkeypatch):
+@pytest.fixture
+def decoding_gathers_weights(monkeypatch):
     through = Decoder._through
 
     def gathering(self, stack, weights, batch, context, state):
         return through(self, stack, weights, batch, replace(context, weights_stay=False), state)
 
     monkeypatch.setattr(Decoder, "_through", gathering)
+
+
+def test_decoding_that_gathers_weights_as_training_does(decoding_gathers_weights):
     step = planned("h200:2", "llama-3.1-8b", *PINNED)
     program = partitioned(lower_generation(step, "decode"))
     with pytest.raises(AssertionError, match="weights travel"):
         checks.check_decoding_traffic(step, program)
     # Each device fetches the other half of the layers' 6.98 billion numbers, in 16 bits.
     assert program.weight_traffic_bytes == pytest.approx(6.98e9, rel=0.01)
+
+
+def test_plan_finds_those_weights_in_the_gpu_compilers_program(decoding_gathers_weights, tmp_path, capsys):
+    words = [f"model.name={published_model(tmp_path, 'llama-3.1-8b')}", "data.train=null", "--gpu", "l40s:2"]
+    assert main(["plan", "--config", "llama8b_lora.yaml", "--json", "--program", "decode", *words]) == 0
+    result = json.loads(capsys.readouterr().out)
+    assert result["gathers_weights"] and result["weight_traffic_bytes"] == pytest.approx(6.98e9, rel=0.01)
