@@ -23,7 +23,7 @@ test: .venv-test/ready
 	.venv-test/bin/python $(PYTEST) -rsfE -m 'not slow' --ignore tests/reference --ignore tests/extras \
 		--ignore tests/accelerators
 
-# Every family's programs at published sizes, lowered for TPUs and GPUs, and two through the GPU compiler.
+# Every family's programs at published sizes, lowered for TPUs and GPUs, and a few through the GPU compiler.
 test-accelerators: .venv-accelerators/ready
 	.venv-accelerators/bin/python $(PYTEST) --dist load tests/accelerators
 

@@ -74,7 +74,7 @@ def _compiled_row(name: str, result: dict) -> list[object]:
         sizes = (f"{result[key] / 2**20:,.0f}" for key in ("traffic_bytes", "weight_traffic_bytes"))
         return [*start, mesh, result["rows"], memory, *sizes]
     settings, error = case.overrides and f"`{case.overrides}`", gpu_compiler.estimate_error(name, result)
-    return [*start, settings, mesh, result["remat"], result["unknown_loops"], memory, f"{error:+.0%}"]
+    return [*start, settings, mesh, result["remat"], result["unknown_loops"], memory, f"{error:+.1%}"]
 
 
 def current_page() -> str:
