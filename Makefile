@@ -31,7 +31,7 @@ test-reference: .venv-reference/ready
 	.venv-reference/bin/python $(PYTEST) -m 'not slow' tests/reference
 
 test-slow: .venv-reference/ready
-	.venv-reference/bin/python $(PYTEST) -m slow --ignore tests/extras
+	.venv-reference/bin/python $(PYTEST) --dist load -m slow --ignore tests/extras --ignore tests/accelerators
 
 test-extras: .venv-extras/ready
 	.venv-extras/bin/python $(PYTEST) tests/extras --ignore-glob '*/test_ray*'

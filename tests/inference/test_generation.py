@@ -100,7 +100,7 @@ def test_a_text_stays_within_the_context(model, tmp_path, monkeypatch, capsys):
 @pytest.mark.parametrize(
     ("inputs", "options", "message"),
     [
-        ([], {}, "takes a string"),
+        ([], {}, "A prompt is a string"),
         ([2, 999], {}, "Token id 999 is outside"),
         ("Hello", {"max_length": 3}, "already has 6 tokens"),
         ("Hello", {"max_new_tokens": 0}, "from 1 to"),

@@ -100,7 +100,7 @@ def returning(function):
         ({"objective": returning(lambda out: {"loss": out.log_probs()})}, "dict of scalars"),
         ({"objective": returning(lambda out: {"cost": out.cross_entropy()})}, "has no loss"),
         ({"objective": returning(lambda out: {"loss": 0.0, "tokens": jnp.ones(())})}, "the run logs"),
-        ({"objective": returning(dict), "beta": 0.5}, "beta belongs to"),
+        ({"objective": returning(dict), "beta": 0.5}, "beta needs the objective dpo"),
         ({"objective": returning(dict), "loss": abs}, "custom loss is for sft"),
     ],
 )
