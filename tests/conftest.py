@@ -1,5 +1,6 @@
 """Every test runs on 8 forced host devices, and keeps libtpu from looking for a cloud."""
 
+import gc
 import os
 from importlib.metadata import version
 
@@ -13,6 +14,7 @@ os.environ.update(
     JAX_PLATFORMS="cpu",
     JAX_NUM_CPU_DEVICES="8",
     JAX_DISABLE_MOST_OPTIMIZATIONS="1",  # tests/reference/test_real_model.py has them all
+    JAX_TRACEBACK_IN_LOCATIONS_LIMIT="0",  # recording pytest's deep stack slows lowering
     XLA_FLAGS=_FASTER,
     KERAS_BACKEND="jax",
     TPU_SKIP_MDS_QUERY="true",
@@ -23,6 +25,7 @@ os.environ.update(
     NO_GCE_CHECK="true",
     HF_HUB_DISABLE_TELEMETRY="1",
 )
+gc.set_threshold(100_000)  # tracing makes many short-lived objects, and each collection walks JAX's caches
 
 
 @pytest.fixture(autouse=True)

@@ -14,6 +14,8 @@ from tests.support.small_runs import assert_same_run, finish, host_settings, sta
 from tests.support.tiny_models import tiny_model
 from tests.support.training import on_devices, uneven_rows
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def config(tmp_path):
@@ -26,7 +28,6 @@ def config(tmp_path):
     return tmp_path / "run.yaml"
 
 
-@pytest.mark.slow
 def test_a_run_killed_five_times_ends_as_the_unbroken_one(config, tmp_path):
     outcome = compare(["--config", str(config), "train.steps=60"], tmp_path / "runs", kills=5, devices=[1])
     assert outcome["each_step_once"]
@@ -74,7 +75,6 @@ def test_a_reward_that_no_signal_reaches_still_saves_the_run(config, tmp_path):
 
 
 @pytest.mark.parametrize("on_policy", [False, True])
-@pytest.mark.slow
 def test_two_processes_distil_as_one_does(on_policy, config, tmp_path):
     teacher = tiny_model(tmp_path / "teacher", "qwen3", 1, num_hidden_layers=1, hidden_size=64)
     settings = json.loads(config.read_text()) | {"grpo": {}}
