@@ -1,51 +1,77 @@
 """From a config to its model, and to its run."""
 
 import re
-from collections.abc import Callable, Sequence
-from functools import partial
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Self
 
 from kithara_lite.api.model import Model
 from kithara_lite.checkpointing.run_folder import check_same_model
 from kithara_lite.config.schema import Config
 from kithara_lite.console import say
+from kithara_lite.data.datasets import Dataset
 from kithara_lite.data.from_config import FORMAT_KEYS, check_training_files, datasets_as_trained
 from kithara_lite.parallel.hosts import start_runtime
 from kithara_lite.planning.fitting import refuse_if_too_large
 from kithara_lite.run.outputs import RunOutputs
-from kithara_lite.run.run import Run
+from kithara_lite.run.run import Run, Shared
 from kithara_lite.scoring.scorers import check_scorers
 from kithara_lite.training.loop import Profiler
+from kithara_lite.training.model import ModelFacts
 from kithara_lite.training.objective import Objective
-from kithara_lite.training.spec import resolve_config
+from kithara_lite.training.spec import RunSpec, resolve_config
+
+
+@dataclass(frozen=True)
+class Training:
+    """A config with its model and its data. The data has been read, and no weight has."""
+
+    config: Config
+    model: Model
+    objective: Objective
+    train: Dataset
+    held_out: Dataset | None
+
+    @classmethod
+    def read(cls, config: Config, objective: Objective) -> Self:
+        check_training_files(config)
+        check_scorers(config)  # before anything is downloaded
+        notes = latest_notes(config)
+        model = Model(RunOutputs(config).as_begun() if notes else config, notes.get("model"))
+        if config.train.check_memory:
+            refuse_if_too_large(model.config, model.network)
+        context, lora = model.network.spec.max_positions, model.network.lora
+        config, train, held_out = datasets_as_trained(
+            model.config, model.tokenizer, objective.data, model.text.prompt_format, context=context
+        )
+        assert train is not None
+        if config.lora and lora:
+            settled = config.lora.model_copy(update={"dropout": lora.dropout})
+            config = config.model_copy(update={"lora": settled})
+        return cls(config, model, objective, train, held_out)
+
+    def resolve(self, model: ModelFacts, stored: Mapping[str, Any]) -> RunSpec:
+        data: dict[str, Any] = {"train": self.train, "held_out": self.held_out}
+        return resolve_config(model, stored, config=self.config, objective=self.objective, **data)
+
+    def begin(self, shared: Shared | None = None) -> Run:
+        outputs, report = RunOutputs(self.config), self.config.report
+        trace = (outputs.path / "profile", report.profile_steps, report.profile_after)
+        return Run(
+            self.model,
+            self.resolve,
+            outputs.checkpointer(),
+            profiler=Profiler(*trace) if report.profile_steps else None,
+            tensorboard_dir=outputs.path / "tensorboard" if report.tensorboard else None,
+            outputs=outputs,
+            shared=shared,
+        )
 
 
 def open_training(config: Config, objective: Objective) -> tuple[Model, Callable[[], Run]]:
-    """The config's model, with no weight read yet, and a function that begins its run. The data is read."""
-    check_training_files(config)
-    check_scorers(config)  # before anything is downloaded
-    notes = latest_notes(config)
-    model = Model(RunOutputs(config).as_begun() if notes else config, notes.get("model"))
-    if config.train.check_memory:
-        refuse_if_too_large(model.config, model.network)
-    context, lora = model.network.spec.max_positions, model.network.lora
-    config, train, held_out = datasets_as_trained(
-        model.config, model.tokenizer, objective.data, model.text.prompt_format, context=context
-    )
-    assert train is not None
-    if config.lora and lora:
-        config = config.model_copy(update={"lora": config.lora.model_copy(update={"dropout": lora.dropout})})
-    outputs, report = RunOutputs(config), config.report
-    trace = (outputs.path / "profile", report.profile_steps, report.profile_after)
-    return model, partial(
-        Run,
-        model,
-        partial(resolve_config, config=config, objective=objective, train=train, held_out=held_out),
-        outputs.checkpointer(),
-        profiler=Profiler(*trace) if report.profile_steps else None,
-        tensorboard_dir=outputs.path / "tensorboard" if report.tensorboard else None,
-        outputs=outputs,
-    )
+    """The config's model, with no weight read yet, and a function that begins its run."""
+    training = Training.read(config, objective)
+    return training.model, training.begin
 
 
 def open_run(config: Config) -> Model:

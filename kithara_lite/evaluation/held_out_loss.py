@@ -2,9 +2,11 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import replace
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from kithara_lite.errors import UserError
 from kithara_lite.models.network import Batch, Weights
@@ -16,6 +18,9 @@ from kithara_lite.training.objective import Forward, Objective, Sums, checked_su
 from kithara_lite.training.rows import Rows
 
 Evaluator = Callable[[], dict[str, float]]
+# A standard error is taken over this many parts of the held-out data where it has the rows, and never
+# over fewer than the least.
+_ENOUGH_PARTS, _LEAST_PARTS = 12, 4
 
 
 def evaluate(evaluators: Iterable[Evaluator]) -> dict[str, float]:
@@ -54,10 +59,42 @@ class HeldOutLoss:
         """The means, and `tokens`, how many were scored."""
         if self._own:
             return self._own()
-        weights = self._model.trained, self._others.weights()
-        parts = jax.device_get([self._totals(*weights, one) for one in self._feed.micro_batches(self._steps)])
+        self._parts = parts = self._measure(self._feed.micro_batches(self._steps))
         sums, counts, tokens = jax.tree.map(lambda *values: sum(value.item() for value in values), *parts)
         counts = {name: count or 1 for name, count in counts.items()}
         return {name: float(mean) for name, mean in means(self._objective, sums, counts).items()} | {
             "tokens": tokens
         }
+
+    def standard_error(self) -> float | None:
+        """Of the latest call's loss, with the weights unchanged since. None if it can't be told.
+
+        An example's tokens are not independent, so the samples are micro-batches, and the loss is a ratio
+        estimate over them. Where they are few, as on many devices, their rows are scored in groups.
+        """
+        if self._own:
+            return None
+        parts = self._parts
+        if (groups := min(-(-_ENOUGH_PARTS // len(parts)), self._feed.shape.rows_per_micro_batch)) > 1:
+            batches = self._feed.micro_batches(self._steps)
+            parts = self._measure(
+                _some_rows(one, group, groups) for one in batches for group in range(groups)
+            )
+        parts = [(sums, {name: one or 1 for name, one in counts.items()}) for sums, counts, n in parts if n]
+        if len(parts) < _LEAST_PARTS:
+            return None
+        losses = np.array([means(self._objective, sums, counts)["loss"] for sums, counts in parts], float)
+        sizes = np.array([counts["loss"] for _, counts in parts], float)
+        residuals = sizes / sizes.sum() * (losses - np.average(losses, weights=sizes))
+        return float(np.sqrt(np.square(residuals).sum() * len(parts) / (len(parts) - 1)))
+
+    def _measure(self, batches: Iterable[Batch]) -> list[Any]:
+        weights = self._model.trained, self._others.weights()
+        return jax.device_get([self._totals(*weights, one) for one in batches])
+
+
+@jax.jit
+def _some_rows(batch: Batch, group: int, groups: int) -> Batch:
+    """Arrays [rows, seq] with every `groups`th row, and the others empty."""
+    kept = jnp.arange(len(batch["tokens"]))[:, None] % groups == group
+    return {name: jnp.where(kept, array, 0) for name, array in batch.items()}

@@ -62,6 +62,20 @@ class DecoderWeights:
         is_new = bool(self.network.lora) and not self._adapter
         return is_new and ("trained" not in vars(self) or changes_nothing(self.trained))
 
+    def release(self) -> Weights:
+        """Let go of the weights, so that `trained` is made afresh when next needed. Returns `frozen`, or
+        nothing if it wasn't read."""
+        vars(self).pop("trained", None)
+        return vars(self).pop("frozen", {})
+
+    def reuse(self, frozen: Weights) -> None:
+        """Take what was `release`d of the same pretrained model, unless it is in other types than these."""
+        _, like = self.network.abstract_weights()
+        given, needed = (jax.tree.map(lambda one: (one.shape, one.dtype), tree) for tree in (frozen, like))
+        if given == needed:
+            self.frozen = {name: jax.device_put(frozen.pop(name), shardings_of(like[name])) for name in like}
+        frozen.clear()
+
     def move_to(self, mesh: Mesh) -> None:
         if mesh == self.network.mesh:
             return

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from kithara_lite.config.schema import Config, OptimizerConfig
@@ -81,6 +82,7 @@ def _step(spec: StepSpec, network: Network, others: Mapping[str, Network | None]
         compiler_options=settings.compiler_options,
         max_skipped=settings.max_skipped_updates,
         router_loss=router_weight(settings.router_loss, network),
+        optimizer_at=partial(build_optimizer, spec.optimizer, spec.steps) if is_ours else None,
     )
 
 

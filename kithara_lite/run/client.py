@@ -36,7 +36,7 @@ from kithara_lite.training.balancing import router_weight
 from kithara_lite.training.batch_shape import BatchProfile
 from kithara_lite.training.model import FrozenModels, Trainable
 from kithara_lite.training.optimizers import as_optax
-from kithara_lite.training.state import TrainState, initial_state
+from kithara_lite.training.state import TrainState
 from kithara_lite.training.step import AccumulatingStep, Metrics, TrainStep
 
 # The shortest row that examples are packed into. A CPU is at full speed on short rows, and so pads less.
@@ -105,6 +105,7 @@ class TrainingClient:
         self._finish: Any = None
         self._samplings = 0
         self._load = Load(0, 0, 0, 0, 1.0)  # grows to cover every call of `sample`, which so share programs
+        self._peak_rate = np.float32(0)  # of `update`, if its optimizer is a config's
 
     def forward_backward(self, examples: Iterable[Example], loss: Callable[..., Any] | None = None) -> Losses:
         """Add the gradient of the examples' summed loss to that of earlier calls. They may be of any number
@@ -252,11 +253,15 @@ class TrainingClient:
         self._fused, self._others = compile_to_fit(step), others
         return self._fused[0]
 
+    def restart(self, peak_rate: float) -> None:
+        """Drop the optimizer's state, and keep the programs. `update` then has this peak learning rate."""
+        self._state, self._peak_rate = None, np.float32(peak_rate)
+
     def update(self, batches: Batch, steps: int) -> Metrics:
         """Start several whole updates in one dispatch, and return without waiting for them. `Trainer` uses
         this fused program, `TrainStep.dispatch`, since it knows its batches beforehand."""
         assert self._fused, "compile_update comes first"
-        given = (self._current_state(), self._others.weights(), batches, np.int32(steps))
+        given = (self._current_state(), self._others.weights(), batches, np.int32(steps), self._peak_rate)
         self.state, metrics = self._fused[1](*given)
         return metrics
 
@@ -267,7 +272,7 @@ class TrainingClient:
             step = self._fused[0] if self._fused else self._step()
             weights = self.model.trained
             with holding_ctrl_c():  # they are donated
-                self.state = state = initial_state(step.optimizer, weights, step.abstract_state)
+                self.state = state = step.initial_state(weights, self._peak_rate)
             return state
         return self._state
 

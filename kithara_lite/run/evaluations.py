@@ -10,26 +10,35 @@ from kithara_lite.console import say, warn
 from kithara_lite.evaluation.held_out_loss import HeldOutLoss, evaluate
 from kithara_lite.evaluation.task_metrics import Samples, TaskMetrics
 from kithara_lite.reporting.events import TrainResult
-from kithara_lite.reporting.records import Record, finite_or_null
+from kithara_lite.reporting.records import STDERR, Record, finite_or_null
 from kithara_lite.run.outputs import RunOutputs
 from kithara_lite.training.history import History, Tally
 
 
 class Evaluations:
-    """Each scores the model's weights as they are at the time."""
+    """Each scores the model's weights as they are at the time. Runs from the same first weights may use it
+    in turn, and step 0 is then evaluated once for all."""
 
-    def __init__(
-        self,
-        loss: HeldOutLoss,
-        metrics: TaskMetrics | None,
-        samples: Samples | None,
-        outputs: RunOutputs | None,
-    ) -> None:
-        self.loss, self.metrics, self._samples, self._outputs = loss, metrics, samples, outputs
+    def __init__(self, loss: HeldOutLoss, metrics: TaskMetrics | None, samples: Samples | None) -> None:
+        self.loss, self.metrics, self._samples = loss, metrics, samples
+        self._first: tuple[dict[str, float], list[Record], list[str] | None] | None = None
+        self.begin(None)
+
+    def begin(self, outputs: RunOutputs | None) -> None:
+        """Before each run."""
+        self._outputs = outputs
         self._predictions: dict[int, list[Record]] = {}  # of step 0, the best step and the latest
+        self._latest: tuple[int, dict[str, float]] | None = None
 
     def scores(self, step: int, last_step: int) -> dict[str, float]:
-        return evaluate([self.loss, *([partial(self.metrics, step, last_step)] if self.metrics else [])])
+        scores = evaluate([self.loss, *([partial(self.metrics, step, last_step)] if self.metrics else [])])
+        self._latest = (step, scores)
+        return scores
+
+    def scores_with_error(self, step: int, last_step: int) -> Record:
+        """The same, with the loss's standard error. A step that has just been scored isn't scored again."""
+        scores = self._latest[1] if self._latest and self._latest[0] == step else self.scores(step, last_step)
+        return finite_or_null(_as_stored(scores) | {f"loss{STDERR}": self.loss.standard_error()})
 
     def take(self, tally: Tally, step: int, last_step: int) -> dict[str, float]:
         """The same, and the answers are kept while this step may be the run's result."""
@@ -43,11 +52,15 @@ class Evaluations:
             self._predictions[step] = self.metrics.predictions
         return scores
 
-    def keep_answers_before(self, tally: Tally) -> None:
-        """After the evaluation of step 0, for the report to compare with."""
-        tally.answers_before = self._samples.answers() if self._samples else None
+    def take_first(self, tally: Tally, last_step: int) -> dict[str, float]:
+        """Of step 0, whose answers are kept for the report to compare with."""
+        if not self._first or 0 in self._predictions:  # a run that asks twice may have other weights now
+            scores, predictions = self.scores(0, last_step), self.metrics.predictions if self.metrics else []
+            self._first = (scores, predictions, self._samples.answers() if self._samples else None)
+        scores, self._predictions[0], tally.answers_before = self._first
         if self._outputs:
-            self._outputs.keep_answers("before", self._predictions.get(0, []))
+            self._outputs.keep_answers("before", self._predictions[0])
+        return scores
 
     def add_answers(self, result: TrainResult, tally: Tally, last_step: int) -> None:
         """To the result of a run that is over, whose model has the weights that were saved."""

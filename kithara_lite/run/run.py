@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import asdict, replace
+from dataclasses import asdict, dataclass, replace
 from operator import itemgetter
 from typing import Any
 
@@ -12,6 +12,7 @@ import numpy as np
 
 from kithara_lite.checkpointing.checkpointer import Checkpointer
 from kithara_lite.checkpointing.files import run_notes
+from kithara_lite.config.evaluation_schema import ranking
 from kithara_lite.console import output_optional, say, warn
 from kithara_lite.data.batches.dataloader import Dataloader
 from kithara_lite.errors import UserError
@@ -22,7 +23,7 @@ from kithara_lite.models.network import Batch
 from kithara_lite.models.precision import not_finite
 from kithara_lite.planning.fitting import explaining_out_of_memory
 from kithara_lite.planning.step import build_step
-from kithara_lite.reporting.events import Callback, TrainResult
+from kithara_lite.reporting.events import Callback, RunInfo, TrainResult
 from kithara_lite.reporting.progress import Progress
 from kithara_lite.reporting.records import Record
 from kithara_lite.reporting.sinks import TensorBoard
@@ -31,8 +32,15 @@ from kithara_lite.run.evaluations import Evaluations, rescore
 from kithara_lite.run.outputs import RunOutputs
 from kithara_lite.run.summary import run_info, warn_of_waste, with_speed
 from kithara_lite.training.balancing import router_weight
-from kithara_lite.training.feed import Feed, LiveSource
-from kithara_lite.training.history import DivergenceWatch, History, Tally, are_finite, evaluation_record
+from kithara_lite.training.feed import BatchSource, Feed, LiveSource
+from kithara_lite.training.history import (
+    Diverged,
+    DivergenceWatch,
+    History,
+    Tally,
+    are_finite,
+    evaluation_record,
+)
 from kithara_lite.training.loop import PAUSED, Loop, Profiler
 from kithara_lite.training.model import FrozenModels, ModelFacts, Trainable
 from kithara_lite.training.rows import Rows
@@ -40,6 +48,18 @@ from kithara_lite.training.spec import RunSpec, check_resumable
 from kithara_lite.training.state import TrainState
 from kithara_lite.training.step import TrainStep
 from kithara_lite.training.stopping import Abandoned, StopRequests
+
+
+@dataclass
+class Shared:
+    """What a run makes that doesn't depend on its peak rate or its folder. Runs of one model that differ in
+    nothing else may be given the same one, and take turns. Each needs the model with its first weights."""
+
+    others: FrozenModels | None = None
+    step: TrainStep | None = None
+    evaluations: Evaluations | None = None
+    client: TrainingClient | None = None
+    source: BatchSource | None = None  # unless it has a state
 
 
 class Run:
@@ -61,14 +81,16 @@ class Run:
         log_every: int | None = None,
         tensorboard_dir: str | os.PathLike[str] | None = None,
         outputs: RunOutputs | None = None,
+        shared: Shared | None = None,
     ) -> None:
+        self._shared = shared = shared or Shared()
         self.model, self.checkpointer, self.outputs = model, checkpointer, outputs
         self._profiler, self._log_every, self._tensorboard_dir = profiler, log_every, tensorboard_dir
         self._notes = (checkpointer.latest_notes() or {}) if checkpointer else {}
         self.spec = spec = resolve(model.facts(), self._notes.get("identity", {}))
         if not spec.steps:
             raise UserError("Streamed data has no known epoch. Give the run's length in steps.")
-        self._others = FrozenModels(model, spec.objective.frozen_models)
+        self._others = shared.others = shared.others or FrozenModels(model, spec.objective.frozen_models)
         spec.objective.check(spec.train.dataset, self._others.models)
         own = spec.identity(keeps_best=bool(checkpointer and checkpointer.keep_best))
         self._identity = model.identity() | own | self._others.identity()
@@ -79,14 +101,15 @@ class Run:
             checkpointer.best_by = spec.evaluation.criterion
         self.history = History(best_by=spec.evaluation.criterion)
         self._last_step, self._is_started, self._is_over = spec.steps, False, False
-        self._step: TrainStep | None = None
+        self._pause_at: int | None = None
+        self._is_first = shared.client is None  # to train with these programs
 
     def prepare(self) -> TrainStep:
         """The step, with the model on its mesh. Another run may have moved the model since the last call."""
-        spec, model = self.spec, self.model
-        if self._step:
-            model.move_to(self._step.network.mesh)
-            return self._step
+        spec, model, shared = self.spec, self.model, self._shared
+        if shared.step:
+            model.move_to(shared.step.network.mesh)
+            return shared.step
         metrics = self._task_metrics()  # a mistake in them shows before the weights are read
         model.accept(spec.train.dataset, for_training=True)
         self._others.accept(spec.train.dataset)
@@ -95,13 +118,16 @@ class Run:
         networks = (model.network, self._others.networks())
         step = build_step(replace(spec, objective=objective), *networks, model.chooses_mesh)
         model.move_to(step.network.mesh)
-        self._evaluations: Evaluations | None = None
         if held_out := spec.held_out:
             loss = HeldOutLoss(self._rows(held_out, spec.max_eval_examples), objective, self._others)
             samples = Samples(model, held_out.dataset, self.outputs.config.report) if self.outputs else None
-            self._evaluations = Evaluations(loss, metrics, samples, self.outputs)
-        self._step = step
+            shared.evaluations = Evaluations(loss, metrics, samples)
+        shared.step = step
         return step
+
+    @property
+    def _evaluations(self) -> Evaluations | None:
+        return self._shared.evaluations
 
     def train(
         self, callbacks: Sequence[Callback], started: float | None = None, wants_model: bool = True
@@ -114,25 +140,52 @@ class Run:
                 stack.enter_context(self.outputs.folder.claim())
                 if finished := self.outputs.finished_result(self.spec.steps):
                     return self._recall(finished, wants_model)
-            stack.enter_context(explaining_out_of_memory(self.prepare))
-            with never_losing_ctrl_c():
-                step = self.prepare()
-                if not self._is_started:
-                    step = self._step = self._start(step)
-            if self._is_over and not self.outputs:  # a script's second `train()` goes on for as long again
-                self._last_step = self.history.tally.step + self.spec.steps
-                self.history.tally.evaluations_since_best, self._is_over = 0, False
-            self._forget_failure(step)
-            self.history.callbacks = [*self._sinks(step), *callbacks]
-            info = run_info(
-                self.spec, step, self.history.tally.step, self._last_step, self.model.chooses_mesh
-            )
-            for callback in self.history.callbacks:
-                stack.callback(callback.close)
-                callback.on_start(info)
-            # Signals are held through the export too: a scheduler's warning must not end a run so near done.
-            stop = stack.enter_context(StopRequests(self.spec.settings.time_limit_minutes, started))
-            return self._finish(with_speed(self._loop(step, stop), info))
+            step, info, stop = self._begin(stack, callbacks, started)
+            return self._finish(with_speed(self._loop(step, stop, self._last_step), info))
+
+    def train_to(self, pause_at: int, started: float | None) -> tuple[Record | None, bool]:
+        """Train up to a step of the whole run's schedule and save, with no export or report.
+
+        Returns an evaluation of the weights that the run would end with now, or None if it was stopped short,
+        and whether a signal or the time limit asks for a stop. That evaluation stays out of the run's own
+        history, so that the pause changes nothing in it.
+        """
+        with ExitStack() as stack:
+            step, _, stop = self._begin(stack, [], started, is_brief=not self._is_first)
+            if (reason := self._loop(step, stop, pause_at).stop_reason) in PAUSED:
+                return None, True
+            return self._standing(is_over=reason != "paused"), bool(stop.poll(False).stop_reason)
+
+    def _standing(self, is_over: bool) -> Record:
+        assert self.checkpointer and self._evaluations
+        step, kept = self.history.tally.step, self.checkpointer.keep_best
+        scores = self._evaluations.scores_with_error(step, self._last_step)
+        best, figures = next(iter(self.checkpointer.evaluations().items() if kept else ()), (step, {}))
+        now, then = (ranking(one, self.history.best_by) for one in (scores, figures))
+        # Until the end, a best of step 0 is passed over: all trials have it, so it tells none from another.
+        if best != step and then is not None and (is_over or (best and (now is None or then < now))):
+            step, scores = best, self._scores_of(best, with_error=True) or figures
+        return evaluation_record(step, scores)
+
+    def _begin(
+        self, stack: ExitStack, callbacks: Sequence[Callback], started: float | None, is_brief: bool = False
+    ) -> tuple[TrainStep, RunInfo, StopRequests]:
+        stack.enter_context(explaining_out_of_memory(self.prepare))
+        with never_losing_ctrl_c():
+            step = self.prepare()
+            if not self._is_started:
+                step = self._start(step)
+        if self._is_over and not self.outputs:  # a script's second `train()` goes on for as long again
+            self._last_step = self.history.tally.step + self.spec.steps
+            self.history.tally.evaluations_since_best, self._is_over = 0, False
+        self._forget_failure(step)
+        self.history.callbacks = [*self._sinks(step), *callbacks]
+        info = run_info(self.spec, step, self.history.tally.step, self._last_step, self.model.chooses_mesh)
+        for callback in self.history.callbacks:
+            stack.callback(callback.close)
+            callback.on_start(replace(info, summary={}, data_summary=[]) if is_brief else info)
+        # Signals are held through the export too: a scheduler's warning must not end a run so near done.
+        return step, info, stack.enter_context(StopRequests(self.spec.settings.time_limit_minutes, started))
 
     def held_out_loss(self) -> float:
         if self.spec.held_out:
@@ -155,11 +208,18 @@ class Run:
     def _start(self, step: TrainStep) -> TrainStep:
         # The objective may ask the first weights about the rows, so this comes before a checkpoint is read.
         self._others.load()
+        shared = self._shared
         rows = self._rows(self.spec.train.replace(per_device_batch_size=step.shape.rows_per_device))
-        self._source = step.objective.batches(rows)
-        warn_of_waste(step, self.spec, rows.plan)
-        self.client = TrainingClient(self.model, step.optimizer)
-        step = self.client.compile_update(step, self._others)
+        self._source = shared.source or step.objective.batches(rows)
+        shared.source = None if isinstance(self._source, LiveSource) else self._source
+        if not shared.client:
+            warn_of_waste(step, self.spec, rows.plan)
+            client = TrainingClient(self.model, step.optimizer)
+            shared.step, shared.client = client.compile_update(step, self._others), client
+        self.client, step = shared.client, self.prepare()
+        self.client.restart(self.spec.peak_rate)
+        if self._evaluations:
+            self._evaluations.begin(self.outputs)
         restored = self.checkpointer and self.checkpointer.restore_state(step.abstract_state)
         state, notes = restored or (self.client.state, {})
         self._divergence = DivergenceWatch(state.weights, step.max_skipped)
@@ -208,8 +268,9 @@ class Run:
             sinks += [TensorBoard(self._tensorboard_dir)] if self._tensorboard_dir else []
         return sinks
 
-    def _loop(self, step: TrainStep, stop: StopRequests) -> TrainResult:
+    def _loop(self, step: TrainStep, stop: StopRequests, pause_at: int) -> TrainResult:
         tally, evaluations = self.history.tally, self._evaluations
+        self._pause_at = pause_at if pause_at < self._last_step else None
         feed, began = Feed(self._source, step.shape), tally.seconds
         loop = Loop(
             dispatch=self.client.update,
@@ -225,6 +286,7 @@ class Run:
             eval_every=self.spec.settings.eval_every,
             early_stopping=self.spec.settings.early_stopping,
             evaluates_slowly=bool(evaluations and (evaluations.metrics or step.objective.rollout)),
+            pause_at=pause_at,
         )
         with stop.abandoning(self._rescue if self.checkpointer else None):
             try:
@@ -242,24 +304,30 @@ class Run:
     def _evaluate_first(self, evaluations: Evaluations) -> None:
         """Step 0, or a step at which the run was saved and then ended before its evaluation did."""
         tally, checkpointer, every = self.history.tally, self.checkpointer, self.spec.settings.eval_every
-        if tally.step and checkpointer and (checkpointer.keep_best or self.spec.settings.early_stopping):
+        chooses = checkpointer and (checkpointer.keep_best or self.spec.settings.early_stopping)
+        if (
+            tally.step and checkpointer and chooses and self._is_first
+        ):  # else it is a sweep's, paused just now
             rescore(checkpointer, self.history, self._scores_of)
         was_due = tally.step == self._last_step or (every is not None and tally.step % every == 0)
         if tally.step == 0 or (was_due and tally.evaluated_step not in (None, tally.step)):
-            self.history.add_evaluation(evaluations.take(tally, tally.step, self._last_step))
-            if tally.step == 0:
-                evaluations.keep_answers_before(tally)
+            self.history.add_evaluation(
+                evaluations.take(tally, tally.step, self._last_step)
+                if tally.step
+                else evaluations.take_first(tally, self._last_step)
+            )
             if checkpointer and checkpointer.keep_best:  # no later step may beat it
                 self._save()
 
-    def _scores_of(self, step: int) -> Record | None:
+    def _scores_of(self, step: int, with_error: bool = False) -> Record | None:
         """Of a checkpoint's weights, which stand in for the live ones meanwhile."""
         assert self.checkpointer and self._evaluations
         if (weights := self.checkpointer.weights_of(step, self.model.trained)) is None:
             return None
         self.model.trained = weights
         try:
-            return self._evaluations.scores(step, self._last_step)
+            score = self._evaluations.scores_with_error if with_error else self._evaluations.scores
+            return score(step, self._last_step)
         finally:
             self.model.trained = self.client.state.weights
 
@@ -283,17 +351,20 @@ class Run:
                     )
         saved = self.checkpointer.amend_notes({"diverged": True}) if self.checkpointer else None
         afresh = "It starts afresh; in Python, load the model again"
-        return UserError(
+        return Diverged(
             f"Training diverged: {self._divergence.failure}. Nothing was exported. Lower "
             "optimizer.learning_rate, or in float16 set model.precision to float32, and run again. "
-            f"{afresh if saved is None else f'It resumes from step {saved}'}."
+            f"{afresh if saved is None else f'It resumes from step {saved}'}.",
+            str(self._divergence.failure),
         )
 
     def _save(self) -> None:
         tally = self.history.tally
         if self.outputs:
             self.outputs.before_saving()
-        if self._divergence.approves(self.model.trained, tally.step, self._trial_loss) and self.checkpointer:
+        # The evaluation at a pause tries the weights anyway, and a step for each would be a sweep's waste.
+        loss_on = None if tally.step == self._pause_at else self._trial_loss
+        if self._divergence.approves(self.model.trained, tally.step, loss_on) and self.checkpointer:
             notes = run_notes(self._identity, asdict(tally), self._last_step, self.model.notes())
             if isinstance(self._source, LiveSource):
                 notes["source"] = self._source.state()

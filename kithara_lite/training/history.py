@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import optax
 
 from kithara_lite.config.evaluation_schema import ranking
+from kithara_lite.errors import UserError
 from kithara_lite.models.network import Batch, Weights
 from kithara_lite.reporting.events import Callback, TrainResult
 from kithara_lite.reporting.records import Record, finite_or_null, in_step_order
@@ -109,6 +110,14 @@ class History:
             self.stop_asked |= getattr(callback, event)(record) is True
 
 
+class Diverged(UserError):
+    """Training ruined the weights, which a lower rate may cure."""
+
+    def __init__(self, message: str, failure: str = "") -> None:
+        super().__init__(message)
+        self.failure = failure  # what went wrong, without the advice
+
+
 class DivergenceWatch:
     """Tells when training has gone wrong, so that ruined weights are never saved or exported.
 
@@ -151,13 +160,17 @@ class DivergenceWatch:
                 "gradient was not finite"
             )
 
-    def approves(self, weights: Weights, step: int, loss_on: Callable[[Batch, int], float]) -> bool:
+    def approves(self, weights: Weights, step: int, loss_on: Callable[[Batch, int], float] | None) -> bool:
         """Whether these weights are worth saving. `loss_on` gives their loss on a batch of a dispatch."""
         if self._is_ruined:
             return False
         if not (largest := float(_largest(weights))) <= self._weight_bound:
             self.give_up(f"by step {step}, a weight has grown to {largest:.3g}")
-        elif self._known_good and not -math.inf < (loss := loss_on(*self._known_good)) < self._loss_bound:
+        elif (
+            loss_on
+            and self._known_good
+            and not -math.inf < (loss := loss_on(*self._known_good)) < self._loss_bound
+        ):
             shown = f"{loss:.3g}" if math.isfinite(loss) else "not finite"
             self.give_up(f"the loss of the weights of step {step} is {shown}")
         return not self._is_ruined

@@ -36,6 +36,7 @@ class Loop:
     eval_every: int | None
     early_stopping: int | None
     evaluates_slowly: bool  # it writes answers, which can outlast a pre-emption's notice
+    pause_at: int  # `last_step`, or an earlier one, at which the run is saved and left to be resumed
 
     def run(self) -> str:
         """Train to `last_step` or until told to stop, save, and say why it ended."""
@@ -89,7 +90,7 @@ class Loop:
                             return reason
             finally:
                 self._record(in_flight, leave=0)  # after an error too, so that the log matches the weights
-        return "finished"
+        return "finished" if self.pause_at == self.last_step else "paused"
 
     def _record(self, in_flight: _InFlight, leave: int) -> None:
         while len(in_flight) > leave:
@@ -132,7 +133,7 @@ class Loop:
 
     def _spans(self, first_step: int) -> Iterator[Span]:
         start = first_step
-        for stop in range(first_step + 1, self.last_step + 1):
+        for stop in range(first_step + 1, self.pause_at + 1):
             if stop - start == self.feed.shape.steps_per_dispatch or self._pauses_at(stop, first_step):
                 yield Span(start, stop)
                 start = stop
@@ -140,7 +141,7 @@ class Loop:
     def _pauses_at(self, step: int, first_step: int) -> bool:
         at_profile_edge = self.profiler is not None and step - first_step in self.profiler.window
         is_periodic = _divides(self.eval_every, step) or self._saves_at(step)
-        return step == self.last_step or is_periodic or at_profile_edge
+        return step == self.pause_at or is_periodic or at_profile_edge
 
     def _profile(self, steps_made: int) -> None:
         if self.profiler:

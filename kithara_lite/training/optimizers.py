@@ -33,9 +33,10 @@ _REFUSED = {
 }
 
 
-def build_schedule(config: OptimizerConfig, total_steps: int) -> optax.Schedule:
-    """The same curves as transformers' schedules of these names."""
-    peak, warmup = float(config.learning_rate), int(config.warmup_steps)
+def build_schedule(config: OptimizerConfig, total_steps: int, peak: Any = None) -> optax.Schedule:
+    """The same curves as transformers' schedules of these names. `peak`, which may be traced, stands in for
+    the config's rate."""
+    peak, warmup = float(config.learning_rate) if peak is None else peak, int(config.warmup_steps)
     decay_steps = max(total_steps - warmup, 1)
     after_warmup = {
         "cosine": optax.cosine_decay_schedule(peak, decay_steps),
@@ -45,7 +46,9 @@ def build_schedule(config: OptimizerConfig, total_steps: int) -> optax.Schedule:
     return optax.join_schedules([optax.linear_schedule(0.0, peak, max(warmup, 1)), after_warmup], [warmup])
 
 
-def build_optimizer(config: OptimizerConfig, total_steps: int) -> optax.GradientTransformation:
+def build_optimizer(
+    config: OptimizerConfig, total_steps: int, peak: Any = None
+) -> optax.GradientTransformation:
     momentum = jnp.dtype(config.momentum_dtype)
     direction = {
         "adamw": optax.scale_by_adam(config.b1, config.b2, config.eps, mu_dtype=momentum),
@@ -59,7 +62,7 @@ def build_optimizer(config: OptimizerConfig, total_steps: int) -> optax.Gradient
         optax.clip_by_global_norm(config.clip_norm) if config.clip_norm else optax.identity(),
         direction,
         optax.add_decayed_weights(config.weight_decay, mask=_matrices),
-        scale(learning_rate=build_schedule(config, total_steps)),
+        scale(learning_rate=build_schedule(config, total_steps, peak)),
     )
 
 

@@ -55,6 +55,11 @@ class RunSpec(StepSpec):
         assert isinstance(self.train.batch_size, int)
         return self.train.batch_size
 
+    @property
+    def peak_rate(self) -> float:
+        """0 for a user's own optimizer, which has its schedule in it."""
+        return float(self.optimizer.learning_rate) if isinstance(self.optimizer, OptimizerConfig) else 0.0
+
     def identity(self, keeps_best: bool) -> dict[str, Any]:
         """What a resumed run must share with its checkpoint, apart from its models.
 

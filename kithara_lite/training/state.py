@@ -11,7 +11,7 @@ from jax import Array
 from jax.sharding import Mesh
 
 from kithara_lite.models.network import Weights
-from kithara_lite.parallel.sharding import abstract_array, replicated, shardings_of
+from kithara_lite.parallel.sharding import abstract_array, replicated
 
 FIRST_LOSS_SCALE = 2.0**15
 LOSS_SCALE_PATIENCE = 1000
@@ -41,7 +41,7 @@ class TrainState:
     skipped_in_a_row: Array  # not counting float16's search for its loss scale
 
 
-def _first_state(optimizer: optax.GradientTransformation, weights: Weights) -> TrainState:
+def first_state(optimizer: optax.GradientTransformation, weights: Weights) -> TrainState:
     zero = jnp.zeros((), jnp.int32)
     return TrainState(
         zero, weights, optimizer.init(weights), LossScale(jnp.float32(FIRST_LOSS_SCALE), zero), zero
@@ -65,12 +65,4 @@ def abstract_state(
             sharding = sharding.with_memory_kind("pinned_host")
         return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding)
 
-    return jax.tree.map_with_path(place, jax.eval_shape(partial(_first_state, optimizer), weights))
-
-
-def initial_state(
-    optimizer: optax.GradientTransformation, weights: Weights, abstract: TrainState
-) -> TrainState:
-    """Takes over `weights`: the arrays passed in are donated."""
-    start = jax.jit(partial(_first_state, optimizer), out_shardings=shardings_of(abstract), donate_argnums=0)
-    return start(weights)
+    return jax.tree.map_with_path(place, jax.eval_shape(partial(first_state, optimizer), weights))

@@ -1,7 +1,7 @@
 """The jitted program: several updates a dispatch, each over its micro-batches."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -27,7 +27,7 @@ from kithara_lite.training.objective import (
     means,
 )
 from kithara_lite.training.optimizers import last_learning_rate
-from kithara_lite.training.state import TrainState, abstract_state
+from kithara_lite.training.state import TrainState, abstract_state, first_state
 
 Metrics = dict[str, Any]  # arrays, but for a learning rate that the optimizer doesn't tell
 _Applied = tuple[Weights, Any, Array | None]  # the weights, the optimizer's state, and the rate used
@@ -47,6 +47,9 @@ class TrainStep:
     compiler_options: Mapping[str, Any] = field(default_factory=dict)
     max_skipped: int = 20  # after so many skipped updates in a row, the state stays as it is
     router_loss: float | None = None  # its weight, for a model with experts
+    # A config's `optimizer`, built anew for a peak learning rate. With it, that rate is an argument of the
+    # program and not a constant, so that another rate compiles nothing.
+    optimizer_at: Callable[[Array], optax.GradientTransformation] | None = None
 
     def update(
         self, state: TrainState, frozen: Weights, batch: Batch, is_trial: Array
@@ -177,7 +180,7 @@ class TrainStep:
         return jax.tree.map(partial(jnp.sum, axis=0), totals) if replica else totals
 
     def dispatch(
-        self, state: TrainState, frozen: Weights, batches: Batch, steps: Array
+        self, state: TrainState, frozen: Weights, batches: Batch, steps: Array, peak_rate: Array
     ) -> tuple[TrainState, Metrics]:
         """The first `steps` updates of batches [steps_per_dispatch, ...], and their stacked metrics.
 
@@ -185,10 +188,11 @@ class TrainStep:
         not a shape, so neither that nor stopping short for an evaluation compiles anything new.
         """
         most, is_trial, first = self.shape.steps_per_dispatch, steps <= 0, jnp.maximum(-steps, 0)
+        step = self._at(peak_rate)
         if most == 1:
-            state, metrics = self.update(state, frozen, _take(batches, 0), is_trial)
+            state, metrics = step.update(state, frozen, _take(batches, 0), is_trial)
             return state, jax.tree.map(lambda value: value[None], metrics)
-        update = jax.jit(self.update)
+        update = jax.jit(step.update)
 
         def advance(index: Array, carry: tuple[TrainState, Metrics]) -> tuple[TrainState, Metrics]:
             state, metrics = update(carry[0], frozen, _take(batches, index), is_trial)
@@ -197,6 +201,18 @@ class TrainStep:
         _, one = jax.eval_shape(update, state, frozen, _take(batches, 0), is_trial)
         blank = jax.tree.map(lambda value: jnp.zeros(most, value.dtype), one)
         return jax.lax.fori_loop(first, first + jnp.maximum(steps, 1), advance, (state, blank))
+
+    def _at(self, peak_rate: Array) -> "TrainStep":
+        return replace(self, optimizer=self.optimizer_at(peak_rate)) if self.optimizer_at else self
+
+    @cached_property
+    def initial_state(self) -> Callable[[Weights, Any], TrainState]:
+        """From the first weights, which are donated, and the peak rate."""
+
+        def start(weights: Weights, peak_rate: Array) -> TrainState:
+            return first_state(self._at(peak_rate).optimizer, weights)
+
+        return jax.jit(start, out_shardings=shardings_of(self.abstract_state), donate_argnums=0)
 
     @cached_property
     def abstract_state(self) -> TrainState:
@@ -211,7 +227,8 @@ class TrainStep:
 
     def lower(self) -> jax.stages.Lowered:
         places = (shardings_of(self.abstract_state), replicated(self.network.mesh))
-        return self._lower(self.dispatch, places, self.abstract_state, self._scalar(jnp.int32))
+        scalars = (self._scalar(jnp.int32), self._scalar(jnp.float32))
+        return self._lower(self.dispatch, places, self.abstract_state, *scalars)
 
     def _scalar(self, dtype: Any) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct((), dtype, sharding=replicated(self.network.mesh))
