@@ -23,6 +23,7 @@ from kithara_lite.locations import CACHE_VARIABLE
 # Each is a module in this folder with TAKES_CONFIG, add_arguments(parser) and run(args).
 COMMANDS = {
     "train": "Train, evaluate, save and export. The same command again resumes.",
+    "sweep": "Try several settings, drop the losers early, and end with the best one's run.",
     "data": "Show the examples as the model will see them, and which tokens are trained.",
     "plan": "Estimate memory and choose a TPU slice, without weights or data.",
     "evaluate": "Measure the loss and task metrics on data.eval, or run lm-eval's tasks.",
@@ -35,7 +36,8 @@ COMMANDS = {
     "doctor": "Check this machine's installation and devices.",
 }
 RUN_AGAIN = 75  # EX_TEMPFAIL: a scheduler should run the same command again
-_MAKING_FILES = ("train", "export")  # their work goes on when nobody reads what they print
+_MAKING_FILES = ("train", "sweep", "export")  # their work goes on when nobody reads what they print
+_USING_A_RUN = ("train", "evaluate", "generate", "chat", "export")  # which a sweep may have chosen
 _TRACEBACK_VARIABLE = "KITHARA_LITE_TRACEBACK"
 _PATH_MISTAKES = (errno.EACCES, errno.EROFS, errno.EEXIST, errno.ENOENT, errno.ENOTDIR, errno.EISDIR)
 
@@ -108,7 +110,7 @@ def _dispatch(argv: list[str]) -> None:
         raise UserError(f"There is no command {name}. {suggest(name, COMMANDS)}")
     else:
         command = importlib.import_module(f"kithara_lite.cli.{name}")
-        _run(command, _parse(name, command, argv[1:]), outlives_reader=name in _MAKING_FILES)
+        _run(command, _parse(name, command, argv[1:]), name)
 
 
 def _parse(name: str, command: ModuleType, argv: list[str]) -> argparse.Namespace:
@@ -137,12 +139,16 @@ def _parse(name: str, command: ModuleType, argv: list[str]) -> argparse.Namespac
     return args
 
 
-def _run(command: ModuleType, args: argparse.Namespace, outlives_reader: bool) -> None:
+def _run(command: ModuleType, args: argparse.Namespace, name: str) -> None:
     with contextlib.ExitStack() as stack:
         output = stack.enter_context(_stdout_reserved()) if args.json else None
-        if outlives_reader:
+        if name in _MAKING_FILES:
             output = stack.enter_context(optional(output))
             stack.enter_context(output_optional())
+        if name in _USING_A_RUN:
+            from kithara_lite.config.sweep import with_best_settings
+
+            args.config = with_best_settings(args.config)
         result = command.run(args)
         for item in [result] if isinstance(result, Mapping) else result or ():
             if output and not console.quiet:

@@ -114,7 +114,7 @@ def setting_rows(runs: Sequence[StoredRun]) -> list[list[str]]:
     return [[key, *(_shown(run.settings.get(key)) for run in runs)] for key in differences(runs)]
 
 
-def comparison_page(runs: Sequence[StoredRun]) -> str:
+def comparison_page(runs: Sequence[StoredRun], remarks: Sequence[str] = ()) -> str:
     heads, settings = ["", *(run.name for run in runs)], setting_rows(runs)
     charts = "".join(compared_charts([(run.name, run.result.history) for run in runs]))
     sections = {
@@ -124,7 +124,7 @@ def comparison_page(runs: Sequence[StoredRun]) -> str:
         else paragraph("The configs are the same."),
         "Curves": f'<div class="charts">{charts}</div>',
     }
-    return page(TITLE, TITLE, paragraph(caution(runs)), sections)
+    return page(TITLE, TITLE, "".join(map(paragraph, [*remarks, caution(runs)])), sections)
 
 
 def _flat(section: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
