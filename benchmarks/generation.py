@@ -1,12 +1,16 @@
 """Greedy answers to GSM8K questions by kithara_lite, by transformers' batched `generate` and by vLLM.
 
     python benchmarks/generation.py gsm8k.jsonl [--new-tokens 64] [--vllm PYTHON]
+    python benchmarks/generation.py gsm8k.jsonl --constrained --prompts 32 --new-tokens 24
 
 All run SmolLM2-135M-Instruct in float32 on the same token ids, one after another, in a process each.
 Each is timed as a whole command, with imports and loading, and also for generating alone. Both of our times
 include compiling, with an empty cache, and are the mean of a run before the others and one after, as a
 machine's speed drifts. transformers gets its prompts sorted by length, and the batch size that is fastest on
 prompts of the middle length; that search isn't counted. Run nothing else meanwhile.
+
+--constrained times kithara_lite alone, with and without a constraint, in turns and after compiling. No answer
+can meet its constraint within the limit and free ones don't stop, so all have the same number of tokens.
 """
 
 import argparse
@@ -85,6 +89,31 @@ def vllm(prompts, new_tokens, batch_size):
     return result
 
 
+def cost_of_constraints(prompts, new_tokens):
+    from kithara_lite import Model
+
+    model, long = Model.from_preset(MODEL, precision="float32"), 20 * new_tokens
+    step = {"type": "object", "properties": {"why": {"type": "string"}, "value": {"type": "number"}}}
+    kinds = {
+        "free": {"stop_token_ids": []},
+        "schema": {
+            "schema": {"type": "array", "items": step | {"required": ["why", "value"]}, "minItems": 50}
+        },
+        "regex": {"regex": f"([A-Za-z0-9,.]+ ){{{long}}}"},
+        "choices": {"choices": [f"label {number} " * long for number in range(77)]},
+    }
+    options = {"max_new_tokens": new_tokens, "strip_prompt": True, "return_decoded": False}
+    seconds = {name: [] for name in kinds}
+    for name in ["free", "schema", *kinds, *reversed(kinds)]:  # the first two compile
+        result = timed(lambda: model.generate(prompts, **options, **kinds[name]))  # noqa: B023
+        assert {len(answer) for answer in result["answers"]} == {new_tokens}
+        seconds[name].append(round(result["seconds"], 2))
+        print(name, seconds[name][-1], "s", flush=True)
+    speeds = {name: sum(seconds["free"][-2:]) / sum(one[-2:]) for name, one in seconds.items()}
+    print("Speed over free generation:", {name: round(speed, 3) for name, speed in speeds.items()})
+    return 0 if min(speeds.values()) >= 0.85 else 1
+
+
 def measure(name, python, job, ours=None):
     with tempfile.TemporaryDirectory() as folder:
         (exchange := Path(folder, "job.json")).write_text(json.dumps(job))
@@ -112,6 +141,7 @@ def main():
     parser.add_argument("--new-tokens", type=int, default=256)
     parser.add_argument("--batch-size", type=int, help="for transformers, in place of the search")
     parser.add_argument("--vllm", metavar="PYTHON", help="the Python of an environment that has vLLM")
+    parser.add_argument("--constrained", action="store_true", help="what a constraint costs, and no others")
     parser.add_argument("--as", dest="runner", help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.runner:
@@ -122,6 +152,8 @@ def main():
     questions = [json.loads(line)["question"] for line in args.file.read_text().splitlines()[: args.prompts]]
     chats = [[{"role": "user", "content": question}] for question in questions]
     prompts = AutoTokenizer.from_pretrained(MODEL).apply_chat_template(chats, add_generation_prompt=True)
+    if args.constrained:
+        return cost_of_constraints(prompts["input_ids"], args.new_tokens)
     job = [prompts["input_ids"], args.new_tokens, args.batch_size]
     pythons = {"transformers": sys.executable, "vllm": args.vllm}
     first = measure("kithara_lite", sys.executable, job)

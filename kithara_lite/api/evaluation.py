@@ -90,6 +90,8 @@ def evaluate_run(
     evaluators: list[Evaluator] = [HeldOutLoss(rows, objective.with_models(model, others.models), others)]
     if settings.metrics or predictions:
         evaluators.append(_answering(model, held_out, settings, predictions))
+    if settings.metrics or predictions:  # a constraint that can't be met is refused before the weights
+        model.text.guide(model.text.codec(), model.text.stop_ids + held_out.stop_token_ids)
     restore_run_or_base(model)
     scores = evaluate_all(evaluators)
     if not math.isfinite(scores.get("loss", 0.0)):
@@ -106,6 +108,8 @@ def evaluate_tasks(
     tasks, model = Tasks(names, **options), open_run(config)
     codec, tokenizer = model.text.codec(insisted=insisted_keys(config, overrides)), copy.copy(model.tokenizer)
     tokenizer.chat_template = codec.encoder.template
+    if model.text.constraint:
+        say(f"lm-eval's tasks have answers of their own, so {model.text.constraint.key} isn't applied.")
     restore_run_or_base(model)
     context, variables = model.network.spec.max_positions, codec.data.chat_template_args
     return tasks.scores(HarnessModel(model.engine(), tokenizer, model.text.stop_ids, context, variables))

@@ -11,6 +11,8 @@ from kithara_lite.config.schema import Config
 from kithara_lite.console import say
 from kithara_lite.data.datasets import Dataset
 from kithara_lite.data.from_config import FORMAT_KEYS, check_training_files, datasets_as_trained
+from kithara_lite.errors import UserError
+from kithara_lite.objectives import objective_from_config
 from kithara_lite.parallel.hosts import start_runtime
 from kithara_lite.planning.fitting import refuse_if_too_large
 from kithara_lite.run.outputs import RunOutputs
@@ -81,7 +83,19 @@ def open_run(config: Config) -> Model:
     if "identity" in notes:
         check_same_model(notes["identity"], model.identity())
         model.adopt(notes["model"])
+    if (constraint := model.text.constraint) and constraint.is_auto and not constraint.choices:
+        model.learn_constraint(_training_data(model))  # it wasn't trained with `choices: auto`
     return model
+
+
+def _training_data(model: Model) -> Dataset:
+    config, context = model.config, model.network.spec.max_positions
+    if not config.data.train:
+        raise UserError("decoding.choices is auto, but the model has no choices stored. Set data.train.")
+    shape, tokenizer = objective_from_config(config).data, model.tokenizer
+    _, train, _ = datasets_as_trained(config, tokenizer, shape, model.text.prompt_format, context=context)
+    assert train is not None
+    return train
 
 
 def latest_notes(config: Config) -> dict[str, Any]:

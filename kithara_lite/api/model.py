@@ -10,18 +10,20 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from kithara_lite.config.loading import load_config, mesh_config
+from kithara_lite.config.decoding_schema import DecodingConfig
+from kithara_lite.config.loading import load_config, load_section, mesh_config
 from kithara_lite.config.schema import Config, ModelConfig
 from kithara_lite.console import say, warn
-from kithara_lite.data.datasets import Dataset
+from kithara_lite.data.datasets import Dataset, PromptDataset
 from kithara_lite.data.example import Example
 from kithara_lite.data.tokenizer import load_tokenizer
 from kithara_lite.errors import UserError
 from kithara_lite.formats.export import Export
 from kithara_lite.formats.loading import DecoderWeights
 from kithara_lite.formats.peft import lora_from_config, mention_frozen_experts, open_model
+from kithara_lite.inference.constraint import Constraint
 from kithara_lite.inference.engine import Engine
-from kithara_lite.inference.prompts import TextFormat, answer_limits
+from kithara_lite.inference.prompts import DEFAULT_NEW_TOKENS, TextFormat, answer_limits
 from kithara_lite.inference.requests import Decoding, Request
 from kithara_lite.inference.sampling import Processors, choose_sampling, choose_seed, read_processors
 from kithara_lite.locations import cache_folder
@@ -57,7 +59,8 @@ class Model(Trainable):
         lora, mesh = lora_from_config(config, source.spec), build_mesh(config.first_mesh)
         network = Decoder.from_config(config.model, source.spec, lora, mesh).checked()
         self.weights = DecoderWeights(source, network, config.model.adapter, config.train.seed)
-        self.text = TextFormat(source, config.data, source.prompt_format)
+        text = TextFormat(source, config.data, source.prompt_format).with_stored_constraint(source.constraint)
+        self.text = text.held_to(config.decoding)
         self.chooses_mesh = config.mesh == "auto"
 
     @classmethod
@@ -158,6 +161,10 @@ class Model(Trainable):
         tools: Sequence[Any] | None = None,
         return_log_probs: bool = False,
         use_generation_config: bool = True,
+        choices: Sequence[str] | None = None,
+        schema: Mapping[str, Any] | str | os.PathLike[str] | None = None,
+        regex: str | None = None,
+        use_constraint: bool = True,
     ) -> list[Any]:
         """Continue a string, a list of messages or a list of ids, or each of a list of them. A dict of
         columns is a prompt too: it fills the prompt template that the model was trained with.
@@ -165,6 +172,9 @@ class Model(Trainable):
         `max_length` counts the prompt and `max_new_tokens` doesn't. Decoding is greedy unless `temperature`,
         `top_k` or `top_p` is given, and then each call samples anew unless it has a `seed`.
         `use_generation_config` applies the penalty and the suppressed tokens of generation_config.json.
+
+        Every answer is one of the `choices`, fits the JSON `schema`, or matches the `regex`. With none of
+        them, `use_constraint` applies the constraint that the model was trained with, if it has one.
 
         Returns strings, or without `return_decoded` lists of ids; with `return_log_probs`, each in a pair
         with its new tokens' log-probabilities.
@@ -177,6 +187,12 @@ class Model(Trainable):
         text = text.asking(chat, system, tools, stop)
         prompts, context = text.encode(inputs, chat), self.network.spec.max_positions
         self.check_ids(min(map(min, prompts)), max(map(max, prompts)))
+        asked = load_section(
+            DecodingConfig, {"choices": choices, "schema": schema, "regex": regex}, "generate"
+        )
+        held = (self.text if use_constraint else replace(self.text, constraint=None)).held_to(asked)
+        if max_length is None and max_new_tokens is None:
+            max_new_tokens = held.token_limit(DEFAULT_NEW_TOKENS)
         limits = answer_limits(prompts, max_length, max_new_tokens, context)
         stops = (
             self.text.stop_ids
@@ -186,14 +202,20 @@ class Model(Trainable):
         sampling = choose_sampling(temperature, top_k, top_p)
         processors = self.logits_processors if use_generation_config else Processors()
         decoding = Decoding(stops, sampling, choose_seed(seed, sampling), 0, text.stops_after(), processors)
-        results = []
+        decoding = replace(decoding, guide=held.guide(text, stops))
+        results, cut = [], 0
         for answer in self.engine().stream(map(Request, range(len(prompts)), prompts, limits), decoding):
             prompt, new = prompts[answer.index], answer.token_ids
             if answer.finish_reason == "length" and len(prompt + new) == context:
                 warn(f"Answer {answer.index + 1} ends at the model's context of {context:,} tokens.")
             result: Any = new if strip_prompt else prompt + new
             result = text.decode(prompt, new, strip_prompt, skip_special_tokens) if return_decoded else result
+            if decoding.guide:
+                result = decoding.guide.without_lead(result) if strip_prompt and return_decoded else result
+                cut += answer.finish_reason == "length"
             results.append((result, answer.log_probs) if return_log_probs else result)
+        if cut:
+            warn(f"Answers cut off before they met the constraint: {cut:,}. Raise max_new_tokens.")
         return results
 
     def save_in_hf_format(
@@ -235,7 +257,8 @@ class Model(Trainable):
         text = (self.tokenizer, self.text.chat_template, self.text.stop_ids, self.text.prompt_format)
         export = Export(self.source, self.trained, self.network.lora, *text)
         towers, dtype = self.config.model.export_towers, self.network.dtype.name
-        return replace(export, export_towers=towers, scores=scores or {}, computed_in=dtype)
+        held = self.text.constraint.stored() if self.text.constraint else {}
+        return replace(export, export_towers=towers, scores=scores or {}, computed_in=dtype, constraint=held)
 
     def facts(self) -> ModelFacts:
         network = self.network
@@ -272,7 +295,7 @@ class Model(Trainable):
 
     def adopt(self, notes: Mapping[str, Any]) -> Weights:
         if notes:
-            self.text = self.text.as_noted(notes)
+            self.text = self.text.as_noted(notes).held_to(self.config.decoding)
             self.weights.expect_rows(notes["token_ids"])
         return super().adopt(notes)
 
@@ -284,10 +307,23 @@ class Model(Trainable):
             warn(f"An example has {longest:,} tokens, and the model was made for {limit:,} at most.")
         if for_training:
             self.text = self.text.trained_on(dataset)
+            self.learn_constraint(dataset)
+            if self.text.constraint and isinstance(dataset, PromptDataset):
+                warn("decoding holds for metrics and generation. Rollouts aren't constrained.")
             self._learn_tokens(dataset.special_token_ids)
 
+    def learn_constraint(self, dataset: Dataset) -> None:
+        """Take the config's constraint, with what it needs to know of the training data. A constraint from
+        earlier training was for other answers, and is dropped."""
+        decoding = self.config.decoding
+        constraint = Constraint.given(decoding).trained_on(dataset) if decoding.is_set else None
+        self.text = replace(self.text, constraint=constraint)
+        if constraint:  # refuse now what the tokenizer can't do, and not at the first evaluation
+            self.text.guide(self.text.codec(dataset.tokenizer), self.text.stop_ids + dataset.stop_token_ids)
+
     def accept_examples(self, examples: Sequence[Example]) -> None:
-        """The same for the first examples of a loop, which are tokens alone."""
+        """As `accept`, for the first examples of a loop, which are tokens alone."""
+        self.text = replace(self.text, constraint=None)
         special = self.tokenizer.added_tokens_decoder if self.source.has_tokenizer else ()
         self._learn_tokens({token for one in examples for token in one.tokens.tolist()}.intersection(special))
 

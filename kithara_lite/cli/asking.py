@@ -2,9 +2,11 @@
 
 import argparse
 import json
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from kithara_lite import storage
+from kithara_lite.console import say
 from kithara_lite.errors import UserError
 
 if TYPE_CHECKING:
@@ -16,9 +18,8 @@ if TYPE_CHECKING:
 def add_arguments(parser: argparse.ArgumentParser, new_tokens: int) -> None:
     parser.add_argument("--system", metavar="TEXT", help="the system message of the chat template")
     parser.add_argument("--tools", metavar="FILE", help="a JSON list of tools that the model may call")
-    parser.add_argument(
-        "--max-new-tokens", type=int, default=new_tokens, metavar="N", help=f"default: {new_tokens}"
-    )
+    parser.add_argument("--max-new-tokens", type=int, metavar="N", help=f"default: {new_tokens}")
+    parser.set_defaults(usual_new_tokens=new_tokens)
     parser.add_argument("--temperature", type=float, help="sample at this temperature (default: greedy)")
     parser.add_argument("--top-k", type=int, metavar="K", help="sample from the K likeliest tokens")
     parser.add_argument("--top-p", type=float, metavar="P", help="sample from the likeliest that sum to P")
@@ -30,6 +31,9 @@ def add_arguments(parser: argparse.ArgumentParser, new_tokens: int) -> None:
         "--no-generation-config",
         action="store_true",
         help="take nothing but the stop tokens from the model's generation_config.json",
+    )
+    parser.add_argument(
+        "--no-constraint", action="store_true", help="answer freely, whatever the config's or run's decoding"
     )
 
 
@@ -46,6 +50,11 @@ def prepare(
     new_token_limit(args.max_new_tokens)
     sampling = choose_sampling(args.temperature, args.top_k, args.top_p)
     model = open_run(args.config)
+    if args.no_constraint:
+        model.text = replace(model.text, constraint=None)
+    elif model.text.constraint:
+        say(f"Answers are held to {model.text.constraint.key}. --no-constraint frees them.", "dim")
+    args.max_new_tokens = args.max_new_tokens or model.text.token_limit(args.usual_new_tokens)
     codec = model.text.codec(insisted=insisted_keys(args.config, args.overrides))
     codec = codec.asking(chat, args.system, tools, stop)
     if own_ids := args.stop_token_id or []:
@@ -53,7 +62,8 @@ def prepare(
     stop_ids = sorted({*model.text.stop_ids, *own_ids})
     processors = Processors() if args.no_generation_config else model.logits_processors
     seed = choose_seed(args.seed, sampling)
-    return model, codec, Decoding(stop_ids, sampling, seed, 0, codec.stops_after(), processors)
+    guide = model.text.guide(codec, stop_ids)
+    return model, codec, Decoding(stop_ids, sampling, seed, 0, codec.stops_after(), processors, guide=guide)
 
 
 def _read_tools(named: str) -> Any:

@@ -35,7 +35,8 @@ def run(args: argparse.Namespace) -> Iterator[dict[str, Any]]:
 
     added, template = codec.tokenizer().get_added_vocab(), codec.encoder.chat
     ends = {added[tag] for tag in (*template.stop_tags, *template.end_of_call) if tag in added}
-    decoding = replace(decoding, stop_ids={*decoding.stop_ids, *ends})
+    stop_ids = {*decoding.stop_ids, *ends}
+    decoding = replace(decoding, stop_ids=stop_ids, guide=model.text.guide(codec, stop_ids))
     restore_run_or_base(model)
     say("Type a message. /reset starts again, and /exit or Ctrl-D ends.", "dim")
     messages: list[dict[str, str]] = []
@@ -79,7 +80,8 @@ def _answer(
 
     def text_of(tokens: list[int]) -> str:
         said = [token for token in tokens if token not in decoding.stop_ids]
-        return codec.decode(prompt[-4:], said, strip_prompt=True, skip_special_tokens=False)
+        text = codec.decode(prompt[-4:], said, strip_prompt=True, skip_special_tokens=False)
+        return decoding.guide.without_lead(text) if decoding.guide else text
 
     def show(tokens: list[int], unfinished: str = "\ufffd") -> None:
         nonlocal shown

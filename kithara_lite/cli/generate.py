@@ -72,11 +72,14 @@ def run(args: argparse.Namespace) -> Iterator[dict[str, Any]]:
             choices = (decoding.stop_ids, decoding.sampling, decoding.sampling and args.seed, codec.stop)
             settings = [args.max_new_tokens, args.special_tokens, *choices]
             settings += [{key: value} for key, value in asdict(decoding.processors).items() if value]
+            settings += [decoding.guide.constraint.stored()] if decoding.guide else []
             yield _write(args, model, questions, lines, settings)
             return
         restore_run_or_base(model)
         for line in lines():
             say(line["text"])
+            if decoding.guide and line["finish_reason"] == "length":
+                warn("That answer was cut off before it met the constraint. Raise --max-new-tokens.")
             yield line
 
 

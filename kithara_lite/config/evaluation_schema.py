@@ -9,6 +9,7 @@ from kithara_lite.config.section import Section
 from kithara_lite.errors import UserError, suggest
 from kithara_lite.scoring.scorers import scorer_names
 
+UNCONSTRAINED = "_unconstrained"  # after a metric's name, its value without `decoding`
 # Keys that metrics.jsonl, the predictions and `evaluate --json` already have.
 _TAKEN = (
     "loss",
@@ -50,7 +51,7 @@ class EvaluationConfig(Section):
     def _names_are_known(self) -> Self:
         names = scorer_names(self.metrics, "evaluation.metrics")
         for name in names:
-            if name in _TAKEN or name.startswith("logged_") or name.endswith("_stderr"):
+            if name in _TAKEN or name.startswith("logged_") or name.endswith(("_stderr", UNCONSTRAINED)):
                 raise ValueError(f"a metric can't be named {name}, as the outputs use that. Rename it.")
         if self.best_by != "eval_loss" and _figure(self.best_by, names) not in names:
             hint = suggest(self.best_by, ["eval_loss", *names])

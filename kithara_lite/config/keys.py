@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 
 from pydantic import ValidationError
 
+from kithara_lite.config.decoding_schema import ANY_JSON
 from kithara_lite.config.schema import Config
 from kithara_lite.config.section import Section
 from kithara_lite.config.yaml_tree import Scalar
@@ -79,6 +80,8 @@ def section_keys(schema: Schema) -> dict[str, Schema]:
 
 def child(schema: Schema, name: str | int) -> Schema:
     """The schema of a key, a mapping's entry or a list's item. Empty if there is no such thing."""
+    if ANY_JSON in schema:
+        return schema
     if isinstance(name, int):
         return option_of(schema, "array").get("items", {})
     return section_keys(schema).get(name) or option_of(schema, "object").get("additionalProperties") or {}
@@ -136,6 +139,8 @@ def as_meant(value: Any, schema: Schema) -> Any:
         return {str(name): as_meant(item, child(schema, name)) for name, item in value.items()}
     if isinstance(value, list):
         return [as_meant(item, child(schema, 0)) for item in value]
+    if ANY_JSON in schema:
+        return str(value) if value.quoted else _as_json(value)
     word, takes_text = value.strip(), option_of(schema, "string")
     if takes_text and value.quoted:
         return str(value)
@@ -150,6 +155,12 @@ def as_meant(value: Any, schema: Schema) -> Any:
         if option_of(schema, "number"):
             return number
     return str(value) if takes_text else word
+
+
+def _as_json(word: str) -> Any:
+    if _NUMBER.fullmatch(word):
+        return int(word) if word.lstrip("+-").isdigit() else float(word)
+    return {"true": True, "false": False, **dict.fromkeys(_NULLS)}.get(word.lower(), str(word))
 
 
 def locate(tree: Any, schema: Schema, path: Sequence[str | int], place: str) -> tuple[str, Any, Schema, str]:

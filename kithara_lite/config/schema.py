@@ -13,6 +13,7 @@ from pydantic import (
 )
 
 from kithara_lite.config.data_schema import DataConfig
+from kithara_lite.config.decoding_schema import DecodingConfig
 from kithara_lite.config.evaluation_schema import EvaluationConfig
 from kithara_lite.config.objectives import SECTIONS, DistillConfig, GrpoConfig, MethodSection, ObjectiveKeys
 from kithara_lite.config.section import Section
@@ -240,6 +241,7 @@ class Config(Section):
     """The default, `mesh: auto`, takes the sizes with the least modelled time that fit on a known TPU
     or GPU, and FSDP elsewhere. Any key below turns it off."""
     evaluation: EvaluationConfig = EvaluationConfig()
+    decoding: DecodingConfig = DecodingConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
     distributed: DistributedConfig = DistributedConfig()
     report: ReportConfig = ReportConfig()

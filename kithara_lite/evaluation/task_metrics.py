@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from kithara_lite.config.evaluation_schema import EvaluationConfig
+from kithara_lite.config.evaluation_schema import UNCONSTRAINED, EvaluationConfig
 from kithara_lite.config.schema import ReportConfig
 from kithara_lite.console import warn
 from kithara_lite.data.datasets import Dataset, PromptDataset
@@ -37,13 +37,17 @@ _FREE_ANSWER_TOKENS = 256
 
 
 def greedy_answers(
-    model: Trainable, dataset: Dataset, prompts: Sequence[list[int]], limits: Sequence[int]
+    model: Trainable, dataset: Dataset, prompts: Sequence[list[int]], limits: Sequence[int], is_held: bool
 ) -> Iterator[tuple[str, Response]]:
-    """Answer each prompt, and yield the text without its stop token beside the engine's response."""
+    """Answer each prompt, and yield the text without its stop token beside the engine's response.
+    `is_held` applies the model's constraint, if it has one."""
     decoder = model.as_decoder("Answering")
     stops, codec = decoder.text.stop_ids + dataset.stop_token_ids, decoder.text.codec(dataset.tokenizer)
     requests = map(Request, range(len(prompts)), prompts, limits)
-    answers = decoder.engine().stream(requests, Decoding(stops, between_calls=abandon_if_signalled))
+    guide = decoder.text.guide(codec, stops) if is_held else None
+    answers = decoder.engine().stream(
+        requests, Decoding(stops, between_calls=abandon_if_signalled, guide=guide)
+    )
     for prompt, answer in zip(prompts, answers, strict=True):
         yield codec.decode(prompt, [one for one in answer.token_ids if one not in stops], True, False), answer
 
@@ -57,7 +61,10 @@ class Samples:
 
     def answers(self) -> list[str]:
         prompts = [prompt for prompt, _ in self._pairs]
-        answers = greedy_answers(self._model, self._dataset, prompts, [self._most_tokens] * len(prompts))
+        most = self._most_tokens
+        if most == ReportConfig().sample_tokens:
+            most = self._model.as_decoder("Answering").text.token_limit(most)
+        answers = greedy_answers(self._model, self._dataset, prompts, [most] * len(prompts), is_held=True)
         return [text for text, _ in answers]
 
     def compared_with(self, before: list[str]) -> list[Sample]:
@@ -70,29 +77,49 @@ class Samples:
 
 
 class TaskMetrics:
-    """Each call answers every prompt greedily. `predictions` then has a record for each answer."""
+    """Each call answers every prompt greedily. `predictions` then has a record for each answer.
+
+    A model with a constraint answers twice, and its free answers are scored as `NAME_unconstrained`.
+    """
 
     def __init__(self, model: Trainable, dataset: Dataset, settings: EvaluationConfig) -> None:
-        context = model.as_decoder("A task metric").network.spec.max_positions
+        self._decoder = model.as_decoder("A task metric")
         self._model, self._dataset, self._prompts = model, dataset, _as_trained(dataset)
         with failing_together():
             self._scorers = load_scorers(settings.metrics, "evaluation.metrics")
         self.names = {scorer.name for scorer in self._scorers}
         self._check_prompts()
-        most = self._enough_tokens() if settings.max_new_tokens == "auto" else settings.max_new_tokens
-        self._limits = [
-            within_context(one.ids, most, context, f"{one.place}: its prompt") for one in self._prompts
-        ]
+        self._is_auto = settings.max_new_tokens == "auto"
+        self._most = self._enough_tokens() if settings.max_new_tokens == "auto" else settings.max_new_tokens
+        self._limits(is_held=False)  # refuses a prompt that leaves no room
         self.predictions: list[Record] = []
 
     def __call__(self, step: int = 0, last_step: int = 0, with_bar: bool = False) -> dict[str, Any]:
-        written = greedy_answers(self._model, self._dataset, [one.ids for one in self._prompts], self._limits)
+        figures, self.predictions = self._answer(True, step, last_step, with_bar)
+        if self._decoder.text.constraint and self._scorers:
+            free, predictions = self._answer(False, step, last_step, with_bar)
+            for name in (scorer.name for scorer in self._scorers):
+                figures |= {name + UNCONSTRAINED + ending: free[name + ending] for ending in ("", STDERR)}
+            for held, one in zip(self.predictions, predictions, strict=True):
+                held["text" + UNCONSTRAINED] = one["text"]
+        return figures
+
+    def _limits(self, is_held: bool) -> list[int]:
+        most = self._decoder.text.token_limit(self._most) if is_held and self._is_auto else self._most
+        context = self._decoder.network.spec.max_positions
+        return [within_context(one.ids, most, context, f"{one.place}: its prompt") for one in self._prompts]
+
+    def _answer(
+        self, is_held: bool, step: int, last_step: int, with_bar: bool
+    ) -> tuple[Record, list[Record]]:
+        ids = [one.ids for one in self._prompts]
+        written = greedy_answers(self._model, self._dataset, ids, self._limits(is_held), is_held)
         written = counted(written, "Answering", len(self._prompts)) if with_bar else written
-        answers, self.predictions = [], []
+        answers, predictions = [], list[Record]()
         for prompt, (text, answer) in zip(self._prompts, written, strict=True):
             is_cut_off = answer.finish_reason == "length"
             answers.append(prompt.answered(text, answer.token_ids, is_cut_off))
-            self.predictions.append(
+            predictions.append(
                 {"index": answer.index, "place": prompt.place, "prompt": prompt.prompt}
                 | {"expected": prompt.expected, "text": text, "finish_reason": answer.finish_reason}
             )
@@ -103,16 +130,16 @@ class TaskMetrics:
             return None if jax.process_index() else self._score(answers, caller)
 
         figures, columns = on_each_host(score)[0]
-        for number, prediction in enumerate(self.predictions):
+        for number, prediction in enumerate(predictions):
             prediction |= {name: column[number] for name, column in columns.items()}
-        return figures
+        return figures, predictions
 
     def remarks(self, predictions: Sequence[Record]) -> list[str]:
         """Lines for the user on what the metrics leave out, such as answers that were cut off."""
         count, lines = len(predictions), []
         if cut := sum(one["finish_reason"] == "length" for one in predictions):
             lines.append(
-                f"Answers cut off at {max(self._limits):,} tokens: {cut:,} of {count:,}. "
+                f"Answers cut off at {max(self._limits(is_held=True)):,} tokens: {cut:,} of {count:,}. "
                 "evaluation.max_new_tokens sets the limit."
             )
         for scorer in self._scorers:

@@ -27,7 +27,14 @@ from kithara_lite.formats import loading, peft
 from kithara_lite.formats.checkpoint import checkpoint_shapes
 from kithara_lite.formats.destination import MODEL_CARD, Destination, Staging
 from kithara_lite.formats.keras_hub import presets
-from kithara_lite.formats.source import CONFIG, GENERATION_CONFIG, PROMPT_FORMAT, SENTENCEPIECE, ModelSource
+from kithara_lite.formats.source import (
+    CONFIG,
+    CONSTRAINT,
+    GENERATION_CONFIG,
+    PROMPT_FORMAT,
+    SENTENCEPIECE,
+    ModelSource,
+)
 from kithara_lite.formats.tensors import Shapes, StoredTensor, total_bytes, write_shards
 from kithara_lite.models.blocks.adapter import Adapter
 from kithara_lite.models.blocks.base import LoraSpec, WeightInfo
@@ -91,6 +98,7 @@ class Export:
     export_towers: bool = True
     scores: Mapping[str, Any] = field(default_factory=dict)  # on held-out data, for the model card
     computed_in: str = "float32"  # the type that `auto` means, unless it would lose the update
+    constraint: Mapping[str, Any] = field(default_factory=dict)  # on its answers, as `Constraint` stores it
 
     def write_adapter(self, folder: PathLike) -> None:
         if (lora := self.lora) is None:
@@ -227,6 +235,7 @@ class Export:
             for key, value in self.prompt_format.items():
                 lines.append(f"    {key}: {json.dumps(value, ensure_ascii=False)}")
             lines.append("")
+        lines += _constraint_in_vllm(self.constraint) if self.constraint else []
         if scores:
             names = [name for name in scores if not name.endswith(STDERR)]
             spread = " A metric is of greedy answers, ± its standard error." * (len(names) < len(scores))
@@ -240,6 +249,8 @@ class Export:
         _write_generation_config(folder, self.source, self.stop_token_ids)
         if self.prompt_format:
             _write_json(folder / PROMPT_FORMAT, dict(self.prompt_format))
+        if self.constraint:
+            _write_json(folder / CONSTRAINT, dict(self.constraint))
 
     def _adapter(self, lora: LoraSpec) -> dict[str, np.ndarray]:
         return {name: _to_host(self.trained[name]) for name in self.source.spec.weights(lora)}
@@ -278,6 +289,21 @@ class Export:
         elif own:
             Adapter.merge(lora, values, own, info.is_transposed)
         return values
+
+
+def _constraint_in_vllm(constraint: Mapping[str, Any]) -> list[str]:
+    """Lines for the model card. vLLM allows no white space before an answer, so the trained lead is added."""
+    lead, asked = constraint.get("lead", ""), {"json": constraint.get("schema")}
+    if "choices" in constraint:
+        asked = {"choice": [one if one.startswith(lead) else lead + one for one in constraint["choices"]]}
+    elif regex := constraint.get("regex"):
+        asked = {"regex": f"(?:{lead})?(?:{regex.removeprefix('^')})" if lead else regex}
+    return [
+        f"Its answers are meant to be constrained, and kithara-lite does that from `{CONSTRAINT}`. A server "
+        "doesn't, so expect any `_unconstrained` scores there. In vLLM, add this to each request (with "
+        "OpenAI's client, as `extra_body`), and serve a thinking model with `--reasoning-parser`.\n",
+        f"    {json.dumps({'structured_outputs': asked}, ensure_ascii=False)}\n",
+    ]
 
 
 def _gathered(weight: jax.Array, info: WeightInfo, layers: range) -> Iterator[np.ndarray]:

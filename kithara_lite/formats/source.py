@@ -27,6 +27,7 @@ from kithara_lite.models.stored import architecture, names_suffix
 CONFIG = "config.json"
 GENERATION_CONFIG = "generation_config.json"
 PROMPT_FORMAT = "prompt_format.json"
+CONSTRAINT = "constraint.json"
 SENTENCEPIECE = "tokenizer.model"
 
 _ADAPTER_CONFIG = "adapter_config.json"
@@ -118,6 +119,11 @@ class ModelSource:
     @cached_property
     def prompt_format(self) -> dict[str, Any]:
         return _settings(self.folder_with(PROMPT_FORMAT), PROMPT_FORMAT)
+
+    @cached_property
+    def constraint(self) -> dict[str, Any]:
+        """An adapter that was trained without one doesn't take its base model's."""
+        return _settings(self._adapter_folder or self.folder, CONSTRAINT)
 
     @property
     def has_tokenizer(self) -> bool:

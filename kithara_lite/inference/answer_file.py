@@ -59,6 +59,7 @@ class Questions:
         responses = engine.stream((request for request, _ in ahead), decoding, engine.shape_for(self.load))
         for line, one in zip(_known_parts(behind), responses, strict=False):
             text = codec.decode(line["prompt_ids"], one.token_ids, True, skip_special_tokens)
+            text = decoding.guide.without_lead(text) if decoding.guide else text
             row, said = line.pop("row"), {"token_ids": one.token_ids, "text": text}
             yield line | said | {"log_probs": one.log_probs, "finish_reason": one.finish_reason, "row": row}
 
@@ -132,7 +133,8 @@ class AnswerFile:
         digest, _, precision = self._made_with.partition(" ")
         if digest and digest != (origin.digest if precision else origin.bare_digest):
             self._refuse(
-                "its answers are from other weights, or other limits, sampling, seed, stops or penalties"
+                "its answers are from other weights, or other limits, sampling, seed, stops or penalties, "
+                "or another constraint"
             )
         if precision not in ("", origin.precision):
             self._refuse(f"its answers were made with model.precision={precision}, not {origin.precision}")

@@ -12,6 +12,7 @@ import numpy as np
 from kithara_lite.data.batches.collator import Row, collate
 from kithara_lite.data.example import Example
 from kithara_lite.inference import programs
+from kithara_lite.inference.guide import Cursor, Guide
 from kithara_lite.inference.layout import PACKED_PROMPTS, Shape, with_layers_apart
 from kithara_lite.inference.requests import Decoding, Request, Response
 from kithara_lite.models.blocks.state import Packed
@@ -36,6 +37,7 @@ class _Sequence:
     turn: int = 0
     cached: int = 0  # how many of the tokens the cache holds. Decoding feeds it the rest, one a step
     swapped_out: Any = None  # its part of the cache, on the host, while it has no row
+    cursor: Cursor | None = None  # the response's place in the constraint, once it is being decoded
 
 
 class Batcher:
@@ -73,7 +75,7 @@ class Batcher:
         """Append tokens, such as a tool's result, to a kept response, and begin another from its cache."""
         self._check_room(len(self._kept(response).tokens) + len(tokens), limit)
         one = self._paused.pop(id(response))
-        one.tokens += tokens
+        one.tokens, one.cursor = [*one.tokens, *tokens], None
         one.response, one.limit, one.turn = Response(response.index, response.sample), limit, one.turn + 1
         if one.swapped_out:
             self._waiting.appendleft([one])
@@ -210,7 +212,10 @@ class Batcher:
         running, stops_after = self._running(), self._decoding.stops_after
         if stops_after:  # a kept cache must not run past its stop string
             steps = min(steps, 1 if any(one.keep for one in running.values()) else STEPS_BETWEEN_CHECKS)
-        self._state, results = programs.decode(*self._decode_arguments(steps))
+        if guide := self._decoding.guide:
+            results = self._guided_step(guide, min(steps, 1))
+        else:
+            self._state, results = programs.decode(*self._decode_arguments(steps))
         tokens, log_probs, counts = (one.T.tolist() for one in jax.device_get(results))
         for row, one in running.items():
             count, forced = counts[row], len(one.tokens) - one.cached
@@ -224,6 +229,18 @@ class Batcher:
                 self._rows[row] = None
                 if not one.response.finish_reason:
                     self._waiting.appendleft([one])
+
+    def _guided_step(self, guide: Guide, steps: int) -> tuple:
+        """Choose a token under each row's mask, and start the layers on it without waiting for them."""
+        cursors = {}
+        for row, one in self._running().items():
+            cursors[row] = one.cursor = one.cursor or guide.begin(one.tokens)
+        decoder, paging, weights, _, rows, rules, *_ = arguments = self._decode_arguments(steps)
+        state, results = programs.decode(*arguments, guide.masks(cursors, len(self._rows)))
+        for result in results:  # or the copies would wait behind the layers
+            result.copy_to_host_async()
+        self._state = programs.feed(decoder, paging, weights, state, rows, rules, results[0])
+        return results
 
     def _decode_arguments(self, steps: int) -> tuple:
         """For a call that ends early once there is room for waiting prompts, or the rows can be halved."""
@@ -256,5 +273,7 @@ class Batcher:
             if self._rules.is_stop[token] or (stops_after and stops_after(response.token_ids)):
                 response.finish_reason = "stop"
                 return
+            if one.cursor and self._decoding.guide:
+                self._decoding.guide.advance(one.cursor, token)
         if len(response.token_ids) == one.limit:
             response.finish_reason = "length"

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from kithara_lite.inference.requests import MOST_NEW_TOKENS
-from kithara_lite.inference.sampling import Processors, Sampling, next_tokens
+from kithara_lite.inference.sampling import Processors, Sampling, next_tokens, only_allowed
 from kithara_lite.models.blocks.base import Context
 from kithara_lite.models.blocks.state import Packed, Paging, State
 from kithara_lite.models.decoder import Decoder
@@ -66,11 +66,13 @@ def decode(
     few: Array,
     forced: Array,
     texts: Array | None,
+    masks: Array | None = None,
 ) -> tuple[State, tuple[Array, Array, Array]]:
     """Up to `steps` tokens for each row, until only `few` rows want more.
 
     A row first takes its `forced` tokens [MOST_STEPS, rows], in place of sampled ones.
     A repetition penalty needs `texts`: [rows, slots] of the tokens so far, padded with the vocabulary's size.
+    With a constraint's `masks` [rows, vocab / 32] it takes one step, and leaves the tokens for `feed`.
     Gives the tokens and their log-probabilities, each [MOST_STEPS, rows], and how many each row has.
     """
     fold = jax.vmap(jax.random.fold_in)
@@ -89,22 +91,16 @@ def decode(
         number, state, is_seen, tokens, log_probs, counts = carry
         logits, place = decoder.next_logits(weights, state), rows.earlier + number
         processed = rules.processors.applied(logits, is_seen, place == 0)
+        if masks is not None:
+            processed = only_allowed(processed, masks)
         token_keys = fold(keys, rows.turns * MOST_NEW_TOKENS + place)
         new, new_log_probs = next_tokens(logits, processed, rules.sampling, token_keys)
         new = jnp.where(place < 0, forced[number], new)
         if is_seen is not None:
             is_seen |= vocabulary == new[:, None]
         counts = jnp.where(rules.is_stop[new] & (place >= 0), jnp.minimum(counts, number + 1), counts)
-        is_live = (counts > number + 1)[:, None]
-        positions = jnp.where(is_live, rows.lengths[:, None] + number, 0)
-        context = Context(decoder.attention, positions, is_live.astype(jnp.int32), paging=paging)
-
-        def advance(_: Array, state: State) -> State:
-            state = decoder.advance(weights, {"tokens": new[:, None]}, context, state)
-            return _placed(decoder, paging, state)
-
-        # Nothing follows the last answers' last tokens. Unlike a `cond`, a loop keeps the state in place.
-        state = lax.fori_loop(0, is_live.any().astype(jnp.int32), advance, state)
+        if masks is None:
+            state = _fed(decoder, paging, weights, state, new, rows.lengths + number, counts > number + 1)
         tokens, log_probs = tokens.at[number].set(new), log_probs.at[number].set(new_log_probs)
         return number + 1, state, is_seen, tokens, log_probs, counts
 
@@ -114,6 +110,33 @@ def decode(
         done, state, _, *new, counts = lax.while_loop(goes_on, add_token, start)
     results = lax.with_sharding_constraint((*new, jnp.minimum(counts, done)), replicated(decoder.mesh))
     return _placed(decoder, paging, state), results
+
+
+@partial(jax.jit, static_argnums=(0, 1), donate_argnums=3)
+def feed(
+    decoder: Decoder, paging: Paging, weights: Weights, state: State, rows: Rows, rules: Rules, tokens: Array
+) -> State:
+    """The rest of a constrained step, on the `tokens` that `decode` gave. It is a program of its own, so that
+    the host has the tokens first, and makes the next masks while the layers run."""
+    is_live = (rows.wanted > 1) & ~(rules.is_stop[tokens[0]] & (rows.earlier >= 0))
+    with matmul_precision(decoder.precision, decoder.mesh):
+        return _placed(
+            decoder, paging, _fed(decoder, paging, weights, state, tokens[0], rows.lengths, is_live)
+        )
+
+
+def _fed(
+    decoder: Decoder, paging: Paging, weights: Weights, state: State, new: Array, at: Array, is_live: Array
+) -> State:
+    """The state once each live row has read its `new` token `at` a position. All three are [rows]."""
+    positions, segments = jnp.where(is_live, at, 0)[:, None], is_live[:, None].astype(jnp.int32)
+    context = Context(decoder.attention, positions, segments, paging=paging)
+
+    def advance(_: Array, state: State) -> State:
+        return _placed(decoder, paging, decoder.advance(weights, {"tokens": new[:, None]}, context, state))
+
+    # Nothing follows the last answers' last tokens. Unlike a `cond`, a loop keeps the state in place.
+    return lax.fori_loop(0, is_live.any().astype(jnp.int32), advance, state)
 
 
 @partial(jax.jit, static_argnums=(0, 1), static_argnames="for_host")

@@ -8,6 +8,7 @@ from typing import Any, Self
 import numpy as np
 
 from kithara_lite.config.data_schema import DataConfig
+from kithara_lite.config.decoding_schema import DecodingConfig
 from kithara_lite.data.chat.messages import read_tools
 from kithara_lite.data.chat.template import Template, find_template
 from kithara_lite.data.datasets import Dataset
@@ -16,7 +17,9 @@ from kithara_lite.data.prompts import PromptEncoder
 from kithara_lite.data.readers.cells import fill_template
 from kithara_lite.data.records import BrokenRecord, excerpt
 from kithara_lite.errors import UserError
-from kithara_lite.formats.source import ModelSource
+from kithara_lite.formats.source import CONSTRAINT, ModelSource
+from kithara_lite.inference.constraint import Constraint
+from kithara_lite.inference.guide import Guide
 from kithara_lite.inference.requests import MOST_NEW_TOKENS
 
 DEFAULT_NEW_TOKENS = 100
@@ -118,6 +121,7 @@ class TextFormat:
     chat_template: Template | None = None  # the one that it was trained with here
     trained_stop_ids: tuple[int, ...] = ()
     trained_tokenizer: Any = None
+    constraint: Constraint | None = None  # on its answers
 
     @property
     def tokenizer(self) -> Any:
@@ -141,6 +145,30 @@ class TextFormat:
             self.chat_template,
         )
 
+    def held_to(self, decoding: DecodingConfig) -> Self:
+        """With this constraint, if it is one, in place of the one that the model was trained with."""
+        return (
+            replace(self, constraint=Constraint.given(decoding, self.constraint)) if decoding.is_set else self
+        )
+
+    def with_stored_constraint(self, stored: Mapping[str, Any] | None) -> Self:
+        try:
+            return replace(self, constraint=Constraint(**stored) if stored else None)
+        except TypeError as error:
+            raise UserError(f"The model's {CONSTRAINT} can't be read: {error}. Mend or delete it.") from None
+
+    def guide(self, codec: TextCodec, stop_ids: Collection[int]) -> Guide | None:
+        """What holds answers to the constraint, if there is one."""
+        if not self.constraint:
+            return None
+        if codec.stop:
+            raise UserError(f"A stop text could cut the answers of {self.constraint.key}. Leave it out.")
+        return Guide(self.constraint, codec.tokenizer(), self.source.spec.vocab_size, stop_ids)
+
+    def token_limit(self, usual: int) -> int:
+        """A default limit of new tokens, raised so that it cuts none of the constraint's choices."""
+        return max(usual, self.constraint.enough_tokens if self.constraint else 0)
+
     def trained_on(self, dataset: Dataset) -> Self:
         """What earlier training taught still holds where this data has nothing to say."""
         return replace(
@@ -157,11 +185,12 @@ class TextFormat:
             "chat_template": self.chat_template,
             "stop_ids": self.trained_stop_ids,
             "prompt_format": self.prompt_format,
+            **({"constraint": self.constraint.stored()} if self.constraint else {}),
         }
 
     def as_noted(self, notes: Mapping[str, Any]) -> Self:
         return replace(
-            self,
+            self.with_stored_constraint(notes.get("constraint")),
             prompt_format=notes.get("prompt_format", {}),
             chat_template=notes["chat_template"],
             trained_stop_ids=tuple(notes["stop_ids"]),

@@ -5,6 +5,7 @@ from dataclasses import astuple, dataclass, field
 from typing import Literal, Self
 
 from kithara_lite.data.batches.collator import common_prefix
+from kithara_lite.inference.guide import Guide
 from kithara_lite.inference.sampling import Processors, Sampling
 
 MOST_NEW_TOKENS = 131_072  # in one response
@@ -39,6 +40,7 @@ class Decoding:
     stops_after: Callable[[list[int]], bool] | None = None  # asked of an answer at each of its tokens
     processors: Processors = field(default_factory=Processors)
     between_calls: Callable[[], None] = lambda: None  # of the devices, on every host alike. It may raise
+    guide: Guide | None = None  # holds every response to a constraint. It is made with the same stop ids
 
 
 @dataclass(frozen=True)

@@ -116,6 +116,13 @@ def choose_seed(seed: int | None, sampling: Sampling | None) -> int:
     return seed or 0
 
 
+def only_allowed(logits: Array, masks: Array) -> Array:
+    """[rows, vocab] with -inf where `masks` [rows, vocab / 32] has no bit. A suppressed token is left as a
+    last resort, since the constraint may allow no other."""
+    bits = (masks[:, :, None] >> jnp.arange(32)) & 1
+    return jnp.where(bits.reshape(len(masks), -1)[:, : logits.shape[1]], jnp.maximum(logits, -1e9), -jnp.inf)
+
+
 def next_tokens(
     logits: Array, processed: Array, sampling: Sampling | None, keys: Array
 ) -> tuple[Array, Array]:

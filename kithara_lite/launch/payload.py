@@ -66,7 +66,8 @@ def payload(job: Job, disk_lasts: bool = False) -> Bundle:
         )
     _add_folder(Path(__file__).parents[1], "kithara_lite", bundle)
     _add_folder(recipes_folder(), "kithara_lite/configs", bundle)
-    bundle.texts["config.yaml"] = dump_config(config.model_copy(update={"data": data}))
+    decoding = config.decoding.model_copy(update={"json_schema": config.decoding.read_schema()})
+    bundle.texts["config.yaml"] = dump_config(config.model_copy(update={"data": data, "decoding": decoding}))
     bundle.texts["requirements.txt"] = "".join(f"{line}\n" for line in _requirements(job, data, imported))
     return bundle
 

@@ -101,7 +101,7 @@ def rescore(checkpointer: Checkpointer, history: History, scores_of: Callable[[i
         now = "nothing" if scores.get(name) is None else f"{scores[name]:.4g}"
         warn(
             f"The held-out {name} of step {best}, the best so far, was {stored[best][name]:.4g} and is now "
-            f"{now}: its function or the hardware has changed. The kept checkpoints are scored again."
+            f"{now}: decoding, its function or the hardware has changed. Kept checkpoints are scored again."
         )
     fresh |= {step: scores_of(step) for step in stored if step != best}
     known = {step: finite_or_null(scores) for step, scores in sorted(fresh.items()) if scores}

@@ -17,6 +17,8 @@ _CLOSING = re.compile(r"</think>|\[/THINK\]|<channel\|>")
 # Harmony, gpt-oss's format, is a series of messages, each with a header that names its channel.
 _HARMONY_START = re.compile(r"\s*(?:to=\S+?\s*)?<\|channel\|>")
 _HARMONY_BREAK = re.compile(r"<\|(?:end|call|return)\|>")
+_FINAL_CHANNEL = r"<\|channel\|>final[^<]*(?:<\|constrain\|>[^<]*)?<\|message\|>"
+OPENING_TOKENS = ("<think>", "[THINK]", "<|channel>", "<|channel|>")  # with which a model starts to reason
 _NAME = r"([\w.-]+)"
 _XML_CALL = re.compile(rf"<function={_NAME}>(.*?)</function>", re.DOTALL)  # Qwen 3.5, Llama 3.1
 _XML_ARGUMENT = re.compile(r"<parameter=([^>]+)>(.*?)</parameter>", re.DOTALL)
@@ -104,6 +106,12 @@ def open_reasoning(prompt_end: str, prefill: str = "") -> str:
         return unclosed[found.start() :]
     mark = next((one for one in _OPENINGS if prompt_end.rstrip().endswith(one)), None)
     return prompt_end[prompt_end.rindex(mark) :] if mark else ""
+
+
+def after_closing(text: str) -> str | None:
+    """What follows the last mark that ends reasoning, or None if the text has no such mark."""
+    *before, rest = re.split(f"{_CLOSING.pattern}|{_FINAL_CHANNEL}", text)
+    return rest if before else None
 
 
 def is_harmony(text: str) -> bool:
