@@ -1,7 +1,7 @@
 """Greedy answers to GSM8K questions by kithara_lite, by transformers' batched `generate` and by vLLM.
 
     python benchmarks/generation.py gsm8k.jsonl [--new-tokens 64] [--vllm PYTHON]
-    python benchmarks/generation.py gsm8k.jsonl --constrained --prompts 32 --new-tokens 24
+    python benchmarks/generation.py gsm8k.jsonl --constrained --prompts 32 --new-tokens 20
 
 All run SmolLM2-135M-Instruct in float32 on the same token ids, one after another, in a process each.
 Each is timed as a whole command, with imports and loading, and also for generating alone. Both of our times
@@ -11,6 +11,7 @@ prompts of the middle length; that search isn't counted. Run nothing else meanwh
 
 --constrained times kithara_lite alone, with and without a constraint, in turns and after compiling. No answer
 can meet its constraint within the limit and free ones don't stop, so all have the same number of tokens.
+Prompts are cut to their last 16 tokens, so that prefill doesn't hide the cost.
 """
 
 import argparse
@@ -92,15 +93,15 @@ def vllm(prompts, new_tokens, batch_size):
 def cost_of_constraints(prompts, new_tokens):
     from kithara_lite import Model
 
-    model, long = Model.from_preset(MODEL, precision="float32"), 20 * new_tokens
+    model, prompts = Model.from_preset(MODEL, precision="float32"), [ids[-16:] for ids in prompts]
     step = {"type": "object", "properties": {"why": {"type": "string"}, "value": {"type": "number"}}}
     kinds = {
         "free": {"stop_token_ids": []},
         "schema": {
             "schema": {"type": "array", "items": step | {"required": ["why", "value"]}, "minItems": 50}
         },
-        "regex": {"regex": f"([A-Za-z0-9,.]+ ){{{long}}}"},
-        "choices": {"choices": [f"label {number} " * long for number in range(77)]},
+        "regex": {"regex": f"([A-Za-z0-9,.]+ ){{{new_tokens + 1}}}"},
+        "choices": {"choices": [f"label {number} " * (new_tokens // 2) for number in range(77)]},
     }
     options = {"max_new_tokens": new_tokens, "strip_prompt": True, "return_decoded": False}
     seconds = {name: [] for name in kinds}

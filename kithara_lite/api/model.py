@@ -317,6 +317,8 @@ class Model(Trainable):
         earlier training was for other answers, and is dropped."""
         decoding = self.config.decoding
         constraint = Constraint.given(decoding).trained_on(dataset) if decoding.is_set else None
+        if self.text.constraint and not constraint:
+            say(f"This run has no decoding, so the model's {self.text.constraint.key} is dropped.")
         self.text = replace(self.text, constraint=constraint)
         if constraint:  # refuse now what the tokenizer can't do, and not at the first evaluation
             self.text.guide(self.text.codec(dataset.tokenizer), self.text.stop_ids + dataset.stop_token_ids)

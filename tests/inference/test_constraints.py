@@ -18,6 +18,7 @@ from kithara_lite.config.loading import dump_config, load_config
 from kithara_lite.data.tokenizer import PieceTokenizer
 from kithara_lite.inference.constraint import Constraint
 from kithara_lite.inference.guide import Guide
+from kithara_lite.inference.requests import Decoding, Load, Request
 from tests.support.data import make_tokenizer, write_jsonl
 from tests.support.tiny_models import tiny_model
 from tests.support.training import on_devices
@@ -87,6 +88,27 @@ def test_greedy_is_the_masked_argmax_on_any_mesh(base, model):
         sharded = Model.from_preset(base, precision="float32", sharding_strategy={"fsdp": 2, "tensor": 2})
     for one in (model, sharded):
         assert one.generate(prompts, choices=CHOICES, return_decoded=False, **ASKING) == answers
+
+
+def test_a_resumed_response_meets_the_constraint_again(model):
+    """The appended tokens are fed past the mask, and leave the cache that a prefill of them would."""
+    engine, prompt = model.engine(), model.tokenizer.encode("Row 1:")
+    decoding = Decoding(
+        [1], guide=Guide(Constraint(regex=REGEX), model.tokenizer, model.network.spec.vocab_size, [1])
+    )
+    batcher = engine.start(decoding, engine.shape_for(Load(8, 7, 127)))
+
+    def finished(response):
+        while not response.finish_reason:
+            batcher.step()
+        return response
+
+    first = finished(*batcher.submit(Request(0, prompt, 20, keep=True)))
+    second = finished(batcher.resume(first, prompt, 20))
+    afresh = finished(*batcher.submit(Request(1, prompt + first.token_ids + prompt, 20)))
+    assert re.fullmatch(REGEX, model.tokenizer.decode(second.token_ids[:-1]).lstrip())
+    assert second.token_ids == afresh.token_ids
+    np.testing.assert_allclose(second.log_probs, afresh.log_probs, atol=1e-4)
 
 
 def test_default_limits_hold_any_choice_and_a_cut_is_reported(model, capsys):
