@@ -103,8 +103,14 @@ def template_fields(template: str | None) -> list[str]:
     return [field for field in _FIELD.findall(template or "") if field]
 
 
+def field_name(column: object) -> str:
+    """How a template names a column: on one line, and without the quotes and braces that it can't hold."""
+    return " ".join(re.sub(r"[{}\"']", "", str(column)).split())
+
+
 def field_columns(template: str, by_key: Mapping[str, Any], setting: str) -> dict[str, Any]:
     """The column for each name in a template's braces. {answers.text[0]} may reach into a nested cell."""
+    by_key = {column_key(field_name(column)): column for column in by_key.values()} | dict(by_key)
     return {
         field: find_column(
             field if column_key(field) in by_key else re.split(r"[.\[]", field)[0], by_key, setting
@@ -118,7 +124,7 @@ def fill(template: str, row: Mapping[Any, Any], columns: Mapping[str, Any]) -> s
         if not match[1]:
             return match[0][0]
         value = cell = row[columns[match[1]]]
-        whole = column_key(match[1]) == column_key(columns[match[1]])
+        whole = column_key(match[1]) == column_key(field_name(columns[match[1]]))
         for step in [] if whole else re.findall(r"[.\[]([^.\[\]]+)", match[1]):
             try:
                 value = value[step] if isinstance(value, Mapping) else as_list(value, step)[int(step)]

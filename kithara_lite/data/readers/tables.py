@@ -1,5 +1,6 @@
 """Read tables: CSV and TSV as spreadsheets save them, Parquet, and those of pandas, `datasets` and Ray."""
 
+import contextlib
 import csv
 import io
 import itertools
@@ -22,6 +23,7 @@ class _Header(NamedTuple):
     delimiter: str
     padded: bool  # a space follows each delimiter
     names: list[str]
+    lines: int = 1  # a quoted name may hold a line break
 
 
 def _find_header(lines: list[str], knows_columns: KnowsColumns) -> _Header:
@@ -30,7 +32,11 @@ def _find_header(lines: list[str], knows_columns: KnowsColumns) -> _Header:
     for (index, line), delimiter in itertools.product(enumerate(lines), _DELIMITERS):
         padded = line.count(delimiter) == line.count(delimiter + " ") > 0
         cells = next(csv.reader(io.StringIO(line), delimiter=delimiter, skipinitialspace=padded), [])
-        candidates.append(_Header(index, delimiter, padded, [cell.strip() for cell in cells]))
+        header = _Header(index, delimiter, padded, [cell.strip() for cell in cells])
+        with contextlib.suppress(csv.Error):  # a stray quote doesn't take in the lines after it
+            reader = csv.reader(lines[index:], delimiter=delimiter, skipinitialspace=padded, strict=True)
+            header = header._replace(names=[cell.strip() for cell in next(reader)], lines=reader.line_num)
+        candidates.append(header)
 
     def width(header: _Header) -> int:
         return sum(map(bool, header.names))
@@ -65,7 +71,7 @@ def read_csv(file: IO[str], path: str, knows_columns: KnowsColumns, notes: Notes
         repeated = next(key for key in keys if keys.count(key) > 1)
         raise UserError(f"{origin} {header.lines_above + 1}: two columns are named {repeated}. Rename one.")
 
-    body = itertools.chain(head[header.lines_above + 1 :], lines)
+    body = itertools.chain(head[header.lines_above + header.lines :], lines)
     for number, cells in _read_rows(body, header, lambda remark, line: notes.add(remark, f"{origin} {line}")):
         if isinstance(cells, BrokenRecord):
             yield RawRow(origin, number, cells)
@@ -82,7 +88,7 @@ def _read_rows(
     row that runs over several lines is looked at again."""
     taken: list[str] = []
     reader = _reader((taken.append(line) or line for line in body), header)  # type: ignore[func-returns-value]
-    number = header.lines_above + 2
+    number = header.lines_above + header.lines + 1
     while True:
         number += len(taken)
         taken.clear()
