@@ -149,6 +149,16 @@ def _held_out_loss(evaluations: list[Record], saved_step: int) -> str:
 
 
 @dataclass(frozen=True)
+class DataFacts:
+    """What the advice at the end of a run needs to know of its data."""
+
+    examples: int = 0  # that were read from the training files and kept
+    notes: dict[str, int] = field(default_factory=dict)  # the data summary's remarks, with their counts
+    steps_per_epoch: int | None = None
+    held_out_terms: int = 1  # how many tokens, pairs or prompts the held-out loss is the mean of
+
+
+@dataclass(frozen=True)
 class RunInfo:
     first_step: int  # updates already made, by an earlier call or a resumed run
     last_step: int
@@ -157,6 +167,7 @@ class RunInfo:
     flops_per_token: float | None = None  # the work that a real token needs, without recomputation
     peak_flops: float | None = None  # of all devices together, where the chip is a known one
     planned_step_seconds: float | None = None  # as `plan` models it, likewise
+    data: DataFacts = field(default_factory=DataFacts)
 
 
 class Callback:

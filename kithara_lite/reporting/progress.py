@@ -12,7 +12,8 @@ from rich.live import Live
 from rich.text import Text
 
 from kithara_lite.console import console, say
-from kithara_lite.reporting.events import Callback, RunInfo, Sample, TrainResult, headline, outcome
+from kithara_lite.reporting.events import Callback, DataFacts, RunInfo, Sample, TrainResult, headline, outcome
+from kithara_lite.reporting.next_steps import next_steps
 from kithara_lite.reporting.records import (
     STDERR,
     Record,
@@ -33,12 +34,12 @@ class Progress(Callback):
     """With `log_every`, a line is printed every so many steps, and stays above the bar."""
 
     def __init__(self, log_every: int | None = None) -> None:
-        self._log_every = log_every
+        self._log_every, self._data = log_every, DataFacts()
         self._live: Live | None = None
         self._notebook_display: Any = None
 
     def on_start(self, run: RunInfo) -> None:
-        self._run = run
+        self._run, self._data = run, run.data
         self._recent: collections.deque[Record] = collections.deque(maxlen=_SPEED_WINDOW)
         self._step, self._skipped = run.first_step, 0
         self._figures = ["starting"]
@@ -94,6 +95,9 @@ class Progress(Callback):
             _say_table(_sample_lines(sample))
         say(f"\n{headline(result)}.", "bold")
         _say_table(outcome(result))
+        if advice := next_steps(result, self._data):
+            say("\nWhat to do next", "bold")
+            say("\n".join(f"- {line}" for line in advice))
 
     def close(self) -> None:
         if self._live:

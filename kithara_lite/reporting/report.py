@@ -10,6 +10,7 @@ from typing import Any
 from kithara_lite import __version__, storage
 from kithara_lite.parallel.machine import installed_version
 from kithara_lite.reporting.events import Callback, RunInfo, TrainResult, headline, outcome
+from kithara_lite.reporting.next_steps import next_steps
 from kithara_lite.reporting.page import all_charts, escape, grid, html_table, page, paragraph, shortened
 from kithara_lite.reporting.records import Record, is_number
 from kithara_lite.scoring.built_in import OVER_LABELS, labels
@@ -34,6 +35,7 @@ class Report(Callback):
     def on_end(self, result: TrainResult) -> None:
         charts = "".join(all_charts(result.history))
         sections = {
+            "What to do next": "".join(map(paragraph, next_steps(result, self._run.data))),
             "Curves": charts and f'<div class="charts">{charts}</div>',
             "Most confused labels": confused_labels(result),
             "Held-out answers": answers_table(result)

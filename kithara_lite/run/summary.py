@@ -14,7 +14,7 @@ from kithara_lite.parallel.mesh import first_device
 from kithara_lite.parallel.sharding import bytes_per_device
 from kithara_lite.planning.fitting import needed_flops_per_token, passes_beside, planned_seconds
 from kithara_lite.planning.hardware import chip_for_device_kind
-from kithara_lite.reporting.events import RunInfo, TrainResult
+from kithara_lite.reporting.events import DataFacts, RunInfo, TrainResult
 from kithara_lite.training.spec import RunSpec
 from kithara_lite.training.step import TrainStep
 
@@ -42,7 +42,17 @@ def run_info(spec: RunSpec, step: TrainStep, first_step: int, last_step: int, ch
     else:
         flops = needed_flops_per_token(step.network, spec.train.dataset, passes_beside(step))
     planned = planned_seconds(step, spec.batch) if chip else None
-    return RunInfo(first_step, last_step, summary, data, flops, peak_flops, planned)
+    return RunInfo(first_step, last_step, summary, data, flops, peak_flops, planned, _data_facts(spec))
+
+
+def _data_facts(spec: RunSpec) -> DataFacts:
+    train, terms = spec.train.dataset, 1
+    if held_out := spec.held_out and spec.held_out.dataset:
+        by_example = held_out.is_preference or spec.objective.data == "prompts"
+        terms = len(held_out) if by_example else int(held_out.column("trained").sum())
+    examples = len(train.store.index) // train.sequences_per_example
+    epoch = spec.train.plan(spec.batch_size).steps_per_epoch
+    return DataFacts(examples, dict(train.store.notes.counts), epoch, terms)
 
 
 def with_speed(result: TrainResult, run: RunInfo) -> TrainResult:
