@@ -22,6 +22,7 @@ from kithara_lite.locations import CACHE_VARIABLE
 
 # Each is a module in this folder with TAKES_CONFIG, add_arguments(parser) and run(args).
 COMMANDS = {
+    "init": "Read a file of examples, and write a config that trains on it.",
     "train": "Train, evaluate, save and export. The same command again resumes.",
     "sweep": "Try several settings, drop the losers early, and end with the best one's run.",
     "data": "Show the examples as the model will see them, and which tokens are trained.",
@@ -102,7 +103,8 @@ def _dispatch(argv: list[str]) -> None:
         commands = "".join(f"  {command:<10}{summary}\n" for command, summary in COMMANDS.items())
         print(
             f"usage: kithara-lite COMMAND [--help] ...\n\n{commands}\n"
-            "To start: kithara-lite train --config quickstart.yaml"
+            "To start: kithara-lite init mine.csv --to mine.yaml\n"
+            "With no data of your own: kithara-lite train --config quickstart.yaml"
         )
     elif name == "--version":
         print(f"kithara-lite {__version__}")

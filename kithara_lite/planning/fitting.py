@@ -137,7 +137,7 @@ def explaining_out_of_memory(step: Callable[[], TrainStep]) -> Iterator[None]:
             failed = step()
             if isinstance(failed.network, Decoder):
                 # The other hosts may not have failed, so they are not asked.
-                capacity = _capacity_here(failed.network.mesh)
+                capacity = capacity_here(failed.network.mesh)
                 advice = _advice(job_of(failed, failed.network), capacity, capacity + 1)
         raise UserError(f"A device ran out of memory: {first_line(error)}\n{advice}") from error
 
@@ -199,10 +199,10 @@ def job_of(step: TrainStep, decoder: Decoder) -> Job:
 
 
 def _capacity_everywhere(mesh: Mesh) -> int:
-    return min(gather_from_hosts(_capacity_here(mesh)))
+    return min(gather_from_hosts(capacity_here(mesh)))
 
 
-def _capacity_here(mesh: Mesh) -> int:
+def capacity_here(mesh: Mesh) -> int:
     """A device's memory in all, and not what happens to be free."""
     device = first_device(mesh)
     # A real GPU reports its own limit, and one that is only described has none to report.
