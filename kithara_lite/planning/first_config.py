@@ -55,7 +55,7 @@ _METRICS = {
 _WITHOUT_CHAT = ("labels", "numbers", "JSON", "short answers", "plain text")
 _SMALL_TEXT, _SMALL_TEXT_ROW, _SHORTEST_ROW = 1_000_000, 512, 256  # characters, then tokens
 _EVALUATIONS = 4  # after the first. Enough for the report to see overfitting, and a run that is too short
-_CPU_TOKENS_A_SECOND, _CPU_PARAMETERS, _CPU_CORES = 162, 135e6, 2  # as docs/performance.md measured it
+_CPU_TOKENS_A_SECOND, _CPU_PARAMETERS, _CPU_CORES = 185, 135e6, 2  # as docs/performance.md measured it
 _MOST_USEFUL_CORES = 8
 
 
