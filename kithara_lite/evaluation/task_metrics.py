@@ -95,7 +95,7 @@ class TaskMetrics:
         self.predictions: list[Record] = []
 
     def __call__(self, step: int = 0, last_step: int = 0, with_bar: bool = False) -> dict[str, Any]:
-        figures, self.predictions = self._answer(True, step, last_step, with_bar)
+        figures, _ = self._answer(True, step, last_step, with_bar)
         if self._decoder.text.constraint and self._scorers:
             free, predictions = self._answer(False, step, last_step, with_bar)
             for name in (scorer.name for scorer in self._scorers):
@@ -123,6 +123,8 @@ class TaskMetrics:
                 {"index": answer.index, "place": prompt.place, "prompt": prompt.prompt}
                 | {"expected": prompt.expected, "text": text, "finish_reason": answer.finish_reason}
             )
+        if is_held:  # before they are scored, so that a metric that fails loses no answer
+            self.predictions = predictions
 
         def score(oversight: Oversight) -> Any:
             """On one host, since a function may cost money, or give each host another value."""
