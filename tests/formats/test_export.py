@@ -6,6 +6,7 @@ import subprocess
 import sys
 import tracemalloc
 from dataclasses import replace
+from functools import partial
 
 import jax
 import numpy as np
@@ -173,7 +174,9 @@ def test_a_bucket_takes_an_export_twice_and_keeps_other_files(source, monkeypatc
     assert not bucket.exists("runs/out/adapter_config.json")
 
 
-def test_host_memory_stays_flat_over_many_exports(tmp_path, monkeypatch):
+def test_host_memory_stays_flat_over_many_exports(tmp_path, monkeypatch, request):
+    request.addfinalizer(partial(gc.set_threshold, *gc.get_threshold()))
+    gc.set_threshold(700)  # as users have it
     export = full_export(ModelSource(tiny_model(tmp_path / "base", "mistral", intermediate_size=4096)))
     monkeypatch.setattr(loading, "WHOLE_STACK_BYTES", 100_000)
     replace(export, trained=full_export(export.source).trained).write_model(tmp_path / "out", "float32")
