@@ -22,7 +22,7 @@ SCRATCH = r"\[\(slice\([\d, ]*\), slice\([\d, ]*\)\)\]"
 
 
 def races(printed):
-    """They are printed, and not raised. JAX's splash declares its scratch as outputs that nothing reads, and
+    """Those that JAX 0.10 printed. Its splash declares its scratch as outputs that nothing reads, and
     both cores write those. Only they have two axes."""
     return [one for one in printed.split("RACE DETECTED")[1:] if not re.search(SCRATCH, one)]
 
@@ -81,7 +81,10 @@ def test_two_cores_that_write_one_block_are_found(monkeypatch, capsys):
         return plain(shape, (lambda head, i, *_: (0, i, 0)) if is_output else index_map, **options)
 
     monkeypatch.setattr(pallas, "BlockSpec", with_one_head)
-    forward_pass(152)
+    try:
+        forward_pass(152)
+    except jax.errors.JaxRuntimeError as error:  # JAX 0.12 raises what 0.10 prints
+        print(error)
     assert races(capsys.readouterr().out)
 
 
