@@ -1,8 +1,8 @@
 """TrainingClient, held against Trainer and against losses that are worked out from the logits."""
 
 import json
-import signal
 import sys
+from unittest import mock
 
 import jax
 import numpy as np
@@ -250,7 +250,7 @@ def test_an_interrupted_call_leaves_no_part_of_a_gradient(folder, trainers_losse
     client = TrainingClient(load(folder), adamw())
     client.forward_backward(EXAMPLES[:3])
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(jax, "make_array_from_callback", lambda *_: signal.raise_signal(signal.SIGINT))
+        patch.setattr(jax, "make_array_from_callback", mock.Mock(side_effect=KeyboardInterrupt))
         client.forward_backward(EXAMPLES)
     assert "is dropped" in capsys.readouterr().err
     np.testing.assert_allclose(loop(client, 2), trainers_losses[:2], rtol=0, atol=1e-5)

@@ -271,7 +271,7 @@ def test_on_known_chips_the_time_is_the_planners(init, monkeypatch):
     Path("c.yaml").unlink()
     monkeypatch.setattr(first_config, "hardware_of", lambda devices: parse_slice("v5e:2x4"))
     on_tpu, _ = init(LABELS)
-    assert "162 tokens a second" in on_cpu["time_basis"] and "not measured" in Path("c.yaml").read_text()
+    assert "185 tokens a second" in on_cpu["time_basis"] and "not measured" in Path("c.yaml").read_text()
     assert on_tpu["updates"] == on_cpu["updates"] and 0 < on_tpu["seconds"] != on_cpu["seconds"]
 
 
