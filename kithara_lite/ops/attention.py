@@ -15,7 +15,7 @@ from jax.sharding import Mesh, PartitionSpec
 from kithara_lite.console import warn
 from kithara_lite.errors import UserError
 from kithara_lite.ops.block_tables import LONG_EXAMPLE, block_size, even_block, most_ahead, most_partners
-from kithara_lite.ops.blockwise_attention import Sight, Spans, blockwise_attention
+from kithara_lite.ops.blockwise_attention import Sight, Spans, blockwise_attention, head_by_head
 from kithara_lite.ops.cudnn import CudnnBlocks, largest_head
 from kithara_lite.ops.gpu_attention import Schedule, XlaBlocks, gpu_attention
 from kithara_lite.ops.heads import row_major
@@ -29,8 +29,9 @@ SELF_CHECK_TOLERANCE = 0.03
 GPU_BLOCKS = {"xla": 512, "cudnn": 2048}
 # Up to this length, a GPU's layers all visit the blocks of the widest window, and so need no branch.
 UNBRANCHED_LENGTH = 4096
-# A CPU's blocks are small so as to skip much. Inside a span this long there is little to skip.
-LONG_SPAN = 512
+# A CPU's blocks are small so as to skip much, and smaller still among short examples. Inside a long span
+# there is little to skip.
+SHORT_WINDOW, LONG_SPAN = 256, 512
 
 
 @dataclass(frozen=True)
@@ -144,6 +145,8 @@ class Attention:
             )
             sight = Sight.of(segments, window if narrower is None else narrower, spans)
             out = gpu_attention(schedule, q, k, v, sight, sinks)
+        elif self._is_long_on_cpu(span):
+            out = head_by_head(q, k, v, segments, window, self.cap, block, sinks, spans)
         else:
             out = blockwise_attention(q, k, v, segments, window, self.cap, block, sinks, spans)
         return out[:, :, :length]
@@ -158,9 +161,14 @@ class Attention:
             return self.block or block_size(length, head_size, dtype.itemsize, reach, device.device_kind)
         if self.kernel == "cudnn" or self.fixed_loops:
             return even_block(length, self.block or GPU_BLOCKS[self.kernel], 64)
-        if span >= LONG_SPAN and device.platform == "cpu":
-            return even_block(length, 256, 8)
-        return min(length, 64 if device.platform == "cpu" else self.block or 512)
+        if self._is_long_on_cpu(span):
+            return even_block(length, 1024, 8)
+        if device.platform == "cpu":
+            return min(length, 32 if window and window <= SHORT_WINDOW else 64)
+        return min(length, self.block or 512)
+
+    def _is_long_on_cpu(self, span: int) -> bool:
+        return span >= LONG_SPAN and first_device(self.mesh).platform == "cpu"
 
     def checked(
         self, head_size: int, dtype: np.dtype, has_sinks: bool = False, has_spans: bool = False

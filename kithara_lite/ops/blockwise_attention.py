@@ -84,6 +84,30 @@ def blockwise_attention(
     return out.reshape(rows, heads, length, size)
 
 
+def head_by_head(
+    q: Array,
+    k: Array,
+    v: Array,
+    segments: Array,
+    window: int | None,
+    cap: float | None,
+    block: int,
+    sinks: Array | None = None,
+    spans: Spans | None = None,
+) -> Array:
+    """`blockwise_attention` for large blocks on a CPU. One key head's products are large enough to be split
+    among the cores, and its scores still fit in their cache."""
+
+    def attend(head: tuple) -> Array:
+        q, k, v, sinks = head
+        return blockwise_attention(q, k, v, segments, window, cap, block, sinks, spans)
+
+    kv_heads = k.shape[1]
+    heads = (x.reshape(len(x), kv_heads, -1, *x.shape[2:]).swapaxes(0, 1) for x in (q, k, v))
+    out = lax.map(attend, (*heads, None if sinks is None else sinks.reshape(kv_heads, -1)))
+    return out.swapaxes(0, 1).reshape(q.shape)
+
+
 def _scores(q: Array, k: Array, sight: Sight, i: Array, j: Array, cap: float | None) -> tuple[Array, Array]:
     """Query block i against key block j: the soft-capped scores, and the mask of those that are visible."""
     block = k.shape[2]

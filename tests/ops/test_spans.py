@@ -42,6 +42,31 @@ def test_the_xla_path_attends_both_ways_with_context_parallelism():
     assert_as_numpy(Attention(build_mesh(MeshConfig(context=2), jax.devices()[:4]), "xla"), 40)
 
 
+@pytest.mark.parametrize(("window", "cap"), [(None, None), (300, 3.0)])
+def test_a_cpu_attends_to_a_long_span_one_key_head_at_a_time(window, cap):
+    """The span crosses the edge between two blocks. Each pair of heads shares its keys, and has sinks."""
+    q, k, v, _ = random_case(0, 2, 1100, size=8)
+    segments = 1 + np.stack([np.arange(1100) >= 900, np.arange(1100) >= 50]).astype(np.int32)
+    images, sinks, d_out = np.zeros_like(segments), np.arange(4, dtype=np.float32), np.cos(7 * q)
+    images[0, 100:700], images[1, 500:1100] = 1, 1
+    attention = Attention(one_device(), "xla", cap)
+    assert attention.block_size(1100, 8, q.dtype, window, 600) == 552
+
+    @jax.jit
+    def run(*given):
+        out, backward = jax.vjp(
+            lambda q, k, v, sinks: attention(q, k, v, segments, window, sinks, spans=Spans(images, 600)),
+            *given,
+        )
+        return out, *backward(d_out)
+
+    rows = zip(q, k, v, d_out, segments, images, strict=True)
+    *expected, d_sinks = zip(
+        *(reference.attention(*row[:5], window, cap, sinks, row[5]) for row in rows), strict=True
+    )
+    assert_same(run(q, k, v, sinks), [*map(np.stack, expected), sum(d_sinks)])
+
+
 @pytest.mark.parametrize(("kernel", "window"), [("xla", 40), ("cudnn", None)])
 @pytest.mark.usefixtures("dense_cudnn")
 def test_a_gpus_blocks_attend_both_ways(kernel, window):
