@@ -3,10 +3,12 @@
     python -m benchmarks.in_vllm write runs/vllm [FAMILY ...]   # where kithara_lite is installed
     python -m benchmarks.in_vllm check runs/vllm [FAMILY ...]   # where vLLM is: it pins its own torch
 
-The models are tiny and random, and so are their adapters. The text is longer than their windows.
+The models are tiny and random, and so are their adapters. The text is longer than their windows. A model that
+sees is asked in its chat template, about an image, and its merged export has a trained tower too.
 """
 
 import argparse
+import base64
 import itertools
 import json
 import multiprocessing
@@ -14,6 +16,7 @@ import os
 import sys
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 
@@ -75,11 +78,60 @@ CHANGES["qwen3_5_moe_all"] = CHANGES["qwen3_5_moe_text"] | {
 }
 
 
-def write(folder: Path, family: str) -> None:
-    import jax
+# By the whole checkpoint's type: its text model, changes to its tiny tower, `model.processor`, and the size
+# of an image that this leaves as it is. vLLM resamples with torchvision, which rounds otherwise than Pillow.
+_TOWER = {"hidden_size": 64, "intermediate_size": 96, "hidden_act": "gelu_pytorch_tanh"}
+_ONE_TILE = {"do_image_splitting": False, "size": {"longest_edge": 24}}
+_SOFT_TOKENS = {"max_soft_tokens": 140}
+_QWEN_TOWER = {"num_heads": 2, "out_hidden_size": 128, "num_position_embeddings": 25, "rope_parameters": None}
+_M_ROPE = {"mrope_section": [2, 1, 1], "mrope_interleaved": True, "partial_rotary_factor": 0.25}
+_BOTH_WAYS = {
+    "use_bidirectional_attention": "vision",
+    "sliding_window": 160,
+}  # an image fits, as it does there
+_IN_TEXT = {
+    "gemma4": _BOTH_WAYS,
+    "gemma4_unified": _BOTH_WAYS,
+    "qwen3_5": {"rope_parameters": {"rope_type": "default", "rope_theta": 100.0} | _M_ROPE},
+}
+SEEING = {
+    "idefics3": ("llama", _TOWER, _ONE_TILE, (24, 24)),
+    "smolvlm": ("llama", _TOWER, _ONE_TILE, (24, 24)),
+    "gemma3": ("gemma3_text", _TOWER, {}, (24, 24)),
+    "gemma4": ("gemma4_text", {"default_output_length": 70}, _SOFT_TOKENS, (84, 60)),
+    "gemma4_unified": ("gemma4_unified_text", {"num_soft_tokens": 70}, _SOFT_TOKENS, (84, 60)),
+    "qwen3_5": ("qwen3_5_text", _TOWER | _QWEN_TOWER, {"max_pixels": 1800}, (48, 36)),
+}
+
+
+def write_seeing_base(folder: Path, family: str) -> Path:
+    """With what vLLM expects of a published checkpoint: its tensors' names, and tokens that it looks up."""
+    from safetensors.numpy import load_file, save_file
+    from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES as CLASSES
+
+    from kithara_lite.formats.source import ModelSource
+    from tests.support import tiny_vision
+
+    text, tower, _, size = SEEING[family]
+    tower = tiny_vision.VISION_CONFIGS[family]["vision_config"] | tower
+    whole = {"text_config": {"model_type": text} | SIZES | CHANGES[text], "vision_config": tower}
+    whole["text_config"] |= _IN_TEXT.get(family, {})
+    tiny_vision.TOKENS[family] += ["\n" * count for count in range(1, 5)] * (family == "gemma3")
+    if family.startswith("gemma4"):
+        sounds = {"audio_token": "<|audio|>", "boa_token": "<|audio>", "eoa_token": "<audio|>"}
+        tiny_vision.TOKENS[family] += [*sounds.values(), "<|video|>"]
+        tiny_vision.PROCESSORS[family]["tokenizer_config.json"]["extra_special_tokens"] |= sounds
+    base = tiny_vision.tiny_vision_model(folder / "base", family, architectures=[CLASSES[family]], **whole)
+    tensors, renamed = load_file(file := base / "model.safetensors"), ModelSource(str(base)).vision.renamed
+    names = (next((name.replace(*pair) for pair in renamed if pair[0] in name), name) for name in tensors)
+    save_file(dict(zip(names, tensors.values(), strict=True)), file)
+    tiny_vision.picture(0, *size).save(folder / "image.png")
+    return base
+
+
+def write_base(folder: Path, family: str) -> Path:
     from safetensors.numpy import load_file, save_file
 
-    from kithara_lite import Model
     from kithara_lite.formats.checkpoint import Layout
     from kithara_lite.formats.random_model import write_random_model
     from kithara_lite.models.families import FAMILIES, portable_config
@@ -92,42 +144,60 @@ def write(folder: Path, family: str) -> None:
         shapes = {name: one.shape for name, one in tensors.items()}
         parts = zip(layout.stored_shapes(shapes), layout.split(tensors.values(), shapes), strict=True)
         save_file(dict(parts), file)
-    lora = {"rank": 8, "alpha": 24, "rslora": family == "mistral"}
-    model, random = Model.from_preset(base, lora=lora, precision="float32"), np.random.default_rng(0)
-    tokens = model.tokenizer.encode(TEXT)
+    return base
+
+
+def asking(folder: Path) -> list[dict]:
+    address = "data:image/png;base64," + base64.b64encode((folder / "image.png").read_bytes()).decode()
+    parts = [{"type": "image_url", "image_url": {"url": address}}, {"type": "text", "text": TEXT}]
+    return [{"role": "user", "content": parts}]
+
+
+def write(base: Path, family: str, way: str) -> None:
+    import jax
+
+    from kithara_lite import Model
+
+    lora, folder, settings = {"rank": 8, "alpha": 24, "rslora": family == "mistral"}, base.parent, {}
+    if family in SEEING:
+        settings = {"processor": SEEING[family][2], "train_vision": "all" if way == "merged" else "none"}
+    model = Model.from_preset(base, lora=lora, precision="float32", **settings)
+    tokens = model.text.codec().encode(asking(folder), True)[0] if settings else model.tokenizer.encode(TEXT)
 
     def log_probs() -> list[float]:
-        logits = np.asarray(model.logits(np.array([tokens])), np.float64)[0, :-1]
+        logits = np.asarray(model.logits([tokens]), np.float64)[0, :-1]
         return list(logits[np.arange(len(logits)), tokens[1:]] - np.logaddexp.reduce(logits, axis=-1))
 
-    ours = {"tokens": tokens, "base": log_probs()}
+    ours, random = {"tokens": tokens, "base": log_probs()}, np.random.default_rng(0)
     model.trained = {
         name: jax.device_put(random.normal(0, 0.03, one.shape).astype(np.float32), one.sharding)
         for name, one in model.trained.items()
     }
-    model.save_in_hf_format(folder / "merged", "float32")
-    model.save_in_hf_format(folder / "adapter", "float32", only_save_adapters=True)
-    (folder / "ours.json").write_text(json.dumps(ours | {"tuned": log_probs()}))
+    model.save_in_hf_format(folder / way, "float32", only_save_adapters=way == "adapter")
+    (folder / f"{way}.json").write_text(json.dumps(ours | {"tuned": log_probs()}))
 
 
 def served(folder: Path, way: str, dtype: str) -> tuple[list[int], list[float]]:
-    """TEXT's tokens and their log-probabilities, by vLLM."""
+    """The prompt's tokens and their log-probabilities, by vLLM."""
     from vllm import LLM, SamplingParams
     from vllm.lora.request import LoRARequest
 
-    model, lora, adapter = folder / "merged", {}, None
+    model, settings, adapter, sees = folder / "merged", {}, None, folder.name in SEEING
     if way == "adapter":
-        has_experts = "moe" in folder.name or "num_experts_per_tok" in CHANGES[folder.name]
-        model, lora = folder / "base", {"enable_lora": True, "enable_mixed_moe_lora_format": has_experts}
+        has_experts = "moe" in folder.name or "num_experts_per_tok" in CHANGES.get(folder.name, {})
+        model, settings = folder / "base", {"enable_lora": True, "enable_mixed_moe_lora_format": has_experts}
+        settings |= {"mm_processor_kwargs": SEEING[folder.name][2]} if sees else {}
         adapter = LoRARequest("tuned", 1, str(folder / "adapter"), is_3d_lora_weight=has_experts)
-    llm = LLM(str(model), dtype=dtype, enforce_eager=True, max_model_len=128, **lora)
-    (output,) = llm.generate(TEXT, SamplingParams(max_tokens=1, prompt_logprobs=0), lora_request=adapter)
+    settings |= {"limit_mm_per_prompt": {"image": 1, "video": 0, "audio": 0}} if sees else {}
+    llm = LLM(str(model), dtype=dtype, enforce_eager=True, max_model_len=512 if sees else 128, **settings)
+    ask, prompt = (llm.chat, asking(folder)) if sees else (llm.generate, TEXT)
+    (output,) = ask(prompt, SamplingParams(max_tokens=1, prompt_logprobs=0), lora_request=adapter)
     tokens, seen = output.prompt_token_ids, output.prompt_logprobs
     return tokens, [one[token].logprob for token, one in zip(tokens[1:], seen[1:], strict=True)]
 
 
 def check(folder: Path, way: str, dtype: str) -> bool:
-    ours, found = json.loads((folder / "ours.json").read_text()), {"family": folder.name, "way": way}
+    ours, found = json.loads((folder / f"{way}.json").read_text()), {"family": folder.name, "way": way}
     # A process each, because vLLM sets up global state for one model.
     with ProcessPoolExecutor(1, multiprocessing.get_context("forkserver")) as pool:
         try:
@@ -146,13 +216,18 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("stage", choices=("write", "check"))
     parser.add_argument("folder", type=Path)
-    parser.add_argument("families", nargs="*", default=list(CHANGES), metavar="FAMILY")
+    parser.add_argument("families", nargs="*", default=[*CHANGES, *SEEING], metavar="FAMILY")
     parser.add_argument("--dtype", choices=TOLERANCES, default="float32", help="some kernels need bfloat16")
     parser.add_argument("--way", choices=WAYS, help="default: both")
+    parser.add_argument("--causal", action="store_true", help="write for a CPU build, causal within an image")
     args = parser.parse_args()
     if args.stage == "write":
+        if args.causal:
+            mock.patch("kithara_lite.models.vision.Vision.attends_both_ways", return_value=False).start()
         for name in args.families:
-            write(args.folder / name, name)
+            base = (write_seeing_base if name in SEEING else write_base)(args.folder / name, name)
+            for way in WAYS:
+                write(base, name, way)
     else:
         os.environ.update(
             VLLM_ENABLE_V1_MULTIPROCESSING="0", VLLM_NO_USAGE_STATS="1", VLLM_HOST_IP="127.0.0.1"

@@ -25,6 +25,7 @@ from kithara_lite.formats.loading import DecoderWeights
 from kithara_lite.formats.peft import lora_from_config, mention_frozen_experts, open_model
 from kithara_lite.inference.constraint import Constraint
 from kithara_lite.inference.engine import Engine
+from kithara_lite.inference.feature_cache import FeatureCache
 from kithara_lite.inference.features import ImageFeatures
 from kithara_lite.inference.prompts import DEFAULT_NEW_TOKENS, TextFormat, answer_limits
 from kithara_lite.inference.requests import Decoding, Request
@@ -58,6 +59,8 @@ class Model(Trainable):
         keep_compiled_programs(cache_folder(config.cache_dir))
         # A checkpoint without this note was trained with only the weights of its adapter, not its templates.
         self._takes_whole_adapter = not notes or notes.get("takes_whole_adapter", False)
+        if processor := (notes or {}).get("processor"):  # `identity` refuses a key that has another value
+            config = load_config(config, {"model.processor": processor | config.model.processor})
         self.config, self.source = config, source = open_model(config, self._takes_whole_adapter)
         lora, mesh = lora_from_config(config, source.spec), build_mesh(config.first_mesh)
         network = Decoder.from_config(config.model, source.spec, lora, mesh).checked()
@@ -65,6 +68,8 @@ class Model(Trainable):
         text = TextFormat(source, config.data, source.prompt_format).with_stored_constraint(source.constraint)
         self.text = text.held_to(config.decoding)
         self.chooses_mesh = config.mesh == "auto"
+        folder = cache_folder(config.cache_dir) / "features"
+        self.feature_cache = FeatureCache(folder, config.model.image_cache_gb * 1e9)
 
     @classmethod
     def from_preset(
@@ -131,8 +136,7 @@ class Model(Trainable):
 
     @cached_property
     def features(self) -> ImageFeatures:  # type: ignore[override]
-        cache, most = cache_folder(self.config.cache_dir) / "features", self.config.model.image_cache_gb * 1e9
-        return ImageFeatures(self.source, self.network, cache, most)
+        return ImageFeatures(self.source, self.network, self.feature_cache)
 
     @cached_property
     def logits_processors(self) -> Processors:
@@ -287,9 +291,10 @@ class Model(Trainable):
     def as_decoder(self, purpose: str) -> Self:
         return self
 
-    def open_beside(self, named: ModelConfig) -> "Model":
+    def open_beside(self, named: ModelConfig, sees: bool = True) -> "Model":
         """A frozen model on this one's mesh, and in its precision. No weight is read yet."""
-        other = Model(frozen_config(self.config, named, self.network.precision))
+        other = Model(frozen_config(self.config, named, self.network.precision, sees))
+        other.feature_cache = self.feature_cache  # its limit is for all models together
         other.network.spec.check_split({**self.network.mesh.shape, "expert": 1})  # it may have no experts
         network = replace(other.network, lora=other.network.lora or NO_ADAPTER).on(self.network.mesh)
         other.weights = DecoderWeights(other.source, network, other.config.model.adapter, seed=0)
@@ -300,21 +305,24 @@ class Model(Trainable):
             self.weights.move_to(mesh)
 
     def identity(self) -> dict[str, Any]:
-        return {
+        settings = self.config.model
+        identity: dict[str, Any] = {
             "model": self.source.fingerprint(),
             "model.quantize": self.network.quantize,
-            "model.new_tokens": self.config.model.new_tokens,
-            **(
-                {}
-                if (trained := self.config.model.train_vision) == "none"
-                else {"model.train_vision": trained}
-            ),
-            **lora_identity(self.network.lora),
         }
+        identity |= {"model.new_tokens": settings.new_tokens}
+        identity |= {"model.train_vision": settings.train_vision} if settings.train_vision != "none" else {}
+        identity |= {"model.processor": settings.processor} if settings.processor else {}
+        return identity | lora_identity(self.network.lora)
 
     def notes(self) -> dict[str, Any]:
         token_ids = self.network.lora.token_ids if self.network.lora else ()
-        return {"token_ids": token_ids, **self.text.notes(), "takes_whole_adapter": self._takes_whole_adapter}
+        notes = {
+            "token_ids": token_ids,
+            **self.text.notes(),
+            "takes_whole_adapter": self._takes_whole_adapter,
+        }
+        return notes | ({"processor": processor} if (processor := self.config.model.processor) else {})
 
     def adopt(self, notes: Mapping[str, Any]) -> Weights:
         if notes:

@@ -55,7 +55,6 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
     elif found.kind == "JSON" and schema_file:
         keys["decoding.schema"] = Key(str(schema_file), "every answer is JSON of the examples' shape")
     takes = _what_it_takes(forecast, writes_answers=bool(spec.objective.rollout))
-    takes += ["The vision tower's one pass over each image comes on top too."] * found.has_images
     chosen = "The batch, the learning rate and the epochs follow from the data and the model."
     text = _as_yaml([_description(found), chosen, *takes], keys)
     target.parent.mkdir(parents=True, exist_ok=True)

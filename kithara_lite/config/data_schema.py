@@ -51,6 +51,8 @@ class DataConfig(Section):
     `input_ids`."""
     images: str | Literal[False] | None = None
     """The column of images. Default: `image` or `images`, also with `_path`. `false` leaves it out."""
+    image_folder: str | None = None
+    """Where images' paths start. Default: the folder of the file that names them."""
     seq_len: Literal["auto"] | Annotated[int, Field(ge=2)] = "auto"
     """The most tokens in a row; longer examples are cut. `auto` holds the longest example, up to 16,384
     tokens and the model's context, and splits plain text at 2,048."""

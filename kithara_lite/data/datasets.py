@@ -2,7 +2,6 @@
 
 import copy
 import hashlib
-import itertools
 import json
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -30,7 +29,14 @@ from kithara_lite.data.example import Image, Tokens
 from kithara_lite.data.processors import processor_of
 from kithara_lite.data.prompts import Prompt, PromptEncoder, PromptReader
 from kithara_lite.data.readers.image_files import ImageFinder
-from kithara_lite.data.readers.sources import SourceOpener, choose_weights, mix, read_with_progress, windows
+from kithara_lite.data.readers.sources import (
+    SourceOpener,
+    choose_weights,
+    mix,
+    read_records,
+    read_with_progress,
+    windows,
+)
 from kithara_lite.data.records import Notes, RawRow
 from kithara_lite.data.shapes import Shaper
 from kithara_lite.data.store import TokenStore
@@ -78,6 +84,7 @@ class Dataset:
         fields: Sequence[str] = (),
         images: str | bool | None = None,
         images_in_chat: bool = True,
+        image_folder: str | os.PathLike[str] | None = None,
         skip_broken: bool = False,
         encoding: str | None = None,
         streaming: bool = False,
@@ -102,7 +109,8 @@ class Dataset:
         is_chat = None if self.processor and images_in_chat and not chat else chat
         shaper = Shaper(self.task, prompt, completion, is_chat, bool(template), mapping, names)
         shaper = replace(shaper, images=images, sees=bool(self.processor))
-        opener = SourceOpener(shaper, encoding, streaming, splits, decodes_images=bool(custom_formatting_fn))
+        image_folder = os.fspath(image_folder) if image_folder else None
+        opener = SourceOpener(shaper, encoding, streaming, splits, bool(custom_formatting_fn), image_folder)
         sources = opener.open(source)
         if custom_formatting_fn:
             sources = [opener.formatted(one, custom_formatting_fn) for one in sources]
@@ -332,10 +340,9 @@ class Dataset:
 
     def read_prompts(self) -> list[Prompt]:
         """Each example that has a prompt, once and in file order, with its row. It reads the files again."""
-        wanted = set((self.examples * self.sequences_per_example).tolist())
-        sequences = enumerate(itertools.chain.from_iterable(self._encode(Notes())))
-        chosen = (one for number, one in sequences if number in wanted and one.kind not in WITHOUT_PROMPT)
-        records = (one.record for one in chosen if one.record)
+        index = self.store.index[self.examples * self.sequences_per_example]
+        wanted = set(index["row"][~np.isin(index["kind"], WITHOUT_PROMPT)].tolist())
+        records = (one for one in read_records(self.sources, Notes()) if one.ordinal in wanted)
         return list(PromptReader.like(self.encoder).read(records, Notes()))
 
     @cached_property

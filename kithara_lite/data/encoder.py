@@ -4,6 +4,7 @@ import dataclasses
 import hashlib
 import itertools
 import json
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import cached_property
 from typing import Any, NamedTuple, TypeVar
@@ -35,8 +36,9 @@ from kithara_lite.data.tokenizer import Piece, PieceTokenizer
 from kithara_lite.errors import UserError
 
 # Raise this whenever the same input would give other tokens, so that old caches aren't used.
-_VERSION = 8
+_VERSION = 9
 _BATCH_RECORDS, _BATCH_CHARACTERS, _BATCH_IMAGES = 2000, 2_000_000, 16  # rows may hold their images' bytes
+_ROWS_LOOKED_AT = 100  # of a source, for images in a column that isn't read
 _KEYED_CHARACTERS = 100_000  # of a prompt, to compare it with others
 SKIPPED = "Broken rows skipped"
 PROMPT_TOO_LONG = "Rows dropped because the prompt alone fills data.seq_len ({})"
@@ -135,32 +137,32 @@ class Encoder:
         self, records: Iterable[RawRow], notes: Notes, make: Callable[[RawRow, Note], _Made]
     ) -> Iterator[tuple[RawRow, _Made, list[str]]]:
         """Each row, what `make` makes of it, and its remarks. Bad rows are refused, or skipped and noted."""
-        working: set[int] = set()  # the sources that have given a row
+        given = Counter[int]()  # rows, by their source
         for record in records:
             remarks: list[str] = []
-            self._refuse_unread_images(record, is_first=record.source not in working)
+            self._refuse_unread_images(record, is_early=given[record.source] < _ROWS_LOOKED_AT)
             try:
                 made = make(record, remarks.append)
             except Dropped as reason:
                 notes.add(f"Rows dropped because {reason}", record.place)
             except BrokenRecord as error:
                 if not self.skip_broken:
-                    raise self._refusal(record, error, record.source in working) from None
+                    raise self._refusal(record, error, given[record.source] > 0) from None
                 notes.add(SKIPPED, f"{record.place}: {error}")
             else:
-                working.add(record.source)
+                given[record.source] += 1
                 notes.add_remarks(remarks, record.place)
                 yield record, made, remarks
 
-    def _refuse_unread_images(self, record: RawRow, is_first: bool) -> None:
+    def _refuse_unread_images(self, record: RawRow, is_early: bool) -> None:
         """Without its image a row still has a prompt and an answer, so nothing else would show the loss.
-        A column of no usual name is looked for in a source's first row alone, to keep text quick."""
+        A column of no usual name is looked for in a source's first rows alone, to keep text quick."""
         shaper, row = self.shapers[record.source], record.row
         or_text = "To use the text alone, set data.images=false."
         if not self.processor:
             if (column := shaper.image_column(row)) is not None and is_at_hand(row[column], record.folder):
                 raise BadRow(f"{record.place}: {BLIND}. {or_text}")
-        elif is_first and shaper.images is None and shaper.task != "text" and isinstance(row, Mapping):
+        elif is_early and shaper.images is not False and shaper.task != "text" and isinstance(row, Mapping):
             usual = shaper.image_column(row)
             for column in () if shaper.image_count(row) else row:
                 if column != usual and is_at_hand(row[column], record.folder):

@@ -142,8 +142,8 @@ class Exchange:
     def _text(self, part: str) -> str:
         return as_text(self.cells.pop(part, ""), f"the {part}")
 
-    def _images(self) -> list[Any]:
-        return listed_images(self.cells.pop("images")) if "images" in self.cells else []
+    def _images(self) -> list[Any] | None:
+        return listed_images(self.cells.pop("images")) if "images" in self.cells else None
 
     def _examples(self, prompt: Side, answers: list[Side]) -> list[Content]:
         history = self._history()

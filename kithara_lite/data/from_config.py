@@ -4,6 +4,7 @@ from collections.abc import Collection, Mapping
 from functools import partial
 from typing import Any
 
+from kithara_lite import storage
 from kithara_lite.config.data_schema import USUAL_SEQ_LEN, DataConfig
 from kithara_lite.config.schema import Config
 from kithara_lite.console import say
@@ -17,11 +18,13 @@ from kithara_lite.data.datasets import (
 )
 from kithara_lite.data.processors import processor_of
 from kithara_lite.data.prompt_dataset import PromptDataset
-from kithara_lite.data.readers.sources import locate
+from kithara_lite.data.readers.sources import SourceOpener, locate
 from kithara_lite.data.records import BadRow
+from kithara_lite.data.shapes import Shaper
 from kithara_lite.errors import TemporaryError, UserError
 
 LONGEST_AUTO_ROW = 16_384  # longer rows take so much memory that the user should ask for them
+SPLITS = {"train": ("train",), "eval": ("validation", "test")}  # looked for, where a source names none
 
 DATASETS: dict[Task, type[Dataset]] = {
     one.task: one
@@ -35,6 +38,16 @@ def check_training_files(config: Config) -> None:
         raise UserError("data.train is not set. Give it a file of examples: data.train=mine.jsonl")
     for source in config.data.sources("train") + config.data.sources("eval"):
         locate(source.path)
+
+
+def plain_opener(data: DataConfig, key: str) -> SourceOpener:
+    """For looking at the rows of "train" or "eval", with no model."""
+    return SourceOpener(Shaper("sft"), data.encoding, False, SPLITS[key], image_folder=data.image_folder)
+
+
+def files_at_hand(data: DataConfig, key: str, name: str) -> list[str]:
+    """Those of a source, if they are on this machine."""
+    return [] if storage.is_remote(name) else plain_opener(data, key).files(name)
 
 
 def datasets_from_config(
@@ -77,6 +90,7 @@ def _read(
         images_in_chat=data.chat is not False,
         skip_broken=data.skip_broken,
         encoding=data.encoding,
+        image_folder=data.image_folder,
         cache_dir=config.cache_dir,
     )
     train: Dataset | None = None
@@ -88,7 +102,7 @@ def _read(
             raise UserError("data.eval is a fraction of data.train, which isn't set. Set it, or name a file.")
         train, held_out = train.split(data.eval, seed)
     elif data.eval:
-        held_out = build(data.sources("eval"), splits=("validation", "test"))
+        held_out = build(data.sources("eval"), splits=SPLITS["eval"])
     # After the split, so that a conversation's turns stay on one side of it.
     train, held_out = (one and _as_asked(one, config) for one in (train, held_out))
     if train and data.max_examples:

@@ -51,7 +51,7 @@ class ImageProcessor:
     def __init__(
         self, tokenizer: Any, config: Mapping[str, Any], read: ReadJson, arguments: Mapping[str, Any]
     ) -> None:
-        self.config, self._read, self._arguments = config, read, dict(arguments)
+        self.config, self._read, self.arguments = config, read, dict(arguments)
         self.tokens = {
             name: str(getattr(tokenizer, name, None) or usual) for name, usual in self.spellings.items()
         }
@@ -77,11 +77,9 @@ class ImageProcessor:
         stored = self._read(_WHOLE_FILE).get("image_processor") or self._read(_OWN_FILE)
         if not stored:
             raise UserError(f"The model has no {_OWN_FILE}, which images need. Add its base model's.")
-        if "size" in self._arguments:  # Qwen's older keys would win over it
+        if "size" in self.arguments:  # Qwen's older keys would win over it
             stored = {key: value for key, value in stored.items() if key not in ("min_pixels", "max_pixels")}
-        return self.defaults | {
-            key: one for key, one in (stored | self._arguments).items() if one is not None
-        }
+        return self.defaults | {key: one for key, one in (stored | self.arguments).items() if one is not None}
 
     @cached_property
     def has_settings(self) -> bool:
@@ -105,12 +103,12 @@ class ImageProcessor:
         pillow()
         kind, settings = getattr(importlib.import_module("transformers"), self.library_class), self.settings
         known = sorted(kind.valid_kwargs.__annotations__.keys() - _FIXED)
-        if unknown := [key for key in self._arguments if key not in known]:
+        if unknown := [key for key in self.arguments if key not in known]:
             raise UserError(f"model.processor can't set {unknown[0]}. {suggest(unknown[0], known)}")
         types = kind.valid_kwargs.__annotations__
         try:
             # Its check takes no 1 for 1.0, so those that are numbers are left to the processor.
-            checked = {key: one for key, one in self._arguments.items() if "float" not in str(types[key])}
+            checked = {key: one for key, one in self.arguments.items() if "float" not in str(types[key])}
             validate_typed_dict(kind.valid_kwargs, checked)
             return kind(**copy.deepcopy(settings))
         except (StrictDataclassError, TypeError, ValueError) as error:
@@ -118,7 +116,7 @@ class ImageProcessor:
 
     def check_is(self, models: "ImageProcessor | None") -> None:
         """Refuse a data set's processor that isn't the one that its model is asked and saved with."""
-        if not models or models.digest != self.digest:
+        if not models or (type(models), models.digest) != (type(self), self.digest):
             raise UserError(
                 "The data set's images were prepared for another model, or with other processor settings. "
                 "Give the data set model.tokenizer."
@@ -185,7 +183,7 @@ class ImageProcessor:
 
     def save(self, folder: Path) -> None:
         """Write the files that the user's arguments change, over an export's copies of the checkpoint's."""
-        if not self._arguments:
+        if not self.arguments:
             return
         whole = self._read(_WHOLE_FILE) | self.beside_settings()
         whole |= {"image_processor": self.settings} if "image_processor" in whole else {}
@@ -195,6 +193,10 @@ class ImageProcessor:
 
     def beside_settings(self) -> dict[str, Any]:
         """The full processor's keys that follow from the image processor's."""
+        return {}
+
+    def in_vision_config(self) -> dict[str, Any]:
+        """The keys of an export's `vision_config` that must change to agree with the settings."""
         return {}
 
     def vision_size(self, key: str, default: int) -> int:

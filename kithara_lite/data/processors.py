@@ -133,6 +133,7 @@ class _Gemma3(ImageProcessor):
 class _Gemma4(ImageProcessor):
     library_class = "Gemma4ImageProcessorPil"
     spellings = {"image_token": "<|image|>", "boi_token": "<|image>", "eoi_token": "<image|>"}
+    tokens_key = "default_output_length"  # of config.json, by which vLLM counts an image's placeholders
 
     def layout(self, height: int, width: int) -> Layout:
         self.require_resizing()
@@ -153,10 +154,16 @@ class _Gemma4(ImageProcessor):
         enough = [count for count in (70, 140) if needed <= count < self.library.max_soft_tokens]
         return {"max_soft_tokens": enough[0]} if enough else {}
 
+    def in_vision_config(self) -> dict[str, Any]:
+        tokens = self.settings.get("max_soft_tokens") if self.has_settings else None
+        return {} if tokens in (None, self.vision_size(self.tokens_key, 280)) else {self.tokens_key: tokens}
+
 
 class _Gemma4Unified(_Gemma4):
     """Its own image processor needs torchvision. That resizes as Gemma 4's does, and then makes each token's
     patches into one large patch."""
+
+    tokens_key = "num_soft_tokens"
 
     def in_order(self, processed: Mapping[str, Any], layout: Layout) -> np.ndarray:
         patches = super().in_order(processed, layout)

@@ -50,6 +50,12 @@ class Prompt(NamedTuple):
     form: ReplyForm = ReplyForm()
     remarks: tuple[str, ...] = ()  # on how the row was read
     asked: Asked | None = None  # what `ids` encode, unless the row is token ids
+    image_paths: Mapping[str, Any] = {}  # the row's column of images, as files that open from any folder
+
+    @property
+    def columns(self) -> dict[str, Any]:
+        """The row, as a user's function is given it."""
+        return self.row | dict(self.image_paths)
 
     @property
     def conversation(self) -> Conversation:
@@ -65,7 +71,8 @@ class Prompt(NamedTuple):
 
     def answered(self, text: str, token_ids: list[int], is_cut_off: bool) -> Reply:
         """For scoring. `text` has the special tokens, but for the one that it stopped at."""
-        return Reply(self.prompt, text, token_ids, self.expected, self.row, self.place, self.form, is_cut_off)
+        of_row = (self.expected, self.columns, self.place, self.form)
+        return Reply(self.prompt, text, token_ids, *of_row, is_cut_off)
 
 
 def prompt_end(ids: list[int], tokenizer: Any) -> str:
@@ -166,10 +173,10 @@ class PromptEncoder:
         prompt = Prompt([], asked, None, {"prompt": asked}, "the conversation", False, 0)
         try:
             if isinstance(asked, str):
-                asked = shown(asked, "", images)
+                asked = shown(asked, "", images or None)
             else:
                 turns = read_messages(list(asked), "the conversation", remarks.append)
-                asked = Conversation(link_results_to_calls(place_images(turns, images)), tools)
+                asked = Conversation(link_results_to_calls(place_images(turns, images or None)), tools)
             prompt = self.asked_as(prompt, asked, remarks.append)
         except BrokenRecord as error:
             raise UserError(f"Can't answer this request: {error}.") from None
@@ -186,7 +193,8 @@ def read_prompts(source: Any, encoder: PromptEncoder, data: DataConfig, notes: N
     """Every row of `source`, read lazily as `data` says. None is cut or dropped for length."""
     shaper = Shaper("prompts", data.prompt, data.completion, data.chat, bool(encoder.template))
     shaper = replace(shaper, images=data.images, sees=bool(processor_of(encoder.tokenizer)))
-    sources = SourceOpener(shaper, data.encoding, False, ("test", "validation", "train")).open(source)
+    splits = ("test", "validation", "train")
+    sources = SourceOpener(shaper, data.encoding, False, splits, image_folder=data.image_folder).open(source)
     reader = PromptReader(encoder, [one.shaper for one in sources], data.skip_broken)
     yield from reader.read(read_records(sources, notes), notes)
 
@@ -241,7 +249,17 @@ class PromptReader(Encoder):
             note("Rows whose prompt is empty")
         made = Prompt([], prompt, expected, {}, record.place, False, record.source)
         made = self.encoder.asked_as(made, asked, note, record.folder)
-        return made._replace(row=_as_json(without_images(record.row) if images_of(made.ids) else record.row))
+        if not images_of(made.ids):
+            return made._replace(row=_as_json(record.row))
+        return made._replace(row=_as_json(without_images(record.row)), image_paths=self._image_paths(record))
+
+    def _image_paths(self, record: RawRow) -> dict[str, Any]:
+        shaper = self.shapers[record.source]
+        entries, column = shaper.column_images(record.row), shaper.image_column(record.row)
+        paths = [self.encoder.finder.find(one, record.folder, lambda remark: None).source for one in entries]
+        if not paths or not all(isinstance(path, str) for path in paths):
+            return {}
+        return {str(column): paths[0] if entries[0] is record.row[column] else paths}
 
 
 def _as_json(row: Mapping[Any, Any]) -> dict[str, Any]:

@@ -43,6 +43,7 @@ class RawRow(NamedTuple):
     row: Any  # a mapping of columns, a Document, an Example, or the BrokenRecord that reading it gave
     source: int = 0  # which of the mixed sources it is from
     folder: str = ""  # where its images' paths start
+    ordinal: int = 0  # among the rows of all the sources, by which it can be found again
 
     @property
     def place(self) -> str:

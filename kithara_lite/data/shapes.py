@@ -158,9 +158,9 @@ class Shaper(ColumnRules):
         layout = self.layout(row)
         cells = {part: row[column] for part, column in layout.columns.items()}
         if layout.unused and not layout.in_templates:  # templates say which columns are meant
-            meant = [
-                one for one in layout.unused if self.images is not False or "image" not in column_key(one)
-            ]
+            # Beside the images themselves, a path or an address only says where they came from.
+            known = "image" if self.images is False else "image_" if "images" in layout.columns else None
+            meant = [one for one in layout.unused if not known or known not in column_key(one)]
             note_media({column: row[column] for column in meant}, note)
         if self.sees:
             self._beside_images(row, layout, cells, note)
@@ -183,6 +183,8 @@ class Shaper(ColumnRules):
         if layout.shape == "prompt" and "images" in cells and "prompt" not in cells and self.prompt is None:
             cells["prompt"] = ""
             note("Rows whose prompt is their image alone. data.prompt adds a question")
+        if column not in (None, *layout.in_templates.values()) and not self.column_images(row):
+            cells |= {} if layout.shape == "tokens" else {"images": []}  # a tag then lacks its image
 
     def _exchange(self, row: Any, layout: RowLayout, cells: dict[str, Any], note: Note) -> Exchange:
         chat = self.chat

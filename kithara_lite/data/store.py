@@ -6,7 +6,7 @@ import hashlib
 import io
 import json
 import shutil
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property, partial
 from pathlib import Path
 from typing import IO, Any, Self
@@ -22,7 +22,9 @@ from kithara_lite.data.records import Notes
 
 _TRAINED, _ID = np.array(2**31, np.uint32), np.array(2**31 - 1, np.uint32)  # the bits of a token's word
 _INDEX = [("length", "<i4"), ("trained", "<i4"), ("source", "<i4"), ("kind", "u1"), ("key", "<u8")]
-_FILES: dict[str, Any] = {"tokens.bin": "<u4", "index.bin": [*_INDEX, ("arrays", "<u2")], "values.bin": "<f4"}
+# `row` is its record's ordinal, and `image_room` is from `_image_rooms`.
+_INDEX += [("row", "<i8"), ("image_room", "<i4"), ("arrays", "<u2")]
+_FILES: dict[str, Any] = {"tokens.bin": "<u4", "index.bin": _INDEX, "values.bin": "<f4"}
 
 # A model that sees has two more: each sequence's images, and the state of each file that was looked for.
 _IMAGES, _LOOKED_FOR = "images.jsonl", "files.jsonl"
@@ -191,8 +193,12 @@ def _write(
 
 def _to_arrays(batch: list[Encoded], field_names: list[str]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     examples = [one.example for one in batch]
-    entries = [(len(one.example), 0, one.source, one.kind, one.prompt_key, 0) for one in batch]
-    index = np.array(entries, _FILES["index.bin"])
+    entries = [
+        (len(one.example), 0, one.source, one.kind, one.prompt_key, one.record.ordinal if one.record else -1)
+        for one in batch
+    ]
+    rooms = _image_rooms(batch)
+    index = np.array([(*entry, next(rooms), 0) for entry in entries], _INDEX)
     words = np.concatenate([example.tokens for example in examples]).astype("<u4")
     mask = np.concatenate([example.loss_mask for example in examples])
     starts = np.cumsum(index["length"]) - index["length"]
@@ -204,3 +210,10 @@ def _to_arrays(batch: list[Encoded], field_names: list[str]) -> tuple[np.ndarray
     for example, keeps_mask in zip(examples, is_weighted.tolist(), strict=True):
         values += [example.fields[name] for name in field_names] + [example.loss_mask] * keeps_mask
     return words, index, np.concatenate(values)
+
+
+def _image_rooms(batch: list[Encoded]) -> Iterator[int]:
+    """The collator lists an image once in a row, so a pair's second side needs room only for its own."""
+    for before, one in zip([None, *batch], batch, strict=False):
+        listed = before.example.images if before and one.record and before.record is one.record else ()
+        yield sum(image.tokens for image in {*one.example.images} - {*listed}) if one.example.images else 0

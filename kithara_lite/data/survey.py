@@ -5,13 +5,15 @@ import heapq
 import random
 import re
 import statistics
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any, Literal
 
+from kithara_lite.console import warn
 from kithara_lite.data.chat.messages import images_in
-from kithara_lite.data.columns import IMAGE_COLUMNS, LABEL, Task
+from kithara_lite.data.columns import LABEL, Task
 from kithara_lite.data.example import Example
 from kithara_lite.data.readers.cells import field_name, fill_template, listed
 from kithara_lite.data.readers.image_files import is_at_hand, looks_like_image, without_images
@@ -38,7 +40,9 @@ Kind = Literal[
 Row = Mapping[Any, Any]
 
 _SAMPLED_ROWS = 20_000
+_IMAGES_TRIED = 20  # of a column, since some may be missing
 _ASKS = re.compile(r"question|instruction|query|problem|input|context|text|message")
+_HELPS_TO_ANSWER = re.compile(r"choices|options|hint|(choice|option)_\w|[a-e]")
 _ANSWER = re.compile(r"completion|answer|response|output|solution|target|label")
 _LIKELY_ANSWER = re.compile(r"labels|category|class|intent|sentiment|summary|translation|reply")
 _EXPLAINS_ANSWER = re.compile(r"solution|explanation|rationale|reason(ing)?|chosen|rejected")
@@ -64,6 +68,7 @@ class Survey:
     schema: dict[str, Any] | None = None  # of JSON answers, if all have one shape
     has_images: bool = False
     image_column: Any = None
+    image_folder: str | None = None  # where the paths start, if not in the file's own folder
 
     def shaper(self, task: Task, **settings: Any) -> Shaper:
         """Reads the rows as a model would that suits them."""
@@ -81,10 +86,9 @@ def survey(file: str, answer: str | None = None) -> Survey:
             raise UserError(f"{file} is plain text, and has no columns. Leave out --answer.")
         return found
     rows = [row for row in sample if isinstance(row, Mapping)]
-    column = _image_column(rows, folder, file)
-    found = replace(
-        found, has_images=column is not None or any(map(_has_image_parts, rows)), image_column=column
-    )
+    column, image_folder = _image_column(rows, folder, file)
+    has_images = column is not None or any(map(_has_image_parts, rows))
+    found = replace(found, has_images=has_images, image_column=column, image_folder=image_folder)
     filled = Counter(
         name for row in rows for name, cell in row.items() if name != column and _is_filled(cell)
     )
@@ -123,14 +127,38 @@ def _read(file: str, answer: str | None) -> tuple[int, list[Any], str]:
     raise UserError(f"{sample[0].place}: {problem}")
 
 
-def _image_column(rows: list[Row], folder: str, file: str) -> Any:
-    """One with a usual name that names or holds images, or else the one whose images are there."""
-    first = {name: cell for row in reversed(rows) for name, cell in row.items() if looks_like_image(cell)}
-    usual = [name for name in first if column_key(name) in IMAGE_COLUMNS]
-    columns = usual or [name for name, cell in first.items() if is_at_hand(cell, folder)]
+def _image_column(rows: list[Row], folder: str, file: str) -> tuple[Any, str | None]:
+    """The one that training takes by its name, or else the one whose images are there. With it, the folder
+    beside the file that has them, if the file's own doesn't."""
+    cells = defaultdict[Any, list[Any]](list)
+    for name, cell in (item for row in rows for item in row.items()):
+        if len(cells[name]) < _IMAGES_TRIED and looks_like_image(cell):
+            cells[name].append(cell)
+    folders = {name: _image_folder(some, folder, file) for name, some in cells.items() if some}
+    usual = Shaper("sft").image_column(folders)
+    columns = [name for name in folders if folders[name]] if usual is None else [usual]
     if len(columns) > 1:
         raise UserError(f"{file} has images in {listed(columns)}. List each row's in one column, images.")
-    return next(iter(columns), None)
+    for name in () if columns else folders:
+        warn(
+            f"The column {name} names images, such as {excerpt(cells[name][0])}. They aren't in {folder}, "
+            "so the model will see only their names. To train on them, put the file in their folder."
+        )
+    column = next(iter(columns), None)
+    return column, None if folders.get(column) == folder else folders.get(column)
+
+
+def _image_folder(cells: list[Any], folder: str, file: str) -> str | None:
+    """Of several folders with these names in them, such as train/ and test/, only the file's namesake."""
+
+    def has_some(place: str) -> bool:
+        return any(is_at_hand(cell, place) for cell in cells)
+
+    if has_some(folder):
+        return folder
+    inner = [one for one in Path(folder).glob("*/") if one.is_dir() and has_some(str(one))]
+    inner = [one for one in inner if one.name.startswith(Path(file).stem)] if inner[1:] else inner
+    return str(inner[0]) if len(inner) == 1 else None
 
 
 def _has_image_parts(row: Row) -> bool:
@@ -249,7 +277,10 @@ def _asking_columns(found: Survey, rows: list[Row], answer: Any) -> tuple[Any, .
     if found.has_images:  # a question may be the same for every image, and other columns describe the file
         asks = [name for name in texts if _ASKS.fullmatch(key := column_key(name)) or key == "prompt"]
         prose = [name for name in varied if 2 * sum(" " in text for text in texts[name]) > len(texts[name])]
-        return tuple(asks or (one for one in prose if not _EXPLAINS_ANSWER.fullmatch(varied[one])))
+        prose = [name for name in prose if not _EXPLAINS_ANSWER.fullmatch(varied[name])]
+        asks = asks or [name for name in prose if not _BOOKKEEPING.fullmatch(varied[name])]
+        helps = [name for name in texts if texts[name] and _HELPS_TO_ANSWER.fullmatch(column_key(name))]
+        return tuple(dict.fromkeys(asks + helps))
     if column_key(answer) == "completion" and "prompt" in varied.values():
         return tuple(name for name, key in varied.items() if key == "prompt")
     # A label may be a verdict on another column's answer, which the prompt then needs.

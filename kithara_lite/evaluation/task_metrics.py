@@ -178,6 +178,9 @@ class TaskMetrics:
             | {"text": one.text, **notes[index]}
             for index, one in enumerate(answers)
         ]
+        for prediction, prompt in zip(predictions, self._prompts, strict=True):
+            if images := images_of(prompt.ids):
+                prediction["image_keys"] = [image.key for image in images]
         if is_held:  # before they are scored, so that a metric that fails loses no answer
             self.predictions = predictions
         answers = self._judge.judged(answers) if self._judge else answers

@@ -97,6 +97,8 @@ class Export:
             if self._wrapper:
                 _copy_processor_files(staging.local, self.source)
                 config = whole_config(self.source.config, **types)
+                if self.source.processor and (changes := self.source.processor.in_vision_config()):
+                    config["vision_config"] = config["vision_config"] | changes
             else:
                 config = portable_config(self.source.config) | types
             _write_json(staging.local / CONFIG, config)

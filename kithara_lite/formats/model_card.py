@@ -81,6 +81,10 @@ def model_card(
         *(['model.load_adapter("path/to/this/adapter")'] if adapter_apart else []),
         "```\n",
     ]
+    if is_whole and source.processor and source.processor.arguments:
+        lines += _processor_settings(
+            source.processor.arguments, is_adapter=library == "peft" or adapter_apart
+        )
     if prompt_format:  # indented, since a template could close a fence
         lines.append("Ask it as it was trained. Names in braces stand for a row's columns.\n")
         for key, value in prompt_format.items():
@@ -94,6 +98,15 @@ def model_card(
         lines += [f"    {' '.join(name.split())}: {format_score(scores, name)}" for name in names]
         lines.append("")
     return "\n".join(lines)
+
+
+def _processor_settings(arguments: Mapping[str, Any], is_adapter: bool) -> list[str]:
+    """Lines for the model card. vLLM doesn't read an adapter's processor."""
+    served = " Beside the base model in vLLM, give these as `--mm-processor-kwargs`." * is_adapter
+    return [
+        f"Its images had these settings, which `AutoProcessor` reads from this folder.{served}\n",
+        f"    {json.dumps(arguments, ensure_ascii=False)}\n",
+    ]
 
 
 def _constraint_in_vllm(constraint: Mapping[str, Any]) -> list[str]:

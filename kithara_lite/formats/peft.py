@@ -86,6 +86,8 @@ def read_adapter(name: str, source: ModelSource) -> Iterator[tuple[str, np.ndarr
     }
     stored = {weight: _transpose_of(info) if weight in swapped else info for weight, info in weights.items()}
     shapes = {tensor: _peft_shape(tensor, shape) for tensor, shape in tensor_shapes(stored).items()}
+    copies = _value_copies(shapes, lora)
+    tensors = {key: one for key, one in tensors.items() if key not in copies}
     check_tensors(tensors, shapes, f"The adapter {name}", "the base model's config.json")
     for weight, info in stored.items():
         values = np.stack([tensors[one].read() for one in info.tensors])
@@ -107,6 +109,7 @@ def write_adapter(folder: Path, source: ModelSource, lora: LoraSpec, weights: di
             tensors[_peft_name(stored, None if is_vision(name) else tower)] = ordered.reshape(
                 _peft_shape(tensor, part.shape)
             )
+    tensors |= {copy: tensors[name] for copy, name in _value_copies(tensors, lora).items()}
     shapes = {name: part.shape for name, part in tensors.items()}
     write_file(folder / _WEIGHTS, shapes, "float32", iter(tensors.values()))
 
@@ -138,6 +141,13 @@ def write_adapter(folder: Path, source: ModelSource, lora: LoraSpec, weights: di
         tables = [table.site.path.removesuffix(".") for table in source.spec.tables()]
         config["trainable_token_indices"] = dict.fromkeys(tables, lora.token_ids)
     (folder / ADAPTER_CONFIG).write_text(json.dumps(config, indent=2))
+
+
+def _value_copies(tensors: Collection[str], lora: LoraSpec) -> dict[str, str]:
+    """Each copy's name, and its original's. Some of Gemma 4's layers take their values from `k_proj`. vLLM
+    gives them a `v_proj` that repeats it, and that needs the same factors. PEFT passes over the copies."""
+    copies = {name.replace(".k_proj.", ".v_proj."): name for name in tensors if "v_proj" in lora.targets}
+    return {copy: name for copy, name in copies.items() if copy not in tensors}
 
 
 def _open(name: str) -> tuple[LoraSpec, dict[str, StoredTensor], bool]:

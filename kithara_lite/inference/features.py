@@ -6,26 +6,28 @@ the training step runs. A tile has a row to itself, so its features don't depend
 
 import contextlib
 import hashlib
+import math
 import os
 import threading
+import time
 from collections import deque
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property, partial
+from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
 from jax import Array
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from kithara_lite import storage
-from kithara_lite.console import say
 from kithara_lite.data.example import Image
 from kithara_lite.errors import UserError
 from kithara_lite.formats.loading import load_frozen_vision
 from kithara_lite.formats.source import ModelSource
+from kithara_lite.inference.feature_cache import FeatureCache
 from kithara_lite.models.blocks.base import Context
 from kithara_lite.models.decoder import Decoder
 from kithara_lite.models.network import Network, Weights
@@ -35,7 +37,13 @@ from kithara_lite.parallel.sharding import ROWS
 # Raise this whenever the same tower would give other features, so that old files aren't used.
 _VERSION = 1
 DECODING_THREADS = min(os.cpu_count() or 1, 16)
-MOST_CALLS_AHEAD = 64  # of the tower, before the host waits for the first one's results
+# Calls of the tower, each from its own thread. An accelerator then has the next one queued, and a CPU fills
+# the cores that one call's small operations leave idle.
+CALLS_AT_ONCE = 2
+
+_Tile = tuple[Image, np.ndarray]  # its image, and its patches or features as [tokens, size]
+_Item = TypeVar("_Item")
+_Result = TypeVar("_Result")
 
 
 def inputs_name(frozen_model: str) -> str:
@@ -53,10 +61,10 @@ def image_fields(decoder: Network, budget: int) -> dict[str, tuple[tuple[int, ..
 class ImageFeatures:
     """For one model. Nothing is read until an image comes, and the tower only when one isn't on disk."""
 
-    def __init__(self, source: ModelSource, decoder: Decoder, cache: Path, most_bytes: float) -> None:
-        self._source, self._cache, self._space = source, cache, _Space(cache, most_bytes)
+    def __init__(self, source: ModelSource, decoder: Decoder, cache: FeatureCache) -> None:
+        self._source, self._cache = source, cache
         self._decoder, self._lock = on_this_host(decoder), threading.Lock()
-        self.computed = 0  # the images that the tower has run on
+        self.computed, self.tower_time = 0, _Stopwatch()  # the images that the tower has run on, and how long
 
     def abstract(self, budget: int) -> dict[str, tuple[tuple[int, ...], Any]]:
         return image_fields(self._decoder, budget)
@@ -86,7 +94,7 @@ class ImageFeatures:
             found = {image: values for image in images if (values := self._read(image)) is not None}
             for image, values in self._computed([image for image in images if image not in found]):
                 found[image], self.computed = values, self.computed + 1
-                self._space.write(self._file(image), values.tobytes())
+                self._cache.write(self._file(image), values.tobytes())
         return found
 
     def _decoded(self, images: Sequence[Image]) -> Iterator[tuple[Image, np.ndarray]]:
@@ -103,49 +111,38 @@ class ImageFeatures:
                 )
             return image, patches.astype(self._decoder.dtype, copy=False)
 
-        with ThreadPoolExecutor(DECODING_THREADS, "images") as threads:
-            ahead: deque = deque()
-            for image in images:
-                ahead.append(threads.submit(decode, image))
-                if len(ahead) > DECODING_THREADS:
-                    yield ahead.popleft().result()
-            yield from (one.result() for one in ahead)
+        return _map_ahead(decode, images, DECODING_THREADS)
 
     def _computed(self, images: Sequence[Image]) -> Iterator[tuple[Image, np.ndarray]]:
         """Each call of the tower takes one tile for each device, of one padded size."""
-        mesh, tiles = self._decoder.mesh, {image: list[np.ndarray]() for image in images}
-        calls: deque[tuple[list[Image], Array]] = deque()
+        if not images:
+            return
+        decoder, weights, mesh = self._checked, self._weights, self._decoder.mesh
 
-        def start(group: list[tuple[Image, np.ndarray]]) -> None:
+        def groups() -> Iterator[list[_Tile]]:
+            by_size: dict[int, list[_Tile]] = {}
+            for image, patches in self._decoded(images):
+                for tile in np.split(patches, image.tiles):
+                    by_size.setdefault(size := _padded_size(image), []).append((image, tile))
+                    if len(by_size[size]) == mesh.size:
+                        yield by_size.pop(size)
+            yield from by_size.values()
+
+        def call(group: list[_Tile]) -> list[_Tile]:
             shape = (mesh.size, _padded_size(group[0][0]))
-            x, places = (
-                np.zeros((*shape, group[0][1].shape[1]), self._decoder.dtype),
-                np.zeros((*shape, 5), "i4"),
-            )
+            x, places = np.zeros((*shape, group[0][1].shape[1]), decoder.dtype), np.zeros((*shape, 5), "i4")
             for row, (image, tile) in enumerate(group):
                 x[row, : len(tile)], places[row, : len(tile)] = tile, image.places()[: len(tile)]
             given = jax.device_put((x, places), NamedSharding(mesh, PartitionSpec(ROWS)))
-            calls.append(([image for image, _ in group], frozen_pass(self._checked, self._weights, *given)))
-            group.clear()
+            with self.tower_time.running():
+                results = np.asarray(frozen_pass(decoder, weights, *given))
+            return [(image, results[row, : len(tile)]) for row, (image, tile) in enumerate(group)]
 
-        def finish(most_left: int) -> Iterator[tuple[Image, np.ndarray]]:
-            while len(calls) > most_left:
-                owners, results = calls.popleft()
-                for image, values in zip(owners, np.asarray(results), strict=False):
-                    tiles[image].append(values[: image.tokens // image.tiles])
-                    if len(tiles[image]) == image.tiles:
-                        yield image, np.concatenate(tiles.pop(image))
-
-        groups: dict[int, list[tuple[Image, np.ndarray]]] = {}
-        for image, patches in self._decoded(images):
-            for tile in np.split(patches, image.tiles):
-                (group := groups.setdefault(_padded_size(image), [])).append((image, tile))
-                if len(group) == mesh.size:
-                    start(group)
-            yield from finish(MOST_CALLS_AHEAD)
-        for group in filter(None, groups.values()):
-            start(group)
-        yield from finish(0)
+        tiles = {image: list[np.ndarray]() for image in images}
+        for image, values in chain.from_iterable(_map_ahead(call, groups(), CALLS_AT_ONCE)):
+            tiles[image].append(values)
+            if len(tiles[image]) == image.tiles:
+                yield image, np.concatenate(tiles.pop(image))
 
     @cached_property
     def _checked(self) -> Decoder:
@@ -167,68 +164,53 @@ class ImageFeatures:
     @cached_property
     def _folder(self) -> Path:
         about = (_VERSION, self.fingerprint, self._decoder.precision, self._source.vision)
-        return self._cache / hashlib.sha256(repr(about).encode()).hexdigest()[:32]
+        return self._cache.folder / hashlib.sha256(repr(about).encode()).hexdigest()[:32]
 
     def _file(self, image: Image) -> Path:
         return self._folder / image.key[:2] / image.key  # each write lists its folder, so those stay small
 
     def _read(self, image: Image) -> np.ndarray | None:
         """None, if the file is missing or cut short."""
-        with contextlib.suppress(OSError, ValueError):
-            values = np.fromfile(self._file(image), self._decoder.dtype)
-            self._space.keep(self._file(image))
-            return values.reshape(image.tokens, self._source.vision.input_size)
-        return None
+        content, dtype = self._cache.read(self._file(image)), self._decoder.dtype
+        shape = (image.tokens, self._source.vision.input_size)
+        is_whole = len(content) == math.prod(shape) * dtype.itemsize
+        return np.frombuffer(content, dtype).reshape(shape) if is_whole else None
 
 
-class _Space:
-    """The cache's files, of all models. Room is made by evicting the least recently used, but none that this
-    run has used: epochs go round the data, so each file would be evicted just before it is needed again."""
+class _Stopwatch:
+    """The time in which at least one of several threads was inside `running`."""
 
-    def __init__(self, folder: Path, most_bytes: float) -> None:
-        self._folder, self._most_bytes, self._is_full = folder, most_bytes, not most_bytes
-        self._used: set[str] = set()
-        self._earlier: list[tuple[int, int, str]] | None = None  # each file's last use, size and path
-        self._taken = 0
+    def __init__(self) -> None:
+        self._lock, self._inside, self._total = threading.Lock(), 0, 0.0
 
-    def keep(self, path: Path) -> None:
-        self._used.add(str(path))
-        with contextlib.suppress(OSError):  # the cache may be read-only
-            os.utime(path)
+    def seconds(self) -> float:
+        with self._lock:
+            return self._total + time.perf_counter() * bool(self._inside)
 
-    def write(self, path: Path, content: bytes) -> None:
-        if self._is_full:
-            return
-        problem = f"they fill model.image_cache_gb in {self._folder}. Raise that."
-        if len(content) <= self._most_bytes and self._make_room(len(content)):
-            try:
-                storage.write_whole(path, content)
-                self._taken += len(content)
-                return
-            except UserError as error:  # a full disk shouldn't stop the run for a shortcut's sake
-                problem = str(error)
-        self._is_full = True
-        say(f"Further images' features are computed each time that they are needed: {problem}")
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        with self._lock:
+            self._total -= time.perf_counter() * (not self._inside)
+            self._inside += 1
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._inside -= 1
+                self._total += time.perf_counter() * (not self._inside)
 
-    def _make_room(self, needed: int) -> bool:
-        if self._earlier is None:
-            self._earlier = sorted(self._files(), reverse=True)
-            self._taken = sum(size for _, size, _ in self._earlier)
-        while self._earlier and self._taken + needed > self._most_bytes:
-            last_use, size, path = self._earlier.pop()
-            try:
-                if path not in self._used and os.stat(path).st_mtime_ns == last_use:  # nor used by another
-                    os.remove(path)
-                    self._taken -= size
-            except OSError as error:
-                self._taken -= size * isinstance(error, FileNotFoundError)
-        return self._taken + needed <= self._most_bytes
 
-    def _files(self) -> Iterator[tuple[int, int, str]]:
-        for path in self._folder.glob("*/*/*"):
-            with contextlib.suppress(OSError):  # another run may be writing or evicting it
-                stat = path.stat()
-                yield stat.st_mtime_ns, stat.st_size, str(path)
+def _map_ahead(
+    function: Callable[[_Item], _Result], items: Iterable[_Item], threads: int
+) -> Iterator[_Result]:
+    """As `map`, by threads that work only a few items ahead of the caller, so that memory is bounded."""
+    with ThreadPoolExecutor(threads, "images") as pool:
+        ahead: deque = deque()
+        for item in items:
+            ahead.append(pool.submit(function, item))
+            if len(ahead) > threads:
+                yield ahead.popleft().result()
+        yield from (one.result() for one in ahead)
 
 
 def _padded_size(image: Image) -> int:

@@ -13,16 +13,16 @@ from modulefinder import ModuleFinder
 from pathlib import Path
 
 from kithara_lite import storage
-from kithara_lite.config.data_schema import DataConfig
+from kithara_lite.config.data_schema import DataConfig, SourceConfig
 from kithara_lite.config.loading import dump_config
 from kithara_lite.config.schema import Config
 from kithara_lite.console import format_bytes
 from kithara_lite.data.chat.template import SHIPPED_TEMPLATES
+from kithara_lite.data.from_config import SPLITS, files_at_hand, plain_opener
 from kithara_lite.data.readers.files import local_files
-from kithara_lite.data.readers.image_files import names_image_file
+from kithara_lite.data.readers.image_files import named_files
 from kithara_lite.data.readers.sources import SourceOpener, read_records
-from kithara_lite.data.records import Notes, RawRow
-from kithara_lite.data.shapes import Shaper
+from kithara_lite.data.records import Notes
 from kithara_lite.errors import UserError
 from kithara_lite.launch.job import RESTART_SECONDS, Bundle, Job, shell_script
 from kithara_lite.locations import recipes_folder
@@ -31,7 +31,7 @@ from kithara_lite.scoring.scorers import listed_in, with_file
 
 PYTHON_VERSION = f"{sys.version_info.major}.{sys.version_info.minor}"
 DATA_FOLDER = "launch_data"
-_ROWS_LOOKED_AT = 1000  # for images
+_ROWS_LOOKED_AT = 10_000  # of a file, for images
 _MOST_DATA_BYTES = 2 * 2**30
 _LOOKS_LIKE_A_FILE = re.compile(r"^[./~]|\*|\.(jsonl?|ndjson|csv|tsv|parquet|txt|md|jinja|gz)$")
 
@@ -82,18 +82,37 @@ def payload(job: Job, disk_lasts: bool = False) -> Bundle:
 
 
 def _refuse_loose_images(data: DataConfig) -> None:
-    """A data file is carried alone, so the job would miss the images that its rows name."""
-    opener = SourceOpener(Shaper("sft"), data.encoding, False, ("train",))
-    for source in [] if data.images is False else data.sources("train") + data.sources("eval"):
-        records: list[RawRow] = []
-        with suppress(UserError):  # the data has a check of its own
-            if not storage.is_remote(source.path) and local_files(source.path):
-                records += itertools.islice(read_records(opener.open(source), Notes()), _ROWS_LOOKED_AT)
-        if record := next((one for one in records if names_image_file(one.row, one.folder)), None):
-            raise UserError(
-                f"{record.place} names an image on this machine, which launch doesn't carry. Copy the file "
-                "and its images to gs://, or name a folder that has them and a metadata file."
-            )
+    """A data file is carried alone, and a folder with the files in it. The job would miss any other image."""
+    for key in () if data.images is False else SPLITS:
+        for source in data.sources(key):
+            place = None
+            with suppress(UserError):  # the data has a check of its own
+                if files_at_hand(data, key, source.path):
+                    place = _first_loose_image(plain_opener(data, key), source)
+            if place:
+                raise UserError(
+                    f"{place} names an image on this machine, which launch doesn't carry. Copy the file and "
+                    "its images to gs://, or name a folder that holds a metadata file and its images."
+                )
+
+
+def _first_loose_image(opener: SourceOpener, source: SourceConfig) -> str | None:
+    records, carried = read_records(opener.open(source), Notes()), set()
+    if local_files(source.path):
+        records = itertools.islice(records, _ROWS_LOOKED_AT)
+    elif not opener.image_folder:
+        carried = {os.path.abspath(path) for path in _files_in(Path(_folder_named(source.path)))}
+    for record in records:
+        for name, path in named_files(record.row, record.folder):
+            is_carried = path in carried and not name.startswith(("/", "~", "file://"))
+            if not is_carried and not storage.is_remote(path):
+                return record.place
+    return None
+
+
+def _folder_named(value: str) -> str:
+    """A data set may name its subset and split."""
+    return re.sub(r"(:[\w.-]+)?(@[\w.-]+)?$", "", os.path.expanduser(value))
 
 
 def _carry(bundle: Bundle, key: str, index: int, value: str) -> str:
@@ -101,7 +120,7 @@ def _carry(bundle: Bundle, key: str, index: int, value: str) -> str:
     if storage.is_remote(value) or value.startswith("bundled:"):
         return value
     path, place = os.path.expanduser(value), f"{DATA_FOLDER}/{key}/{index}"
-    folder = re.sub(r"(:[\w.-]+)?(@[\w.-]+)?$", "", path)  # a data set may name its subset and split
+    folder = _folder_named(value)
     if os.path.isfile(path):
         bundle.copies[f"{place}/{Path(path).name}"] = Path(path)
         return f"{place}/{Path(path).name}"
@@ -147,9 +166,11 @@ def _with_functions_carried(config: Config, bundle: Bundle) -> tuple[Config, set
 
 
 def _add_folder(source: Path, place: str, bundle: Bundle) -> None:
-    for path in source.rglob("*"):
-        if path.is_file() and path.suffix != ".pyc":
-            bundle.copies[f"{place}/{path.relative_to(source)}"] = path
+    bundle.copies |= {f"{place}/{path.relative_to(source)}": path for path in _files_in(source)}
+
+
+def _files_in(folder: Path) -> list[Path]:
+    return [path for path in folder.rglob("*") if path.is_file() and path.suffix != ".pyc"]
 
 
 def _requirements(job: Job, data: DataConfig, imported: set[str]) -> list[str]:

@@ -17,8 +17,7 @@ from kithara_lite import storage
 from kithara_lite.config.schema import Config
 from kithara_lite.console import format_bytes, say
 from kithara_lite.data.encoder import BLIND
-from kithara_lite.data.from_config import datasets_as_trained
-from kithara_lite.data.readers.sources import locate
+from kithara_lite.data.from_config import SPLITS, datasets_as_trained, files_at_hand
 from kithara_lite.data.tokenizer import check_shared_tokenizer
 from kithara_lite.errors import TemporaryError, UserError
 from kithara_lite.formats.checkpoint import lacks_safetensors
@@ -148,7 +147,8 @@ def _check_fit(job: Job, config: Config, anywhere: PlannedJob | None, has_tokeni
 def _check_data(config: Config, tokenizer: Any, trained: dict[str, Any]) -> None:
     """Tokenise the small local files as the job will. Without its tokenizer, only their shape is checked."""
     data = config.data
-    unread = [one.path for one in data.sources("train") + data.sources("eval") if not _is_cheap(one.path)]
+    named = [(key, one.path) for key in SPLITS for one in data.sources(key)]
+    unread = [name for key, name in named if not _is_cheap(files_at_hand(data, key, name))]
     changes: dict[str, Any] = {}
     if unread:
         changes = {
@@ -172,8 +172,7 @@ def _check_data(config: Config, tokenizer: Any, trained: dict[str, Any]) -> None
         )
 
 
-def _is_cheap(name: str) -> bool:
-    files = [] if storage.is_remote(name) else locate(name)
+def _is_cheap(files: list[str]) -> bool:
     return bool(files) and sum(map(os.path.getsize, files)) <= MOST_BYTES_READ
 
 

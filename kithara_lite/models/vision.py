@@ -102,11 +102,11 @@ class Vision:
                     found[PREFIX + name] = replace(info, tensors=(f"model.{name}",))
         return found
 
-    def flops(self, stages: Sequence[str], lora: LoraSpec | None = None) -> float:
-        """Forward and backward FLOPs for one token of a usual tile, without recomputation."""
+    def flops(self, stages: Sequence[str], lora: LoraSpec | None = None, tile: float = USUAL_TILE) -> float:
+        """Forward and backward FLOPs for one token of a tile of this many, without recomputation."""
         patches = self.merge**2
         return sum(
-            block.flops(USUAL_TILE * patches)
+            block.flops(tile * patches)
             * (1 if part is self.projector else patches * (self.depth if part is self.layers else 1))
             for part, block in self.parts(stages, lora)
         )

@@ -1,5 +1,6 @@
 """The config that `init` writes: a model for this machine, keys for the data, and what the run will take."""
 
+import contextlib
 import math
 import os
 from dataclasses import dataclass, replace
@@ -15,6 +16,7 @@ from kithara_lite.console import format_bytes, warn
 from kithara_lite.data.columns import IMAGE_COLUMNS
 from kithara_lite.data.datasets import Dataset
 from kithara_lite.data.encoder import SKIPPED
+from kithara_lite.data.image_processor import ImageProcessor
 from kithara_lite.data.processors import processor_of
 from kithara_lite.data.readers.cells import field_name
 from kithara_lite.data.readers.image_files import ImageFile
@@ -30,8 +32,8 @@ from kithara_lite.planning.hardware import hardware_of
 from kithara_lite.planning.job import Job, planned_facts
 from kithara_lite.planning.layout import choose_layout
 from kithara_lite.planning.memory import estimate, with_remat_chosen
-from kithara_lite.planning.timing import step_time
-from kithara_lite.planning.workload import read_data
+from kithara_lite.planning.timing import product_seconds, step_time
+from kithara_lite.planning.workload import frozen_tower_flops, read_data
 from kithara_lite.scoring.scorers import load_scorers
 from kithara_lite.training.spec import RunSpec, resolve_config
 
@@ -61,7 +63,9 @@ _WITHOUT_CHAT = ("labels", "numbers", "JSON", "short answers", "plain text")
 _SMALL_TEXT, _SMALL_TEXT_ROW, _SHORTEST_ROW = 1_000_000, 512, 256  # characters, then tokens
 _EVALUATIONS = 4  # after the first. Enough for the report to see overfitting, and a run that is too short
 _CPU_TOKENS_A_SECOND, _CPU_PARAMETERS, _CPU_CORES = 185, 135e6, 2  # as docs/performance.md measured it
+_CPU_TOWER_FLOPS = 160e9  # a second, as SmolVLM's frozen tower ran on those cores
 _MOST_USEFUL_CORES = 8
+_LARGE_EDGE = 10_000  # of an image, in pixels
 
 
 class Key(NamedTuple):
@@ -75,7 +79,7 @@ class Forecast:
     tokens: int  # in all the epochs, prompts included
     memory_bytes: int  # on a device
     device_bytes: int
-    seconds: float | None  # of the updates alone
+    seconds: float | None  # of the updates, and of a frozen vision tower's pass
     time_basis: str
 
 
@@ -85,12 +89,15 @@ def first_config(file: str, found: Survey, model: str | None) -> tuple[dict[str,
         "model.name": Key(model) if model else suggest_model(found),
         "lora": Key({}, "null trains all weights"),
     }
-    keys |= {"data.train": Key(file)} | _format_keys(found, ModelSource(keys["model.name"].value).tokenizer())
+    tokenizer = ModelSource(keys["model.name"].value).tokenizer()
+    keys |= {"data.train": Key(file)} | _format_keys(found, tokenizer)
     keys |= _method_keys(found, keys["model.name"].value)
     if found.kind == "plain text" and found.characters < _SMALL_TEXT:
         keys["data.seq_len"] = Key(_SMALL_TEXT_ROW, "short parts give a small text enough updates")
-    run, _ = _resolve_skipping_broken_rows(keys)
-    keys |= _processor_keys(run.train.dataset)
+    if found.has_images and (processor := processor_of(tokenizer)):
+        run = _resolve_with_processor(keys, processor)
+    else:
+        run, _ = _resolve_skipping_broken_rows(keys)
     if (examples := len(run.train.dataset)) > 1:
         # Enough for a rough score, and no more: on small data, each row that isn't trained on counts.
         count = round(min(max(examples / 20, min(examples / 10, 20), 1), 200))
@@ -136,6 +143,8 @@ def _format_keys(found: Survey, tokenizer: Any) -> dict[str, Key]:
         )
     if found.image_column is not None and column_key(found.image_column) not in IMAGE_COLUMNS:
         keys["data.images"] = Key(str(found.image_column), "the column of images")
+    if found.image_folder:
+        keys["data.image_folder"] = Key(found.image_folder, "where the images' paths start")
     has_prompt = found.is_conversation or bool(found.asking) or found.has_images
     wants_chat = found.is_conversation or (found.kind not in _WITHOUT_CHAT and not found.is_spaced)
     wants_chat = wants_chat or found.has_images  # a model that sees learned to in its chat template
@@ -164,15 +173,25 @@ def _format_keys(found: Survey, tokenizer: Any) -> dict[str, Key]:
     return keys
 
 
-def _processor_keys(dataset: Dataset) -> dict[str, Key]:
-    """A checkpoint's own settings may enlarge a small image to many times the tokens that it needs."""
-    files = (image.file for image in dataset.images() if isinstance(image.file, ImageFile))
-    height, width = max(((file.height, file.width) for file in files), key=max, default=(0, 0))
-    if not (dataset.processor and height):
-        return {}
-    arguments = dataset.processor.economical(height, width, jax.default_backend() == "cpu")
-    why = f"fewer tokens an image. The largest has {width} x {height} pixels"
-    return {"model.processor": Key(arguments, why)} if arguments else {}
+def _resolve_with_processor(keys: dict[str, Key], processor: ImageProcessor) -> RunSpec:
+    """Set `model.processor`, since a checkpoint's own settings may give an image many times the tokens that
+    it needs. The data is first read with the fewest, which stay if more would make a row too long."""
+
+    def take(arguments: dict[str, Any], why: str = "") -> None:
+        keys.pop("model.processor", None)
+        keys.update({"model.processor": Key(arguments, why)} if arguments else {})
+
+    take(fewest := processor.economical(_LARGE_EDGE, _LARGE_EDGE, is_slow=True))
+    run, _ = _resolve_skipping_broken_rows(keys)
+    files = (image.file for image in run.train.dataset.images() if isinstance(image.file, ImageFile))
+    height, width = max(((file.height, file.width) for file in files), key=max, default=(1, 1))
+    wanted = processor.economical(height, width, is_slow=jax.default_backend() == "cpu")
+    take(wanted, f"fewer tokens an image. The largest has {width} x {height} pixels")
+    with contextlib.suppress(UserError):
+        if wanted == fewest or len(_resolve(keys)[0].train.dataset) == len(run.train.dataset):
+            return run
+    take(fewest, "with more tokens an image, some rows would be too long")
+    return run
 
 
 def _title(name: str) -> str:
@@ -252,16 +271,18 @@ def _forecast(run: RunSpec, job: Job) -> Forecast:
     tokens = int(train.column("length").sum(dtype="int64")) * int(run.settings.epochs or 1)
     if rollout := run.batch.rollout:
         tokens += run.steps * rollout.answers * rollout.config.max_new_tokens
+    tower = frozen_tower_flops(job, train)
     seconds, basis = None, "this kind of device has no model of its speed"
     if hardware := hardware_of(jax.devices()):
-        seconds = run.steps * step_time(job, hardware).seconds
+        seconds = run.steps * step_time(job, hardware).seconds + product_seconds(tower, job, hardware)
         basis = "modelled from the devices' published speeds, and not measured"
     elif job.platform == "cpu":
         usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else math.inf
         cores = min(psutil.cpu_count(), usable, _MOST_USEFUL_CORES)
         # With LoRA, the backward pass costs about as much as one forward pass.
         work = sum(info.size for info in job.spec.weights().values()) * (2 + job.passes_beside) / 2
-        seconds = tokens / _CPU_TOKENS_A_SECOND * work / _CPU_PARAMETERS * _CPU_CORES / cores
+        seconds = tokens / _CPU_TOKENS_A_SECOND * work / _CPU_PARAMETERS + tower / _CPU_TOWER_FLOPS
+        seconds *= _CPU_CORES / cores
         basis = (
             f"scaled to this model and {cores} core(s) from {_CPU_TOKENS_A_SECOND} tokens a second, which "
             f"SmolLM2-135M made on {_CPU_CORES} cores elsewhere"

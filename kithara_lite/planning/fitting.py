@@ -51,6 +51,7 @@ class DoesNotFit(UserError):
 def refuse_if_too_large(config: Config, decoder: Decoder) -> None:
     devices = list(decoder.mesh.devices.flat)
     job = replace(Job.from_config(config, decoder.spec, decoder.lora), precision=decoder.precision)
+    job = replace(job, image_tokens=0)  # the data isn't read yet, and may have few
     job = job.on(config.first_mesh, len(devices), devices[0].platform, slice_count(devices))
     job = choose_layout(job, hardware) if (hardware := hardware_of(devices)) else job
     peak, capacity = estimate(job).peak, _capacity_everywhere(decoder.mesh)

@@ -14,7 +14,7 @@ from kithara_lite.planning.gpus import CARDS, card_named
 from kithara_lite.planning.hardware import CHIPS, Hardware
 from kithara_lite.planning.job import Job
 from kithara_lite.planning.memory import with_remat_chosen
-from kithara_lite.planning.timing import StepTime, step_time
+from kithara_lite.planning.timing import StepTime, product_seconds, step_time
 from kithara_lite.planning.workload import Workload
 from kithara_lite.reporting.records import format_duration
 
@@ -38,13 +38,15 @@ class Quote:
     time: StepTime
     updates: int | None
     price: float | None  # dollars for a chip and an hour
+    tower_seconds: float = 0  # for a frozen vision tower's one pass over the images
 
     @classmethod
     def of(cls, job: Job, hardware: Hardware, workload: Workload, prices: Mapping[str, float]) -> "Quote":
         job = with_remat_chosen(job, hardware.chip.hbm_bytes)
         assert job.rows, "it is laid out"
         price = {**LIST_PRICES, **prices}.get(hardware.generation)
-        return cls(hardware, job, step_time(job, hardware), workload.updates(job.rows), price)
+        tower = product_seconds(workload.tower_flops * workload.share_seen(job.rows), job, hardware)
+        return cls(hardware, job, step_time(job, hardware), workload.updates(job.rows), price, tower)
 
     @property
     def tokens(self) -> int:
@@ -54,7 +56,7 @@ class Quote:
     @property
     def hours(self) -> float:
         """Of the run. If its length isn't known, of a billion tokens."""
-        return (self.updates or 1e9 / self.tokens) * self.time.seconds / 3600
+        return ((self.updates or 1e9 / self.tokens) * self.time.seconds + self.tower_seconds) / 3600
 
     @property
     def dollars(self) -> float | None:
@@ -95,6 +97,8 @@ class Quote:
         length = f"{self.updates:,} updates" if self.updates else "A billion tokens"
         rate = "" if self.price is None else f", at ${self.price:.2f} a chip and hour"
         say(f"{length}: {self.totals()}{rate}.")
+        if self.tower_seconds:
+            say(f"The frozen vision tower's one pass over the images is {self.tower_seconds:.3g} s of that.")
         price = f"The price is {_PRICE_SOURCES[self.hardware.platform]}. --price changes it."
         if self.price is None:
             price = "This card has no list price here. --price gives a cost."

@@ -72,6 +72,15 @@ def step_time(job: Job, hardware: Hardware) -> StepTime:
     )
 
 
+def product_seconds(flops: float, job: Job, hardware: Hardware) -> float:
+    """For matrix products outside the step, shared among all the devices."""
+    return COSTS["products"] * flops / _peak_flops(job, hardware) / job.devices
+
+
+def _peak_flops(job: Job, hardware: Hardware) -> float:
+    return hardware.chip.flops / (_FLOAT32_COST[hardware.platform] if job.number_bytes == 4 else 1)
+
+
 def compiled_time(program: Program, hardware: Hardware, modelled: StepTime) -> StepTime:
     """With the program's own traffic, at the links' full speed. The TPU's compiler also counts cycles, and
     its kernels declare their FLOPs. A GPU's does neither, so its computing stays as modelled."""
@@ -175,9 +184,7 @@ def least_seconds(job: Job, hardware: Hardware) -> dict[str, float]:
             flops["attention"] += kernels * (layer.flops(keys) - layer.flops(0))
     flops["products"] += sum(block.flops(0) for block in spec.input_blocks(job.lora))
     flops["products"] *= job.distinct_share
-    if (
-        vision := spec.vision
-    ):  # a trained tower's layers are always recomputed. A frozen one's are not counted
+    if vision := spec.vision:  # a trained tower's layers are always recomputed
         own = vision.flops(vision.trained_stages, job.lora) * (4 + job.passes_beside) / 3
         flops["products"] += own * job.image_tokens / job.row_length
     logits = spec.vocab_size * job.head_share
@@ -185,7 +192,7 @@ def least_seconds(job: Job, hardware: Hardware) -> dict[str, float]:
         2 * (2 + job.trains_tables + job.head_passes + job.passes_beside) * logits * spec.hidden_size
     )
 
-    rate = hardware.chip.flops * tensor / (_FLOAT32_COST[hardware.platform] if job.number_bytes == 4 else 1)
+    rate = _peak_flops(job, hardware) * tensor
     token_bytes = tokens * job.distinct_share * job.number_bytes
     moved = {name: count * token_bytes for name, count in numbers.items()} | {
         "weights": weights * (1 if job.lora else 2),

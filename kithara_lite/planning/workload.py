@@ -3,17 +3,16 @@
 import math
 import os
 import tempfile
+from collections import Counter
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from kithara_lite import storage
 from kithara_lite.config.schema import Config
 from kithara_lite.console import format_bytes, say
 from kithara_lite.data.batches.batch_size import USUAL_ROWS
 from kithara_lite.data.datasets import Dataset
-from kithara_lite.data.from_config import datasets_as_trained
-from kithara_lite.data.readers.sources import locate
+from kithara_lite.data.from_config import SPLITS, datasets_as_trained, files_at_hand
 from kithara_lite.errors import TemporaryError, UserError
 from kithara_lite.formats.peft import open_model
 from kithara_lite.objectives import objective_from_config
@@ -32,9 +31,14 @@ class Workload:
     steps: int | None  # the run's length, where the config gives it
     epochs: int = 1
     rows_an_epoch: int | None = None
+    tower_flops: float = 0  # of the frozen vision towers' one pass over all the images
 
     def updates(self, rows: int) -> int | None:
         return self.steps or (self.rows_an_epoch and self.epochs * math.ceil(self.rows_an_epoch / rows))
+
+    def share_seen(self, rows: int) -> float:
+        """Of the data, by a run that may end within its first epoch."""
+        return min(self.steps * rows / self.rows_an_epoch, 1) if self.steps and self.rows_an_epoch else 1
 
 
 def read_workload(config: Config, job: Job, reads_all: bool) -> Workload:
@@ -84,15 +88,27 @@ def _workload(config: Config, job: Job, train: Dataset, held_out: Dataset | None
         at_once = 1 if job.chooses_micro_batch else run.batch.rows_per_device
         job = replace(job, rows=run.batch.rows, rows_per_device=at_once, has_auto_batch=True)
     rows_an_epoch = None if train.stream else round(run.train.plan(run.batch_size).row_count * scale)
-    return Workload(job, config.train.steps, int(run.settings.epochs or 1), rows_an_epoch)
+    tower = 0 if train.stream else scale * frozen_tower_flops(job, train)
+    return Workload(job, config.train.steps, int(run.settings.epochs or 1), rows_an_epoch, tower)
+
+
+def frozen_tower_flops(job: Job, train: Dataset) -> float:
+    """Of one forward pass over each distinct image, by the frozen stages of the model and of any teacher."""
+    images = {image.key: (image.tokens, image.tiles) for image in train.images()}
+    towers = [vision for one in (job, *job.other_jobs) if (vision := one.spec.vision)]
+    return sum(
+        count * tokens * vision.flops(vision.frozen_stages, tile=tokens / tiles) / 3
+        for (tokens, tiles), count in Counter(images.values()).items()
+        for vision in towers
+    )
 
 
 def _sampled(config: Config, folder: Path) -> tuple[Config, float]:
     """A config whose data is quick to read, and how many times larger the real training data is."""
     data = config.data
-    sources = data.sources("train") + data.sources("eval")
-    files = {one.path: [] if storage.is_remote(one.path) else locate(one.path) for one in sources}
-    if unread := [name for name, paths in files.items() if not paths]:
+    named = [(key, one.path) for key in SPLITS for one in data.sources(key)]
+    files = {source: files_at_hand(data, *source) for source in named}
+    if unread := [name for (_, name), paths in files.items() if not paths]:
         raise UserError(f"{unread[0]} would have to be downloaded. Add --read-data for that.")
     size = sum(os.path.getsize(path) for paths in files.values() for path in paths)
     if size <= MOST_BYTES_READ:
@@ -100,18 +116,20 @@ def _sampled(config: Config, folder: Path) -> tuple[Config, float]:
 
     entries, whole, taken = [], 0, 0
     for number, source in enumerate(data.sources("train")):
-        paths, suffix = files[source.path], Path(files[source.path][0]).suffix.lower()
-        if suffix not in _IN_LINES:
+        paths = files["train", source.path]
+        if Path(paths[0]).suffix.lower() not in _IN_LINES:
             raise UserError(f"{source.path} is large, and can't be sampled by lines. Add --read-data.")
         total, chosen = sum(map(os.path.getsize, paths)), paths[:: math.ceil(len(paths) / _SAMPLE_PLACES)]
         for index, path in enumerate(chosen):
             lines = _some_lines(path, _SAMPLE_BYTES * total // size // len(chosen))
-            taken += (folder / f"{number}-{index}{suffix}").write_bytes(lines)
-        entries.append(source.model_copy(update={"path": str(folder / f"{number}-*")}))
+            (own := folder / f"{number}-{index}").mkdir()  # a metadata file is known by its name
+            taken += (own / Path(path).name).write_bytes(lines)
+        entries.append(source.model_copy(update={"path": str(folder / f"{number}-*/*")}))
         whole += total
     scale = whole / max(taken, 1)
     say(f"The data's figures are scaled up from {format_bytes(taken)} of it. --read-data reads it all.")
-    changes = {"train": entries, "eval": data.eval if isinstance(data.eval, float) else None}
+    changes: dict[str, Any] = {"train": entries, "eval": data.eval if isinstance(data.eval, float) else None}
+    changes["image_folder"] = data.image_folder or os.path.dirname(os.path.abspath(files[named[0]][0]))
     changes["max_examples"] = data.max_examples and math.ceil(data.max_examples / scale)
     sampled = {"data": data.model_copy(update=changes), "cache_dir": str(folder / "cache")}
     return config.model_copy(update=sampled), scale

@@ -225,7 +225,7 @@ def answers_table(result: TrainResult, thumbnails: Thumbnails = no_thumbnails) -
 
 
 def _key(prediction: Record) -> str:
-    return json.dumps([prediction["prompt"], prediction["expected"]])
+    return json.dumps([prediction["prompt"], prediction["expected"], prediction.get("image_keys")])
 
 
 def _said(prediction: Record) -> str:

@@ -21,7 +21,7 @@ from kithara_lite.config.loading import load_section
 from kithara_lite.config.schema import TrainConfig
 from kithara_lite.console import warn
 from kithara_lite.data.batches.collator import collate, image_budget, pack
-from kithara_lite.data.example import Example
+from kithara_lite.data.example import Example, images_of
 from kithara_lite.errors import UserError
 from kithara_lite.inference.prompts import answer_limits
 from kithara_lite.inference.requests import Decoding, Load, Request
@@ -195,8 +195,10 @@ class TrainingClient:
             raise UserError(f"stop_token_ids is {stop_token_ids!r}. Give a list of token ids.")
         ids = model.text.codec().encode(prompts, chat=False)
         settings = (samples, max_new_tokens, temperature, top_k, top_p, stop_token_ids)
-        _check_hosts_agree([str((ids, settings)).encode()], "prompts or settings")
+        _check_hosts_agree([str((ids, list(map(images_of, ids)), settings)).encode()], "prompts or settings")
         self.model.check_ids(min(map(min, ids)), max(map(max, ids)))
+        for prompt in ids:
+            model.check_images(prompt, images_of(prompt))
         limits = answer_limits(ids, None, max_new_tokens, model.network.spec.max_positions)
         requests = [Request(number, one, limits[number], range(samples)) for number, one in enumerate(ids)]
         stops = model.text.stop_ids if stop_token_ids is None else stop_token_ids
@@ -303,8 +305,9 @@ class TrainingClient:
         _check_hosts_agree(chain(contents, keys), "examples")
         for one in given:
             self.model.check_ids(one.tokens.min(), one.tokens.max())
-            # A sampled answer may have any tokens, so only those that the model reads are looked at.
-            decoder.check_images(np.where(one.loss_mask > 0, -1, one.tokens), one.images)
+            # A sampled answer may have any tokens. A mask that leaves no prompt doesn't say where it is.
+            is_answer = (one.loss_mask > 0) & (one.loss_mask[1:2] == 0).all()
+            decoder.check_images(np.where(is_answer, -1, one.tokens), one.images)
         if (longest := max(map(len, given), default=0)) > context:
             warn(f"An example has {longest:,} tokens, and the model was made for {context:,} at most.")
         self.model.move_to(self._mesh)  # a Trainer may have moved it

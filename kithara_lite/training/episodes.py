@@ -106,7 +106,9 @@ class Player:
         groups = [[Episode(one, self._runner.session()) for _ in range(samples)] for one in prompts]
         if self._toolbox.environment:
             episodes = list(itertools.chain(*groups))
-            said = self._for_each(episodes, lambda one: one.session.reset(one.prompt.row, one.prompt.place))
+            said = self._for_each(
+                episodes, lambda one: one.session.reset(one.prompt.columns, one.prompt.place)
+            )
             observed = functools.cache(lambda index, text: self._with_observation(prompts[index], text))
             for number, (one, text) in enumerate(zip(episodes, said, strict=True)):
                 one.prompt = observed(number // samples, text) if text else one.prompt

@@ -108,10 +108,14 @@ class Feed:
 
     def _next(self, queue: deque) -> tuple[Span, Batch]:
         span, future = queue.popleft()
-        start = time.perf_counter()
+        start = self._clock()
         batch = future.result()
-        self.seconds_waited += time.perf_counter() - start
+        self.seconds_waited += max(self._clock() - start, 0)
         return span, batch
+
+    def _clock(self) -> float:
+        """It stands still while a frozen vision tower runs, since the devices are then at work."""
+        return time.perf_counter() - sum(one.tower_time.seconds() for one in self._features.values() if one)
 
 
 @jax.jit

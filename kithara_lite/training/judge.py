@@ -14,6 +14,7 @@ from kithara_lite.config.evaluation_schema import JudgeConfig
 from kithara_lite.config.schema import ModelConfig
 from kithara_lite.console import say, warn
 from kithara_lite.data.chat.template import ChatTemplate, find_template
+from kithara_lite.data.example import images_of
 from kithara_lite.data.prompts import Prompt
 from kithara_lite.data.readers.cells import field_columns, fill
 from kithara_lite.data.records import BrokenRecord, Conversation, column_key
@@ -52,7 +53,7 @@ class Judge:
         self._scale = Scale.of(settings.scale, settings.prompt or _WITH_EXPECTED)
         self.model: Trainable | None = None
         if named := settings.on_mesh:
-            self.model = trained.as_decoder("A judge").open_beside(ModelConfig(**named))
+            self.model = trained.as_decoder("A judge").open_beside(ModelConfig(**named), sees=False)
             self._on_mesh = _VerdictScorer(self.model.as_decoder("A judge"), self._scale)
         else:
             self._endpoint = Endpoint(**settings.model_dump(exclude={"prompt", "scale", "quantize"}))
@@ -65,9 +66,16 @@ class Judge:
             jax.block_until_ready(self.model.frozen)
 
     def check(self, prompts: Iterable[Prompt]) -> None:
-        """Refuse rows that can't fill the judge's prompt, before any is answered."""
-        for one in prompts if self._template else ():
-            self._question(one.answered("", [], False))
+        """Refuse rows that can't fill the judge's prompt, or be judged unseen, before any is answered."""
+        for one in prompts:
+            if self._template:
+                self._question(one.answered("", [], False))
+            elif images_of(one.ids) and not one.expected:
+                raise UserError(
+                    f"{one.place} has an image and no expected answer, and the judge sees no images, so it "
+                    "couldn't tell whether an answer is correct. Add the answer to the row, or write a "
+                    "judge.prompt that needs no image."
+                )
 
     def judged(self, answers: Sequence[Reply]) -> list[Reply]:
         """The answers with their verdicts. Equal questions are asked once, and so get equal verdicts."""

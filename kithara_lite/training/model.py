@@ -58,7 +58,7 @@ class LanguageModel(Protocol):
 
     def engine(self) -> Engine: ...
 
-    def open_beside(self, named: ModelConfig) -> "Trainable": ...
+    def open_beside(self, named: ModelConfig, sees: bool = True) -> "Trainable": ...
 
     def accept_examples(self, examples: Sequence[Example]) -> None: ...
 
@@ -184,12 +184,11 @@ def abstract_frozen_weights(network: Network, others: Mapping[str, Network | Non
     return {"own": network.abstract_weights()[1], "others": shapes}
 
 
-def frozen_config(config: Config, named: ModelConfig, precision: str) -> Config:
-    """A run's config for another model, which computes as the run's own does."""
-    kept = {
-        key: getattr(config.model, key)
-        for key in ("attention", "attention_block", "processor", "image_cache_gb")
-    }
+def frozen_config(config: Config, named: ModelConfig, precision: str, sees: bool = True) -> Config:
+    """A run's config for another model, which computes as the run's own does. One that `sees` is given the
+    same pixels."""
+    keys = ["attention", "attention_block"] + ["processor"] * sees
+    kept = {key: getattr(config.model, key) for key in keys}
     model = named.model_copy(update=kept | {"precision": precision, "remat": "full", "unroll": False})
     return config.model_copy(update={"model": model, "lora": None, "mesh": "auto"})
 
@@ -199,7 +198,8 @@ def _abstract_reference(network: Network) -> Weights:
     assert isinstance(network, Decoder)
     if network.lora:
         return network.abstract_weights()[0]
-    return replace(network, lora=NO_ADAPTER).abstract_weights()[1]
+    frozen = replace(network, lora=NO_ADAPTER).abstract_weights()[1]
+    return {name: frozen[name] for name in network.abstract_weights()[0]}  # buffers are the model's own
 
 
 def _is_custom(purpose: str) -> UserError:

@@ -137,6 +137,11 @@ FROZEN_TOWERS = [
     Case("gemma-4-26b-a4b", "v6e:2x2", _FSDP, splash(27)),
     Case("idefics3-8b", "h100:2", _FSDP, cudnn(27)),
 ]
+IMAGE_PREFILLS = [
+    Case("gemma-3", "v5e:2x2", _FSDP, splash(26)),
+    Case("qwen3.5-27b", "v5p:2x2x1", _FSDP, splash(16)),
+    Case("idefics3-8b", "h100:2", _FSDP, cudnn(32)),
+]
 
 # Rows so long that their square dwarfs every weight. Each way of attending appears on each platform.
 LONG_ROW = 23 * 2048  # whole blocks of every kernel, with a factor that none of these models' sizes has

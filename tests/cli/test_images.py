@@ -3,6 +3,7 @@
 import io
 import json
 import pickle
+import shutil
 from dataclasses import replace
 from pathlib import Path
 
@@ -14,8 +15,14 @@ import yaml
 
 from kithara_lite import Example, Model, SFTDataset, TrainingClient, UserError
 from kithara_lite.cli.main import main
+from kithara_lite.config.loading import load_config
+from kithara_lite.data.processors import _Idefics3
 from kithara_lite.data.survey import survey
+from kithara_lite.formats.source import ModelSource
+from kithara_lite.planning import workload
 from kithara_lite.planning.first_config import suggest_model
+from kithara_lite.planning.job import Job
+from kithara_lite.planning.published import spec_for_planning
 from tests.support.data import chat, write_jsonl
 from tests.support.images import assistant, noise, user
 from tests.support.tiny_vision import tiny_vision_model
@@ -81,6 +88,23 @@ def table(make):
             lambda file, colour: {"image": file, "prompt": "Colour?", "chosen": colour, "rejected": "no"},
             *("preference pairs", "image", (), None),
         ),
+        (
+            lambda file, colour: {"image": file, "question": "?", "choices": COLOURS, "answer": colour},
+            *("labels", "image", ("question", "choices"), "answer"),
+        ),
+        (
+            lambda file, colour: {
+                "image_path": file,
+                "image": file,
+                "created_at": f"1 {file}.",
+                "label": colour,
+            },
+            *("labels", "image", (), "label"),
+        ),
+        (
+            lambda file, colour: {"scan": file.replace("0.", "gone."), "label": colour},
+            *("labels", "scan", (), "label"),
+        ),
     ],
 )
 def test_the_survey_finds_the_images(make, kind, column, asking, answer):
@@ -89,8 +113,42 @@ def test_the_survey_finds_the_images(make, kind, column, asking, answer):
     assert "SmolVLM-256M" in suggest_model(found).value
 
 
-def test_a_column_that_only_mentions_images_is_text():
+def test_a_column_that_only_mentions_images_is_text(capsys):
     assert not survey(table(lambda file, colour: {"scan": "gone" + file, "label": colour})).has_images
+    assert "The column scan names images" in capsys.readouterr().err
+
+
+def test_init_finds_the_folder_beside_the_file(base, run):
+    shutil.copytree("photos", "test")
+    rows = [{"id": f"{number}.png", "label": COLOURS[number % 3]} for number in range(30)]
+    [written] = run("init", write_jsonl(Path("photos.jsonl"), rows), "--to", "c.yaml", "--model", base)
+    found = {"data.images": "id", "data.image_folder": str(Path("photos").absolute())}
+    assert written["settings"].items() >= found.items()
+    assert not survey(write_jsonl(Path("either.jsonl"), rows), "label").has_images
+
+
+def test_init_takes_rows_that_fit_only_with_fewer_tiles(base, run, monkeypatch):
+    noise(0, 48, 48).save("photos/large.png")
+    file = table(lambda file, colour: {"images": ["large.png"] * 3, "label": colour})
+    monkeypatch.setattr("kithara_lite.data.from_config.LONGEST_AUTO_ROW", 100)
+    monkeypatch.setattr(
+        _Idefics3, "economical", lambda *given, is_slow, own=_Idefics3.economical: own(*given, given[1] > 48)
+    )
+    [written] = run("init", file, "--to", "c.yaml", "--model", base)
+    assert written["settings"]["model.processor"]["do_image_splitting"] is False
+    assert "some rows would be too long" in Path("c.yaml").read_text()
+
+
+@pytest.mark.parametrize("most_bytes", [10**6, 100])
+def test_plan_reads_a_folder_of_images_whole_or_sampled_and_counts_the_tower(most_bytes, base, monkeypatch):
+    table(lambda file, colour: {"file_name": file, "text": colour})
+    monkeypatch.setattr(workload, "MOST_BYTES_READ", most_bytes)
+    model = {"name": base, "processor": {"do_image_splitting": False}}
+    config, spec = spec_for_planning(load_config({"model": model, "data": {"train": "photos"}}))
+    found = workload.workload_from_data(config, Job.from_config(config, spec, None))
+    # Each of a tile's 36 patches takes two layers of four projections, attention and an MLP.
+    layers = 36 * 2 * 2 * (4 * 24 * 24 + 2 * 36 * 24 + 2 * 24 * 40)
+    assert found.job.image_tokens and found.tower_flops == 30 * (layers + 4 * 2 * 9 * 24 * 48)
 
 
 def test_init_writes_a_config_that_data_shows(base, run, capsys):
@@ -116,6 +174,28 @@ def test_a_data_set_must_have_the_models_processor(base):
         model.accept(SFTDataset([{"image": "photos/0.png", "text": "red"}], tokenizer_handle=base), True)
 
 
+def test_processors_that_order_the_same_pixels_otherwise_differ(tmp_path):
+    one, other = (
+        ModelSource(str(tiny_vision_model(tmp_path / n, n))).processor for n in ("gemma4", "gemma4_unified")
+    )
+    with pytest.raises(UserError, match="prepared for another model"):
+        one.check_is(other)
+
+
+@pytest.mark.parametrize(
+    ("family", "key"), [("gemma4", "default_output_length"), ("gemma4_unified", "num_soft_tokens")]
+)
+def test_an_export_tells_vllm_how_many_tokens_an_image_takes(family, key, tmp_path):
+    """vLLM counts them by config.json, and beside an adapter it takes the base model's processor."""
+    base = tiny_vision_model(tmp_path / "base", family)
+    Model.from_preset(base, 2, processor={"max_soft_tokens": 140}).save_in_hf_format(
+        "adapter", only_save_adapters=True
+    )
+    assert '`--mm-processor-kwargs`.\n\n    {"max_soft_tokens": 140}' in Path("adapter/README.md").read_text()
+    Model.from_preset(base, adapter="adapter").save_in_hf_format("merged")
+    assert json.loads(Path("merged/config.json").read_text())["vision_config"][key] == 140
+
+
 def test_a_tokenizer_is_pickled_with_its_processor(base):
     tokenizer = Model.from_preset(base, processor={"do_image_splitting": False}).tokenizer
     rows, copied = [{"image": "photos/0.png", "text": "red"}], pickle.loads(pickle.dumps(tokenizer))
@@ -135,6 +215,8 @@ def test_a_prompt_is_never_answered_or_trained_without_its_image(base):
         lambda: model.generate(ids[:]),
         lambda: model.logits(np.array([ids])),
         lambda: client.forward_backward([Example([*ids, 5], [0] * len(ids) + [1])]),
+        lambda: client.forward_backward([Example([*ids, 5])]),
+        lambda: client.sample([ids[:]]),
     ):
         with pytest.raises(UserError, match="placeholders, and not the image"):
             call()
@@ -178,3 +260,31 @@ def test_a_run_and_its_exports_are_asked_with_images_as_it_was_trained(base, run
     assert "gone.png is missing" in run(*asked, "--image", "gone.png", status=2)
     Path("text.yaml").write_text("model: {name: builtin:tiny}")
     assert "reads only text" in run("generate", "--config", "text.yaml", "--image", "photos/1.png", status=2)
+
+
+@pytest.mark.slow
+def test_a_processor_that_only_the_training_command_set_travels_with_the_run(base, run):
+    table(lambda file, colour: {"file_name": file, "text": colour})
+    config = {
+        "model": {"name": base},
+        "lora": {"rank": 2},
+        "data": {"train": "photos"},
+        "train": {"steps": 1},
+    }
+    Path("c.yaml").write_text(json.dumps(config))
+    run("train", "--config", "c.yaml", "model.processor.do_image_splitting=false")
+    asked = (
+        "generate",
+        "--config",
+        "c.yaml",
+        "--max-new-tokens",
+        1,
+        "--image",
+        "photos/1.png",
+        "--prompt",
+        "?",
+    )
+    assert run(*asked)[0]["prompt_ids"].count(261) == 4
+    run("export", "--config", "c.yaml", "--format", "merged", "--to", "merged")
+    assert transformers.AutoProcessor.from_pretrained("merged").image_processor.do_image_splitting is False
+    assert "model.processor: was" in run(*asked, "model.processor.do_image_splitting=true", status=2)

@@ -20,6 +20,7 @@ from transformers.image_utils import load_image
 
 from kithara_lite.config.data_schema import DataConfig
 from kithara_lite.config.loading import load_config
+from kithara_lite.data.batches.dataloader import Dataloader
 from kithara_lite.data.datasets import PreferenceDataset, SFTDataset
 from kithara_lite.data.example import Example, Tokens
 from kithara_lite.data.from_config import datasets_as_trained
@@ -108,8 +109,10 @@ def test_tables_and_folders_give_it_too(folder, tokenizer, wanted):
     for source in (folder, folder / "metadata.csv", folder.parent / "splits", folder / "rows.parquet"):
         assert seen(SFTDataset(source, tokenizer, **settings)) == wanted
         assert seen(SFTDataset(source, tokenizer, streaming=True, **settings)) == wanted
-    with pytest.raises(UserError, match=r"data\.images names the column foto"):
+    with pytest.raises(UserError, match=r"Set data\.images=photo"):
         SFTDataset(folder / "rows.csv", tokenizer, images="foto", **settings)
+    with pytest.raises(UserError, match=r"data\.images names the column foto"):
+        SFTDataset([{"label": "red"}], tokenizer, images="foto", **settings)
     with pytest.raises(UserError, match=r'(?s)an image and no answer.*completion: "\{label\}"'):
         SFTDataset(folder, tokenizer)
     with pytest.raises(UserError, match=r"Leave \{image\} out"):
@@ -308,6 +311,8 @@ def test_a_bad_image_is_named_by_its_row(image, message, folder, tokenizer):
             chat("<image><image>", "red") | {"images": [ONE]},
             r"1 image\(s\) beside its text, for 2 <image> tag",
         ),
+        (chat("<image>Who?", "red") | {"images": []}, r"0 image\(s\) beside its text, for 1 <image> tag"),
+        ({"prompt": "<image>", "completion": "red", "image": ""}, r"0 image\(s\) beside its text, for 1 <"),
         (chat("Hi", [{"type": "image", "image": ONE}]), "is the assistant's and has an image"),
         (chat("\ufdd0", "red") | {"image": ONE}, "can't hold the character"),
     ],
@@ -370,6 +375,80 @@ def test_a_column_of_images_with_no_usual_name_is_not_passed_over(kind, cell, fo
     assert not kind(path, tokenizer, images=False, **settings).image_tokens().any()
     beside_parts = write_jsonl(folder / "parts.jsonl", [LAYOUTS["a part"] | {"original": cell}])
     assert kind(beside_parts, tokenizer).image_tokens().all()
+
+
+def test_unread_images_are_found_past_the_first_row_and_beside_a_named_column(folder, tokenizer):
+    path = write_jsonl(folder / "rows.jsonl", [{"img": one, "label": "red"} for one in ("", "no.png", PATH)])
+    with pytest.raises(UserError, match="line 3: its column img has an image"):
+        SFTDataset(path, tokenizer, prompt="Colour?", completion="{label}")
+    encoder = SFTDataset([{"image": ONE, "text": "red"}], tokenizer).prompt_encoder
+    as_trained = DataConfig(prompt="Colour?", images="photo")
+    with pytest.raises(UserError, match="line 3: its column img has an image"):
+        list(read_prompts(path, encoder, as_trained, Notes()))
+    write_jsonl(folder / "metadata.jsonl", [{"file_name": PATH}])
+    [prompt] = read_prompts(str(folder), encoder, as_trained, Notes())
+    assert prompt.ids.images[0].file() == ONE
+
+
+def test_every_row_of_a_metadata_file_names_an_image_whatever_its_suffix(folder, tokenizer):
+    (folder / "metadata.csv").write_text(f"file_name,text\n0007,dog\n{PATH},cat\n")
+    with pytest.raises(UserError, match=r"line 2: its image .*0007 is missing"):
+        SFTDataset(str(folder), tokenizer)
+    (folder / "0007").write_bytes(TWO)
+    assert [one.file() for one in SFTDataset(str(folder), tokenizer).images()] == [TWO, ONE]
+
+
+def test_paths_may_start_from_a_folder_of_their_own(folder, tokenizer, wanted):
+    rows = [chat("<image>Colour?", "red") | {"image": "one.png"}]
+    path = write_jsonl(folder / "llava.jsonl", rows)
+    with pytest.raises(UserError, match=r"one\.png is missing.*data\.image_folder"):
+        SFTDataset(path, tokenizer)
+    for source in (path, rows):
+        assert seen(SFTDataset(source, tokenizer, image_folder=folder / "pictures")) == wanted
+
+
+def test_a_path_beside_the_bytes_is_no_unseen_image(tokenizer):
+    row = {"image": ONE, "image_path": "gone/one.png", "text": "red"}
+    assert "isn't shown" not in summary(SFTDataset([row], tokenizer))
+
+
+def test_held_out_prompts_decode_their_own_images_alone(tokenizer, monkeypatch):
+    rows = [{"image": encoded(noise(n)), "text": " " * (n % 7 > 0) and f"a{n}"} for n in range(40)]
+    _, held_out = SFTDataset(rows, tokenizer).split(0.1)  # some rows are dropped, as they have no answer
+    checked, check = [], image_files._checked
+    monkeypatch.setattr(image_files, "_checked", lambda *given: checked.append(given[0]) or check(*given))
+    held_out.encoder.finder = image_files.ImageFinder()
+    prompts = held_out.read_prompts()
+    assert [one.expected for one in prompts] == [answer.strip() for _, answer in held_out.prompts()]
+    assert checked == [rows[int(one.expected[1:])]["image"] for one in prompts] and len(checked) == 3
+
+
+def test_a_users_function_gets_images_as_files_that_open_from_any_folder(folder, tokenizer):
+    rows = [
+        {"prompt": "?", "image": PATH},
+        {"prompt": "?", "image": ADDRESS},
+        {"prompt": "?", "images": [PATH]},
+    ]
+    data = PromptDataset(write_jsonl(folder / "rows.jsonl", rows), tokenizer)
+    named, held, [listed] = (list(one.answered("", [], False).row.values())[1] for one in data.read_prompts())
+    assert [Path(one).read_bytes() for one in (named, held, listed)] == [ONE] * 3
+    moved = shutil.move(folder, folder.with_name("moved"))
+    assert PromptDataset(f"{moved}/rows.jsonl", tokenizer).fingerprint == data.fingerprint
+
+
+def test_a_pair_has_room_for_each_of_its_images_once(tokenizer):
+    def budget(chosen, rejected):
+        sides = [
+            [user(ONE, "?"), assistant("a"), user(one, "?"), assistant("b")] for one in (chosen, rejected)
+        ]
+        sides[1][1] = assistant("c")
+        plan = Dataloader(
+            PreferenceDataset([dict(zip(("chosen", "rejected"), sides, strict=True))], tokenizer)
+        ).plan(1)
+        assert (plan.batch(0, np.arange(1))["image_places"][..., 0] > 0).all()
+        return plan.image_tokens
+
+    assert (budget("Hm", "Hm"), budget(TWO, TWO), budget(TWO, encoded(noise(3)))) == (4, 8, 12)
 
 
 def test_token_ids_never_train_without_their_images(tokenizer):

@@ -76,6 +76,19 @@ def test_an_adapter_of_another_model_is_refused(export, tmp_path, change, messag
         load_adapter(str(tmp_path / "adapter"), targets(other.spec.weights(LORA)), other)
 
 
+def test_a_layer_whose_values_are_its_keys_has_their_factors_twice_for_vllm(tmp_path):
+    changes = {"layer_types": ["sliding_attention", "full_attention"]}
+    source = ModelSource(tiny_model(tmp_path / "base", "gemma4_unified_text", **changes))
+    export = lora_export(source, lora := LoraSpec(4, 12, ("k_proj", "v_proj")))
+    export.write_adapter(tmp_path / "out")
+    stored = load_file(tmp_path / "out/adapter_model.safetensors")
+    for layer, factor in np.ndindex(2, 2):
+        name = f"base_model.model.model.layers.{layer}.self_attn.{{}}_proj.lora_{'AB'[factor]}.weight"
+        assert np.array_equal(stored[name.format("k")], stored[name.format("v")]) == (layer == 1)
+    loaded = load_adapter(str(tmp_path / "out"), targets(source.spec.weights(lora)), source)
+    jax.tree.map(np.testing.assert_array_equal, loaded, export.trained)
+
+
 def test_a_pickled_adapter_is_never_read(export, tmp_path):
     export.write_adapter(tmp_path)
     (tmp_path / "adapter_model.safetensors").rename(tmp_path / "adapter_model.bin")

@@ -210,6 +210,17 @@ def test_images_are_carried_with_their_folder_and_never_left_behind(capsys):
     assert list(Path("out").rglob("cat.png")) and "pillow==" in Path("out/requirements.txt").read_text()
 
 
+@pytest.mark.parametrize("name", ["../outside/cat.png", "{here}/photos/cat.png", "link/cat.png"])
+def test_a_folder_whose_images_would_not_arrive_is_refused(name, capsys):
+    for folder in ("photos", "outside"):
+        Path(folder).mkdir()
+        Path(folder, "cat.png").write_bytes(b"")
+    Path("photos/link").symlink_to("../outside")
+    Path("photos/metadata.csv").write_text(f"file_name,text\ncat.png,A\n{name.format(here=Path.cwd())},B\n")
+    assert launch("gke", "data.train=photos", "--skip-checks") == 2
+    assert "metadata.csv, line 3 names an image on this machine" in capsys.readouterr().err
+
+
 def test_a_shipped_template_is_not_taken_for_a_folder_of_its_name():
     Path("gemma").mkdir()
     assert launch("gke", "data.chat_template=gemma") == 0

@@ -99,6 +99,7 @@ _QWEN_TEXTS = {
 }
 _WHOLES = {
     "idefics3": _IDEFICS3,
+    "smolvlm": _IDEFICS3 | {"scale_factor": 2},
     "gemma3": _GEMMA3,
     "gemma4": _GEMMA4 | _GEMMA4_TOKENS,
     "gemma4_unified": _GEMMA4_UNIFIED | _GEMMA4_TOKENS,
@@ -117,6 +118,7 @@ TOKENS = {
     **{name: ["<|image|>", "<|image>", "<image|>"] for name in ("gemma4", "gemma4_unified")},
     **{name: ["<|image_pad|>", "<|vision_start|>", "<|vision_end|>"] for name in _QWEN_TEXTS},
 }
+TOKENS["smolvlm"] = TOKENS["idefics3"]
 
 
 def _gemma_tokens(model_type):
@@ -127,15 +129,18 @@ _COLOURS = {"image_mean": [0.4, 0.5, 0.6], "image_std": [0.3, 0.25, 0.2]}
 
 # The files of its processor.
 PROCESSORS = {
-    "idefics3": {
-        "processor_config.json": {"processor_class": "Idefics3Processor", "image_seq_len": 4},
-        "preprocessor_config.json": {
-            "image_processor_type": "Idefics3ImageProcessor",
-            "processor_class": "Idefics3Processor",
-            "size": {"longest_edge": 48},
-            "max_image_size": {"longest_edge": 24},
-            **_COLOURS,
-        },
+    **{
+        kind.lower(): {
+            "processor_config.json": {"processor_class": f"{kind}Processor", "image_seq_len": tokens},
+            "preprocessor_config.json": {
+                "image_processor_type": f"{kind}ImageProcessor",
+                "processor_class": f"{kind}Processor",
+                "size": {"longest_edge": 48},
+                "max_image_size": {"longest_edge": 24},
+                **_COLOURS,
+            },
+        }
+        for kind, tokens in (("Idefics3", 4), ("SmolVLM", 9))
     },
     "gemma3": {
         "tokenizer_config.json": {"extra_special_tokens": _gemma_tokens("gemma3")},
@@ -176,6 +181,7 @@ PROCESSORS = {
 # What its chat template writes for an image.
 MARKS = {
     "idefics3": "<image>",
+    "smolvlm": "<image>",
     "gemma3": "<start_of_image>",
     "gemma4": "<|image|>",
     "gemma4_unified": "<|image|>",

@@ -2,6 +2,7 @@
 
 import json
 import re
+from unittest.mock import Mock
 
 import numpy as np
 import optax
@@ -9,8 +10,14 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from kithara_lite import Example, Model, SFTDataset, Trainer, TrainingClient
+from kithara_lite.config.evaluation_schema import JudgeConfig
+from kithara_lite.data.prompt_dataset import PromptDataset
 from kithara_lite.data.readers.image_files import thumbnail
 from kithara_lite.errors import UserError
+from kithara_lite.inference import features
+from kithara_lite.reporting.events import TrainResult
+from kithara_lite.reporting.report import answers_table
+from kithara_lite.training.judge import Judge
 from tests.support.small_runs import assert_same_run, finish, host_settings, start
 from tests.support.tiny_vision import asked, picture, tiny_vision_model, write_rows
 from tests.support.training import curve, on_devices
@@ -129,6 +136,7 @@ OBJECTIVES = {
     "grpo": PROMPTS,
     "distill": ROWS,
 }
+OBJECTIVES |= dict.fromkeys(("orpo", "simpo"), OBJECTIVES["dpo"])
 
 
 @pytest.mark.slow
@@ -162,6 +170,63 @@ def test_an_objective_learns_the_same_packed_as_unpacked_and_resumed(objective, 
 
 
 @pytest.mark.slow
+def test_a_fully_tuned_tower_with_buffers_starts_equal_to_its_reference_model(tmp_path):
+    config = config_for(tiny_vision_model(tmp_path / "base", "gemma4"), tmp_path, OBJECTIVES["kto"][:2])
+    config["model"] |= {"processor": {}, "train_vision": "all"}
+    _, result = trained(config | {"lora": None}, train__objective="kto", train__steps=2, data__seq_len=256)
+    assert curve(result)[0] == pytest.approx(0.5, abs=1e-4) and curve(result)[1] < 0.49
+
+
+@pytest.mark.slow
+def test_a_stream_trains_as_its_file_does(base, tmp_path):
+    """Each update has all the examples, one to a row."""
+    config = config_for(base, tmp_path)
+    config["data"]["packing"] = False
+    whole, streamed = (
+        trained(
+            config, train__batch_size=7, train__steps=2, data__streaming=one, output_dir=f"{tmp_path}/{one}"
+        )[1]
+        for one in (False, True)
+    )
+    np.testing.assert_allclose(curve(streamed), curve(whole), rtol=1e-4)
+
+
+def test_a_judge_reads_text_alone_and_never_guesses_at_an_image(base):
+    with on_devices(1):
+        model = Model.from_preset(base, 2, processor=ONE_TILE)
+        judge = Judge(JudgeConfig(model="builtin:tiny"), model)
+    assert judge.model.feature_cache is model.feature_cache
+    judge.check(PromptDataset(ROWS, model.tokenizer).read_prompts())
+    with pytest.raises(UserError, match="row 1 has an image and no expected answer"):
+        judge.check(PromptDataset(PROMPTS, model.tokenizer).read_prompts())
+
+
+def test_the_report_pairs_answers_to_one_question_by_their_images():
+    def answers(*texts):
+        about = {"prompt": "Which?", "expected": "7"}
+        return [
+            about | {"text": one, "exact_match": one == "7", "image_keys": [n]} for n, one in enumerate(texts)
+        ]
+
+    result = TrainResult(
+        1, "finished", [{"step": 1, "eval_loss": 1, "eval_exact_match": 0.5, "eval_exact_match_stderr": 0.5}]
+    )
+    result.predictions_before, result.predictions = answers("7", "2"), answers("1", "7")
+    assert "1 of them were right before training" in answers_table(result)
+
+
+def test_overlapping_calls_of_the_tower_are_timed_once(monkeypatch):
+    watch, clock = features._Stopwatch(), Mock()
+    monkeypatch.setattr(features, "time", clock)
+    clock.perf_counter.side_effect = [1, 2, 3, 4, 5, 9]
+    with watch.running():
+        with watch.running():
+            pass
+        assert watch.seconds() == 3
+    assert watch.seconds() == 4
+
+
+@pytest.mark.slow
 def test_a_sampled_answer_keeps_its_images_in_a_loop_of_your_own(base):
     with on_devices(1):
         model = Model.from_preset(base, 4, "float32", processor=ONE_TILE)
@@ -184,3 +249,5 @@ def test_the_report_has_each_image_beside_its_answer(base, tmp_path):
         trained(config, train__steps=1, evaluation__metrics=metrics, output_dir=str(folder))
         page = (folder / "report.html").read_text()
         assert re.findall(r'<img src="([^"]*)', page) == expected and "img-src data:" in page
+    answers = map(json.loads, (folder / "answers/before.jsonl").read_text().splitlines())
+    assert len({key for one in answers for key in one["image_keys"]}) == 2

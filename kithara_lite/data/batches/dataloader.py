@@ -83,7 +83,8 @@ class BatchPlan:
         self._packing = Packing(np.minimum(self._lengths.sum(axis=1), room), room, dataset.packed)
         self._epoch: int | None = None
         self.row_count = self._packing.row_count
-        self.image_tokens = self._packing.most_in_a_row(dataset.image_tokens().sum(axis=1))  # a row's budget
+        rooms = dataset.column("image_room").sum(axis=1)
+        self.image_tokens = self._packing.most_in_a_row(rooms)  # a row's budget
         positions = self.row_count * self.row_length
         self.fill = float(self._lengths.sum(dtype=np.int64) / positions)
         self.trained_share = float(dataset.column("trained").sum(dtype=np.int64) / positions)

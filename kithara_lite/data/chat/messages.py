@@ -203,14 +203,17 @@ def _read_parts(content: Any, what: str, note: Note) -> tuple[list[_Part], list[
     return parts, images
 
 
-def place_images(messages: list[Message], given: Sequence[Any]) -> list[Message]:
+def place_images(messages: list[Message], given: Sequence[Any] | None) -> list[Message]:
     """Put a row's column of images into its messages: in their empty image parts, as TRL does; else at their
-    <image> tags, as LLaMA-Factory does; else before the text of the user's first turn."""
+    <image> tags, as LLaMA-Factory does; else before the text of the user's first turn. Without such a column
+    `given` is None, and a tag is only text."""
     has_parts = any("images" in message for message in messages)
-    if not given and not has_parts:
+    if given is None and not has_parts:
         return messages
-    copies = [dict(message) for message in messages]
+    given, copies = given or (), [dict(message) for message in messages]
     asking = [copy for copy in copies if copy["role"] != "assistant"]
+    if not (given or has_parts or any(_IMAGE_TAG in copy["content"] for copy in asking)):
+        return messages
     if any(copy["content"].count(IMAGE) != len(copy.get("images", ())) for copy in asking):
         raise BrokenRecord(f"beside an image, its text can't hold the character {IMAGE!a}. Remove that")
     tagged = [] if has_parts else [copy for copy in asking if _IMAGE_TAG in copy["content"]]
@@ -231,12 +234,10 @@ def place_images(messages: list[Message], given: Sequence[Any]) -> list[Message]
     return copies
 
 
-def shown(prompt: str, completion: str, given: Sequence[Any]) -> Completion:
+def shown(prompt: str, completion: str, given: Sequence[Any] | None) -> Completion:
     """A prompt outside a chat, with its images placed in the same way."""
-    if not given:
-        return Completion(prompt, completion)
     [turn] = place_images([{"role": "user", "content": prompt}], given)
-    return Completion(turn["content"], completion, turn["images"])
+    return Completion(turn["content"], completion, turn.get("images", ()))
 
 
 def images_in(content: Completion | Conversation) -> list[Any]:

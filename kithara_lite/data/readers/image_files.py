@@ -129,7 +129,8 @@ class ImageFinder:
             raise BrokenRecord(f"its image {path} may not be read. Check its permissions")
         if not state:
             raise BrokenRecord(
-                f"its image {path[:300]} is missing. A path starts from the data file's folder"
+                f"its image {path[:300]} is missing. A path starts from the data file's folder, or from "
+                "data.image_folder"
             )
         return _content(path)
 
@@ -168,13 +169,16 @@ def is_at_hand(cell: Any, folder: str) -> bool:
     return False
 
 
-def names_image_file(value: Any, folder: str) -> bool:
-    """Whether any part of a row is the path of an image that is there."""
+def named_files(value: Any, folder: str) -> Iterator[tuple[str, str]]:
+    """Each part of a row that is the path of an image that is there: as it is written, and in full."""
     if isinstance(value, Mapping):
-        return not value.get("bytes") and any(names_image_file(one, folder) for one in value.values())
-    if isinstance(value, list):
-        return any(names_image_file(one, folder) for one in value)
-    return isinstance(value, str) and not value.startswith("data:") and is_at_hand(value, folder)
+        value = [] if value.get("bytes") else list(value.values())
+    elif isinstance(value, str) and looks_like_image(value):
+        names = (one.strip() for one in listed_images(value) if isinstance(one, str))
+        found = (one for one in names if not one.startswith("data:") and is_at_hand(one, folder))
+        yield from ((name, _path(name, folder)) for name in found)
+    for part in value if isinstance(value, list) else ():
+        yield from named_files(part, folder)
 
 
 def is_picture(value: Any) -> bool:

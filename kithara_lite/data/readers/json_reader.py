@@ -67,7 +67,8 @@ def _check_nesting(value: Any) -> None:
 def too_large(path: str, line: int) -> UserError:
     return UserError(
         f"{path}, line {line}: the record is over the limit of {MAX_RECORD_CHARACTERS:,} characters. "
-        "Split it, or put a long document in a .txt file, which has no limit."
+        "Split it, or put a long document in a .txt file, which has no limit. Save large images as files, "
+        "and give their paths."
     )
 
 

@@ -24,7 +24,7 @@ from kithara_lite.data.readers.files import file_digest, file_suffix, find_files
 from kithara_lite.data.readers.image_files import is_picture, looks_like_image, picture_digest
 from kithara_lite.data.readers.json_reader import read_json
 from kithara_lite.data.readers.tables import iterate_rows, read_csv, read_parquet
-from kithara_lite.data.records import BrokenRecord, Document, Notes, RawRow
+from kithara_lite.data.records import BrokenRecord, Document, Notes, RawRow, is_missing
 from kithara_lite.data.shapes import Shaper
 from kithara_lite.errors import TemporaryError, UserError, suggest
 
@@ -32,6 +32,7 @@ _JSON, _CSV, _TEXT = (".jsonl", ".json", ".ndjson"), (".csv", ".tsv"), (".txt", 
 _SUFFIXES = (*_JSON, *_CSV, *_TEXT, ".parquet")
 _METADATA = ("metadata.jsonl", "metadata.csv", "metadata.parquet")  # of a folder of images
 _FILE_COLUMNS = {"file_name": "image", "file_names": "images"}  # in such a file
+_ROWS_LOOKED_AT = 100  # of such a file, for the name of an image
 _SOURCE_SETTINGS = {"path", "chat", "encoding", "weight"}
 _PASSAGE_CHARACTERS = 250_000
 _MAX_MIXED_EXAMPLES = 100_000_000
@@ -72,6 +73,7 @@ class SourceOpener:
     streaming: bool
     splits: Sequence[str]  # the splits of a hub data set to look for, when its name gives none
     decodes_images: bool = False  # whether `datasets` is to give PIL images, and not what it stores
+    image_folder: str | None = None  # where images' paths start, in place of each file's own folder
 
     def open(self, source: Any) -> list[Source]:
         if isinstance(source, str | os.PathLike):
@@ -97,33 +99,52 @@ class SourceOpener:
         opener = replace(self, shaper=replace(self.shaper, **own), encoding=entry.encoding or self.encoding)
         return replace(opener.open(entry.path)[0], weight=entry.weight)
 
+    def files(self, name: str) -> list[str]:
+        """Those that hold a source's rows, or none for a data set."""
+        return locate(name) or self._metadata_file(name)
+
     def _open_named(self, name: str) -> Source:
-        if paths := locate(name) or self._metadata_file(name):
+        if paths := self.files(name):
             digest = partial(file_digest, whole=not self.streaming)
-            parts = [Part(partial(self._read, one), partial(digest, one), _folder_of(one)) for one in paths]
+            parts = [
+                Part(partial(self._read, one), partial(digest, one), self._folder(os.path.dirname(one)))
+                for one in paths
+            ]
             return Source(name, parts, self.shaper, self.encoding)
         match = _HUB_NAME.fullmatch(name)
         assert match is not None
         path = os.path.expanduser(match["path"])
         rows = self._load_data_set(name, path, match["config"], match["split"])
         part = self._rows_part(rows, f"{name}, row")
-        part = replace(part, folder=os.path.abspath(path)) if os.path.isdir(path) else part
+        part = replace(part, folder=self._folder(path)) if os.path.isdir(path) else part
         return Source(name, [part], self.shaper)
+
+    def _folder(self, own: str) -> str:
+        folder = os.path.expanduser(self.image_folder or own)
+        return folder if storage.is_remote(folder) else os.path.abspath(folder)
 
     def _metadata_file(self, name: str) -> list[str]:
         """That of a folder of images, as `datasets` lays it out: in the folder, or in one for each split."""
         folder, _, split = (name, "", "") if os.path.isdir(name) else name.partition("@")
         for inner in [split] if split else [*self.splits, ""]:
             for path in (os.path.join(os.path.expanduser(folder), inner, file) for file in _METADATA):
-                first = next(self._read_file(path, Notes()), None) if os.path.isfile(path) else None
-                if first and _file_column(first.row):
+                if os.path.isfile(path) and self._names_images(path):
                     return [path]
         return []
 
+    def _names_images(self, path: str) -> bool:
+        """It is decided for a whole file, so that a row with an odd name is never taken for text."""
+        rows = (record.row for record in itertools.islice(self._read_file(path, Notes()), _ROWS_LOOKED_AT))
+        cells = (row.get(name) for row in rows if isinstance(row, Mapping) for name in _FILE_COLUMNS)
+        return any(map(looks_like_image, cells))
+
     def _read(self, path: str, notes: Notes) -> Iterator[RawRow]:
         records = self._read_file(path, notes)
-        is_metadata = os.path.basename(path) in _METADATA and self.shaper.images is None
-        return map(_with_image_column, records) if is_metadata else records
+        is_metadata = os.path.basename(path) in _METADATA and self.shaper.images not in (
+            False,
+            *_FILE_COLUMNS,
+        )
+        return map(_with_image_column, records) if is_metadata and self._names_images(path) else records
 
     def _read_file(self, path: str, notes: Notes) -> Iterator[RawRow]:
         suffix = file_suffix(path)
@@ -173,7 +194,7 @@ class SourceOpener:
             for number, row in enumerate(iterate_rows(source, self.decodes_images), 1):
                 yield RawRow(origin, number, {"text": row} if isinstance(row, str) else row)
 
-        return self._known_by_rows(read, os.getcwd())
+        return self._known_by_rows(read, self._folder(""))
 
     def formatted(self, source: Source, function: Callable[[Any], Any]) -> Source:
         """The source with `function` applied to each row."""
@@ -204,18 +225,11 @@ class SourceOpener:
         return Part(read, digest, folder)
 
 
-def _folder_of(path: str) -> str:
-    return os.path.dirname(path if storage.is_remote(path) else os.path.abspath(path))
-
-
-def _file_column(row: Any) -> str | None:
-    is_row = isinstance(row, Mapping)
-    return next((name for name in _FILE_COLUMNS if is_row and looks_like_image(row.get(name))), None)
-
-
 def _with_image_column(record: RawRow) -> RawRow:
-    if not (column := _file_column(record.row)):
+    if not isinstance(record.row, Mapping):
         return record
+    names = [name for name in _FILE_COLUMNS if name in record.row]
+    column = next((name for name in names if not is_missing(record.row[name])), next(iter(names), None))
     renamed = {_FILE_COLUMNS[name] if name == column else name: cell for name, cell in record.row.items()}
     return record._replace(row=renamed)
 
@@ -249,9 +263,11 @@ def locate(name: str) -> list[str]:
 
 def read_records(sources: list[Source], notes: Notes) -> Iterator[RawRow]:
     """Every row of every source, in order."""
+    count = itertools.count()
     for number, source in enumerate(sources):
         for part in source.parts:
-            yield from (record._replace(source=number, folder=part.folder) for record in part.read(notes))
+            for record in part.read(notes):
+                yield record._replace(source=number, folder=part.folder, ordinal=next(count))
 
 
 def read_with_progress(sources: list[Source], notes: Notes) -> Iterator[RawRow]:
