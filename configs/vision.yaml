@@ -1,10 +1,9 @@
 # LoRA on SmolVLM-256M-Instruct: name the colour and the shape of the bundled drawings. Needs the vision extra.
 model:
   name: HuggingFaceTB/SmolVLM-256M-Instruct
-  processor: # one small tile an image, in place of 17. Remove this for photos and pages
+  processor: # one tile an image, in place of 17. Remove this for photos and pages
     do_image_splitting: false
-    size: {longest_edge: 256}
-    max_image_size: {longest_edge: 256}
+    size: {longest_edge: 512}
 lora: {}
 data:
   train: bundled:shapes.jsonl
