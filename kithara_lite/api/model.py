@@ -325,6 +325,10 @@ class Model(Trainable):
         return notes | ({"processor": processor} if (processor := self.config.model.processor) else {})
 
     def adopt(self, notes: Mapping[str, Any]) -> Weights:
+        if (processor := notes.get("processor")) and processor != self.config.model.processor:
+            raise UserError(
+                f"The checkpoint was trained with processor={processor}. Load the model with that."
+            )
         if notes:
             self.text = self.text.as_noted(notes).held_to(self.config.decoding)
             self.weights.expect_rows(notes["token_ids"])

@@ -21,6 +21,8 @@ class SourceConfig(Section):
     """In place of `data.chat`."""
     encoding: str | None = None
     """In place of `data.encoding`."""
+    image_folder: str | None = None
+    """In place of `data.image_folder`."""
     weight: PositiveFloat | None = None
     """Its share of the examples, as in `data.weights`. Beside it, an entry with no weight has 1."""
 

@@ -95,19 +95,21 @@ class ColumnRules:
         return astuple(self)[: None if self.sees or self.images is not None else -2]
 
     def image_column(self, row: Any) -> Any:
-        """The name of the row's column of images, if it has one."""
+        """The name of the row's column of images, if it has one. Of several, the first that isn't empty."""
+        columns = self._image_columns(row)
+        filled = (one for one in columns if columns[1:] and _entries(row[one]))
+        return next(filled, next(iter(columns), None))
+
+    def _image_columns(self, row: Any) -> tuple[Any, ...]:
         is_read = isinstance(row, Mapping) and self.images is not False and self.task != "text"
-        return _image_column(self.images, tuple(row)) if is_read else None
+        return _image_columns(self.images, tuple(row)) if is_read else ()
 
     def column_images(self, row: Any) -> list[Any]:
         """The entries of that column. One that a template prints is text, and has none."""
         printed = map(column_key, template_fields(self.prompt) + template_fields(self.completion))
         if (column := self.image_column(row)) is None or column_key(column) in printed:
             return []
-        try:
-            return listed_images(row[column])
-        except BrokenRecord:  # looking for the image reports it
-            return [row[column]]
+        return _entries(row[column])
 
     def image_count(self, row: Any) -> int:
         """How many images the model would be shown, found without reading the row."""
@@ -123,24 +125,31 @@ class ColumnRules:
 
     def layout(self, row: Mapping[Any, Any]) -> RowLayout:
         present = tuple(name for name, value in row.items() if not is_missing(value))
-        if self.sees and (column := self.image_column(row)) is not None and not listed_images(row[column]):
-            present = tuple(name for name in present if name != column)
+        if self.sees and (empty := [one for one in self._image_columns(row) if not listed_images(row[one])]):
+            present = tuple(name for name in present if name not in empty)
         try:
             return _recognise(self, present)
         except WrongColumns:
             if len(present) == len(row) or not self.knows_columns(list(row)):
                 raise
-        empty = listed(name for name in row if name not in present)
+        missing = listed(name for name in row if name not in present)
         raise BrokenRecord(
-            f"its columns ({listed(present)}) aren't enough, with {empty} missing (null or NaN)"
+            f"its columns ({listed(present)}) aren't enough, with {missing} missing (null or NaN)"
         )
 
 
 @lru_cache(maxsize=256)
-def _image_column(named: str | bool | None, names: tuple[Any, ...]) -> Any:
+def _image_columns(named: str | bool | None, names: tuple[Any, ...]) -> tuple[Any, ...]:
     by_key = {column_key(name): name for name in names}
     keys = [column_key(named)] * isinstance(named, str) + [*IMAGE_COLUMNS]
-    return next((by_key[key] for key in keys if key in by_key), None)
+    return tuple(by_key[key] for key in keys if key in by_key)
+
+
+def _entries(cell: Any) -> list[Any]:
+    try:
+        return listed_images(cell)
+    except BrokenRecord:  # looking for the image reports it
+        return [cell]
 
 
 @lru_cache(maxsize=256)

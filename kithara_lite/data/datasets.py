@@ -51,7 +51,7 @@ class Dataset:
 
     `source` is a file, a glob, a hub data set, a list of those, a list of rows or of `Example`s, or a
     pandas, `datasets` or Ray data set. An entry of a list of files may be a mapping of `path` and its own
-    `prompt`, `completion`, `chat`, `encoding` and `weight`.
+    `prompt`, `completion`, `chat`, `encoding`, `image_folder` and `weight`.
 
     `custom_formatting_fn` takes a row and returns a row, or a string of plain text.
     `column_mapping` then maps our name to your column, as in `{"prompt": "question"}`.

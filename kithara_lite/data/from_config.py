@@ -1,11 +1,13 @@
 """Build the training and evaluation data sets that a config describes."""
 
+import contextlib
+import itertools
 from collections.abc import Collection, Mapping
 from functools import partial
 from typing import Any
 
 from kithara_lite import storage
-from kithara_lite.config.data_schema import USUAL_SEQ_LEN, DataConfig
+from kithara_lite.config.data_schema import USUAL_SEQ_LEN, DataConfig, SourceConfig
 from kithara_lite.config.schema import Config
 from kithara_lite.console import say
 from kithara_lite.data.columns import Task
@@ -18,12 +20,14 @@ from kithara_lite.data.datasets import (
 )
 from kithara_lite.data.processors import processor_of
 from kithara_lite.data.prompt_dataset import PromptDataset
-from kithara_lite.data.readers.sources import SourceOpener, locate
-from kithara_lite.data.records import BadRow
+from kithara_lite.data.readers.image_files import named_files
+from kithara_lite.data.readers.sources import SourceOpener, locate, read_records
+from kithara_lite.data.records import BadRow, Notes
 from kithara_lite.data.shapes import Shaper
 from kithara_lite.errors import TemporaryError, UserError
 
 LONGEST_AUTO_ROW = 16_384  # longer rows take so much memory that the user should ask for them
+_ROWS_LOOKED_AT, _COST_OF_IMAGE_ROWS = 100, 256
 SPLITS = {"train": ("train",), "eval": ("validation", "test")}  # looked for, where a source names none
 
 DATASETS: dict[Task, type[Dataset]] = {
@@ -45,9 +49,19 @@ def plain_opener(data: DataConfig, key: str) -> SourceOpener:
     return SourceOpener(Shaper("sft"), data.encoding, False, SPLITS[key], image_folder=data.image_folder)
 
 
-def files_at_hand(data: DataConfig, key: str, name: str) -> list[str]:
+def files_at_hand(data: DataConfig, key: str, source: SourceConfig) -> list[str]:
     """Those of a source, if they are on this machine."""
-    return [] if storage.is_remote(name) else plain_opener(data, key).files(name)
+    return [] if storage.is_remote(source.path) else plain_opener(data, key).files(source.path)
+
+
+def reading_cost(data: DataConfig, key: str, source: SourceConfig) -> int:
+    """Of a byte of this local source, in bytes of text. Its rows may name images, which are decoded."""
+    with contextlib.suppress(UserError):  # reading the data will say what is wrong
+        rows = read_records(plain_opener(data, key).open(source), Notes())
+        for record in itertools.islice(rows, 0 if data.images is False else _ROWS_LOOKED_AT):
+            if any(named_files(record.row, record.folder)):
+                return _COST_OF_IMAGE_ROWS
+    return 1
 
 
 def datasets_from_config(

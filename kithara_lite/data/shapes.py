@@ -183,8 +183,8 @@ class Shaper(ColumnRules):
         if layout.shape == "prompt" and "images" in cells and "prompt" not in cells and self.prompt is None:
             cells["prompt"] = ""
             note("Rows whose prompt is their image alone. data.prompt adds a question")
-        if column not in (None, *layout.in_templates.values()) and not self.column_images(row):
-            cells |= {} if layout.shape == "tokens" else {"images": []}  # a tag then lacks its image
+        if column not in (None, *layout.in_templates.values()) and layout.shape != "tokens":
+            cells.setdefault("images", [])  # beside an empty cell, a tag lacks its image
 
     def _exchange(self, row: Any, layout: RowLayout, cells: dict[str, Any], note: Note) -> Exchange:
         chat = self.chat

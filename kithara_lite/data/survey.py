@@ -5,7 +5,7 @@ import heapq
 import random
 import re
 import statistics
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -130,12 +130,11 @@ def _read(file: str, answer: str | None) -> tuple[int, list[Any], str]:
 def _image_column(rows: list[Row], folder: str, file: str) -> tuple[Any, str | None]:
     """The one that training takes by its name, or else the one whose images are there. With it, the folder
     beside the file that has them, if the file's own doesn't."""
-    cells = defaultdict[Any, list[Any]](list)
-    for name, cell in (item for row in rows for item in row.items()):
-        if len(cells[name]) < _IMAGES_TRIED and looks_like_image(cell):
-            cells[name].append(cell)
-    folders = {name: _image_folder(some, folder, file) for name, some in cells.items() if some}
-    usual = Shaper("sft").image_column(folders)
+    filled = Counter(name for row in rows for name, cell in row.items() if _is_filled(cell))
+    cells = {name: [row[name] for row in rows if looks_like_image(row.get(name))] for name in filled}
+    usual = Shaper("sft").image_column({name: None for name in cells if cells[name]})
+    likely = [name for name in cells if name == usual or 2 * len(cells[name]) > filled[name]]
+    folders = {name: _image_folder(cells[name][:_IMAGES_TRIED], folder, file) for name in likely}
     columns = [name for name in folders if folders[name]] if usual is None else [usual]
     if len(columns) > 1:
         raise UserError(f"{file} has images in {listed(columns)}. List each row's in one column, images.")

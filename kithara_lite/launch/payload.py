@@ -85,9 +85,14 @@ def _refuse_loose_images(data: DataConfig) -> None:
     """A data file is carried alone, and a folder with the files in it. The job would miss any other image."""
     for key in () if data.images is False else SPLITS:
         for source in data.sources(key):
-            place = None
+            place, images = None, source.image_folder or data.image_folder
+            if images and not storage.is_remote(images):
+                raise UserError(
+                    f"image_folder is {images}, on this machine, which launch doesn't carry. Copy it to "
+                    "gs://, and name that instead."
+                )
             with suppress(UserError):  # the data has a check of its own
-                if files_at_hand(data, key, source.path):
+                if not images and files_at_hand(data, key, source):
                     place = _first_loose_image(plain_opener(data, key), source)
             if place:
                 raise UserError(
@@ -100,12 +105,11 @@ def _first_loose_image(opener: SourceOpener, source: SourceConfig) -> str | None
     records, carried = read_records(opener.open(source), Notes()), set()
     if local_files(source.path):
         records = itertools.islice(records, _ROWS_LOOKED_AT)
-    elif not opener.image_folder:
+    else:
         carried = {os.path.abspath(path) for path in _files_in(Path(_folder_named(source.path)))}
     for record in records:
         for name, path in named_files(record.row, record.folder):
-            is_carried = path in carried and not name.startswith(("/", "~", "file://"))
-            if not is_carried and not storage.is_remote(path):
+            if path not in carried or name.startswith(("/", "~", "file://")):
                 return record.place
     return None
 

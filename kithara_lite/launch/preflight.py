@@ -14,10 +14,11 @@ import huggingface_hub as hub
 from huggingface_hub import errors
 
 from kithara_lite import storage
+from kithara_lite.config.data_schema import DataConfig, SourceConfig
 from kithara_lite.config.schema import Config
 from kithara_lite.console import format_bytes, say
 from kithara_lite.data.encoder import BLIND
-from kithara_lite.data.from_config import SPLITS, datasets_as_trained, files_at_hand
+from kithara_lite.data.from_config import SPLITS, datasets_as_trained, files_at_hand, reading_cost
 from kithara_lite.data.tokenizer import check_shared_tokenizer
 from kithara_lite.errors import TemporaryError, UserError
 from kithara_lite.formats.checkpoint import lacks_safetensors
@@ -147,8 +148,7 @@ def _check_fit(job: Job, config: Config, anywhere: PlannedJob | None, has_tokeni
 def _check_data(config: Config, tokenizer: Any, trained: dict[str, Any]) -> None:
     """Tokenise the small local files as the job will. Without its tokenizer, only their shape is checked."""
     data = config.data
-    named = [(key, one.path) for key in SPLITS for one in data.sources(key)]
-    unread = [name for key, name in named if not _is_cheap(files_at_hand(data, key, name))]
+    unread = [one.path for key in SPLITS for one in data.sources(key) if not _is_cheap(data, key, one)]
     changes: dict[str, Any] = {}
     if unread:
         changes = {
@@ -168,12 +168,15 @@ def _check_data(config: Config, tokenizer: Any, trained: dict[str, Any]) -> None
     if unread:
         raise Unchecked(
             f"Only local files of up to {format_bytes(MOST_BYTES_READ)} are read, and not "
-            f"{', '.join(unread)}. `kithara-lite data` reads everything."
+            f"{', '.join(unread)}. Rows that name images count for more. "
+            "`kithara-lite data` reads everything."
         )
 
 
-def _is_cheap(files: list[str]) -> bool:
-    return bool(files) and sum(map(os.path.getsize, files)) <= MOST_BYTES_READ
+def _is_cheap(data: DataConfig, key: str, source: SourceConfig) -> bool:
+    files = files_at_hand(data, key, source)
+    size = sum(map(os.path.getsize, files))
+    return bool(files) and size * reading_cost(data, key, source) <= MOST_BYTES_READ
 
 
 def _check_wandb_key(job: Job, submits: bool) -> None:

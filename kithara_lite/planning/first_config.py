@@ -90,7 +90,8 @@ def first_config(file: str, found: Survey, model: str | None) -> tuple[dict[str,
         "lora": Key({}, "null trains all weights"),
     }
     tokenizer = ModelSource(keys["model.name"].value).tokenizer()
-    keys |= {"data.train": Key(file)} | _format_keys(found, tokenizer)
+    entry = [{"path": file, "image_folder": found.image_folder}]  # a test file's images may lie elsewhere
+    keys |= {"data.train": Key(entry if found.image_folder else file)} | _format_keys(found, tokenizer)
     keys |= _method_keys(found, keys["model.name"].value)
     if found.kind == "plain text" and found.characters < _SMALL_TEXT:
         keys["data.seq_len"] = Key(_SMALL_TEXT_ROW, "short parts give a small text enough updates")
@@ -143,8 +144,6 @@ def _format_keys(found: Survey, tokenizer: Any) -> dict[str, Key]:
         )
     if found.image_column is not None and column_key(found.image_column) not in IMAGE_COLUMNS:
         keys["data.images"] = Key(str(found.image_column), "the column of images")
-    if found.image_folder:
-        keys["data.image_folder"] = Key(found.image_folder, "where the images' paths start")
     has_prompt = found.is_conversation or bool(found.asking) or found.has_images
     wants_chat = found.is_conversation or (found.kind not in _WITHOUT_CHAT and not found.is_spaced)
     wants_chat = wants_chat or found.has_images  # a model that sees learned to in its chat template

@@ -12,7 +12,7 @@ from kithara_lite.config.schema import Config
 from kithara_lite.console import format_bytes, say
 from kithara_lite.data.batches.batch_size import USUAL_ROWS
 from kithara_lite.data.datasets import Dataset
-from kithara_lite.data.from_config import SPLITS, datasets_as_trained, files_at_hand
+from kithara_lite.data.from_config import SPLITS, datasets_as_trained, files_at_hand, reading_cost
 from kithara_lite.errors import TemporaryError, UserError
 from kithara_lite.formats.peft import open_model
 from kithara_lite.objectives import objective_from_config
@@ -106,11 +106,14 @@ def frozen_tower_flops(job: Job, train: Dataset) -> float:
 def _sampled(config: Config, folder: Path) -> tuple[Config, float]:
     """A config whose data is quick to read, and how many times larger the real training data is."""
     data = config.data
-    named = [(key, one.path) for key in SPLITS for one in data.sources(key)]
-    files = {source: files_at_hand(data, *source) for source in named}
-    if unread := [name for (_, name), paths in files.items() if not paths]:
-        raise UserError(f"{unread[0]} would have to be downloaded. Add --read-data for that.")
-    size = sum(os.path.getsize(path) for paths in files.values() for path in paths)
+    files, size = {}, 0
+    for key, source in [(part, one) for part in SPLITS for one in data.sources(part)]:
+        if not (paths := files_at_hand(data, key, source)):
+            raise UserError(f"{source.path} would have to be downloaded. Add --read-data for that.")
+        is_sampled = Path(paths[0]).suffix.lower() in _IN_LINES  # any other is better read than left out
+        cost = reading_cost(data, key, source) if is_sampled else 1
+        size += cost * sum(map(os.path.getsize, paths))
+        files[key, source.path] = paths
     if size <= MOST_BYTES_READ:
         return config, 1.0
 
@@ -124,12 +127,14 @@ def _sampled(config: Config, folder: Path) -> tuple[Config, float]:
             lines = _some_lines(path, _SAMPLE_BYTES * total // size // len(chosen))
             (own := folder / f"{number}-{index}").mkdir()  # a metadata file is known by its name
             taken += (own / Path(path).name).write_bytes(lines)
-        entries.append(source.model_copy(update={"path": str(folder / f"{number}-*/*")}))
+        images = source.image_folder or data.image_folder or os.path.dirname(os.path.abspath(paths[0]))
+        entries.append(
+            source.model_copy(update={"path": str(folder / f"{number}-*/*"), "image_folder": images})
+        )
         whole += total
     scale = whole / max(taken, 1)
     say(f"The data's figures are scaled up from {format_bytes(taken)} of it. --read-data reads it all.")
     changes: dict[str, Any] = {"train": entries, "eval": data.eval if isinstance(data.eval, float) else None}
-    changes["image_folder"] = data.image_folder or os.path.dirname(os.path.abspath(files[named[0]][0]))
     changes["max_examples"] = data.max_examples and math.ceil(data.max_examples / scale)
     sampled = {"data": data.model_copy(update=changes), "cache_dir": str(folder / "cache")}
     return config.model_copy(update=sampled), scale

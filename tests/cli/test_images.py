@@ -13,7 +13,7 @@ import pytest
 import transformers
 import yaml
 
-from kithara_lite import Example, Model, SFTDataset, TrainingClient, UserError
+from kithara_lite import Checkpointer, Example, Model, SFTDataset, TrainingClient, UserError
 from kithara_lite.cli.main import main
 from kithara_lite.config.loading import load_config
 from kithara_lite.data.processors import _Idefics3
@@ -116,14 +116,20 @@ def test_the_survey_finds_the_images(make, kind, column, asking, answer):
 def test_a_column_that_only_mentions_images_is_text(capsys):
     assert not survey(table(lambda file, colour: {"scan": "gone" + file, "label": colour})).has_images
     assert "The column scan names images" in capsys.readouterr().err
+    shutil.copytree("photos", "photos/assets")
+    assert not survey(
+        table(lambda file, colour: {"text": file * (file == "3.png") or "a", "label": colour})
+    ).has_images
+    assert not capsys.readouterr().err
 
 
 def test_init_finds_the_folder_beside_the_file(base, run):
     shutil.copytree("photos", "test")
     rows = [{"id": f"{number}.png", "label": COLOURS[number % 3]} for number in range(30)]
     [written] = run("init", write_jsonl(Path("photos.jsonl"), rows), "--to", "c.yaml", "--model", base)
-    found = {"data.images": "id", "data.image_folder": str(Path("photos").absolute())}
-    assert written["settings"].items() >= found.items()
+    data = load_config("c.yaml").data
+    assert (data.images, data.image_folder, written["kind"]) == ("id", None, "labels")
+    assert data.sources("train")[0].image_folder == str(Path("photos").absolute())
     assert not survey(write_jsonl(Path("either.jsonl"), rows), "label").has_images
 
 
@@ -139,13 +145,16 @@ def test_init_takes_rows_that_fit_only_with_fewer_tiles(base, run, monkeypatch):
     assert "some rows would be too long" in Path("c.yaml").read_text()
 
 
-@pytest.mark.parametrize("most_bytes", [10**6, 100])
-def test_plan_reads_a_folder_of_images_whole_or_sampled_and_counts_the_tower(most_bytes, base, monkeypatch):
+@pytest.mark.parametrize("most_bytes", [10**6, 10**4])
+def test_plan_reads_a_folder_of_images_whole_or_sampled_and_counts_the_tower(
+    most_bytes, base, monkeypatch, capsys
+):
     table(lambda file, colour: {"file_name": file, "text": colour})
     monkeypatch.setattr(workload, "MOST_BYTES_READ", most_bytes)
     model = {"name": base, "processor": {"do_image_splitting": False}}
     config, spec = spec_for_planning(load_config({"model": model, "data": {"train": "photos"}}))
     found = workload.workload_from_data(config, Job.from_config(config, spec, None))
+    assert ("scaled up" in capsys.readouterr().out) == (most_bytes < 10**6)  # though the file is smaller
     # Each of a tile's 36 patches takes two layers of four projections, attention and an MLP.
     layers = 36 * 2 * 2 * (4 * 24 * 24 + 2 * 36 * 24 + 2 * 24 * 40)
     assert found.job.image_tokens and found.tower_flops == 30 * (layers + 4 * 2 * 9 * 24 * 48)
@@ -288,3 +297,5 @@ def test_a_processor_that_only_the_training_command_set_travels_with_the_run(bas
     run("export", "--config", "c.yaml", "--format", "merged", "--to", "merged")
     assert transformers.AutoProcessor.from_pretrained("merged").image_processor.do_image_splitting is False
     assert "model.processor: was" in run(*asked, "model.processor.do_image_splitting=true", status=2)
+    with pytest.raises(UserError, match="was trained with processor="):
+        Checkpointer("runs/c/checkpoints", Model.from_preset(base, lora={"rank": 2})).load()

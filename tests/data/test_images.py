@@ -405,6 +405,21 @@ def test_paths_may_start_from_a_folder_of_their_own(folder, tokenizer, wanted):
         SFTDataset(path, tokenizer)
     for source in (path, rows):
         assert seen(SFTDataset(source, tokenizer, image_folder=folder / "pictures")) == wanted
+    entry = {"path": path, "image_folder": str(folder / "pictures")}
+    assert seen(SFTDataset([entry], tokenizer, image_folder=folder)) == wanted
+
+
+@pytest.mark.parametrize("empty", [None, [], ""])
+def test_of_two_columns_of_images_a_row_may_fill_either(empty, tokenizer):
+    rows = [{"images": [ONE], "image": None, "text": "a"}, {"images": empty, "image": TWO, "text": "b"}]
+    assert [one.file() for one in SFTDataset(rows, tokenizer).images()] == [ONE, TWO]
+
+
+def test_a_metadata_file_of_other_things_keeps_its_column(folder, tokenizer):
+    (path := folder / "metadata.csv").write_text("file_name,label\na.png,x\nb.pdf,y\nc.txt,z\n")
+    assert not SFTDataset(path, tokenizer, prompt="?", completion="{label}").image_tokens().any()
+    path.write_text("file_name,label\na.png,x\n")
+    assert "a.png" in texts(SFTDataset(path, make_tokenizer(), prompt="{file_name}", completion="{label}"))[0]
 
 
 def test_a_path_beside_the_bytes_is_no_unseen_image(tokenizer):

@@ -206,6 +206,8 @@ def test_images_are_carried_with_their_folder_and_never_left_behind(capsys):
     Path("photos/metadata.csv").write_text("file_name,text\ncat.png,A cat\n")
     assert launch("gke", "data.train=photos/metadata.csv", "--skip-checks") == 2
     assert "metadata.csv, line 2 names an image on this machine" in capsys.readouterr().err
+    assert launch("gke", "data.train=gs://b/rows.csv", "data.image_folder=photos", "--skip-checks") == 2
+    assert "image_folder is photos, on this machine" in capsys.readouterr().err
     assert launch("gke", "data.train=photos", "--skip-checks") == 0
     assert list(Path("out").rglob("cat.png")) and "pillow==" in Path("out/requirements.txt").read_text()
 

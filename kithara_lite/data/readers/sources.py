@@ -24,7 +24,7 @@ from kithara_lite.data.readers.files import file_digest, file_suffix, find_files
 from kithara_lite.data.readers.image_files import is_picture, looks_like_image, picture_digest
 from kithara_lite.data.readers.json_reader import read_json
 from kithara_lite.data.readers.tables import iterate_rows, read_csv, read_parquet
-from kithara_lite.data.records import BrokenRecord, Document, Notes, RawRow, is_missing
+from kithara_lite.data.records import BrokenRecord, Document, Notes, RawRow, column_key, is_missing
 from kithara_lite.data.shapes import Shaper
 from kithara_lite.errors import TemporaryError, UserError, suggest
 
@@ -33,7 +33,7 @@ _SUFFIXES = (*_JSON, *_CSV, *_TEXT, ".parquet")
 _METADATA = ("metadata.jsonl", "metadata.csv", "metadata.parquet")  # of a folder of images
 _FILE_COLUMNS = {"file_name": "image", "file_names": "images"}  # in such a file
 _ROWS_LOOKED_AT = 100  # of such a file, for the name of an image
-_SOURCE_SETTINGS = {"path", "chat", "encoding", "weight"}
+_SOURCE_SETTINGS = {"path", "chat", "encoding", "image_folder", "weight"}
 _PASSAGE_CHARACTERS = 250_000
 _MAX_MIXED_EXAMPLES = 100_000_000
 WINDOW_RECORDS = 20_000
@@ -97,6 +97,7 @@ class SourceOpener:
                 ) from None
         own = entry.model_dump(include={"prompt", "completion", "chat"}, exclude_none=True)
         opener = replace(self, shaper=replace(self.shaper, **own), encoding=entry.encoding or self.encoding)
+        opener = replace(opener, image_folder=entry.image_folder or self.image_folder)
         return replace(opener.open(entry.path)[0], weight=entry.weight)
 
     def files(self, name: str) -> list[str]:
@@ -136,14 +137,16 @@ class SourceOpener:
         """It is decided for a whole file, so that a row with an odd name is never taken for text."""
         rows = (record.row for record in itertools.islice(self._read_file(path, Notes()), _ROWS_LOOKED_AT))
         cells = (row.get(name) for row in rows if isinstance(row, Mapping) for name in _FILE_COLUMNS)
-        return any(map(looks_like_image, cells))
+        verdicts = [looks_like_image(cell) for cell in cells if not is_missing(cell) and cell != ""]
+        return any(verdicts) and 2 * sum(verdicts) >= len(verdicts)
 
     def _read(self, path: str, notes: Notes) -> Iterator[RawRow]:
         records = self._read_file(path, notes)
-        is_metadata = os.path.basename(path) in _METADATA and self.shaper.images not in (
-            False,
-            *_FILE_COLUMNS,
+        printed = template_fields(self.shaper.prompt) + template_fields(self.shaper.completion)
+        is_spoken_for = not {self.shaper.images, *map(column_key, printed)}.isdisjoint(
+            [False, *_FILE_COLUMNS]
         )
+        is_metadata = os.path.basename(path) in _METADATA and not is_spoken_for
         return map(_with_image_column, records) if is_metadata and self._names_images(path) else records
 
     def _read_file(self, path: str, notes: Notes) -> Iterator[RawRow]:
