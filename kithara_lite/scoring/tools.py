@@ -352,8 +352,11 @@ class _Worker:
 
     def interrupt(self) -> None:
         """Raise in the thread at its next line of Python, or an endless loop would slow the whole run."""
-        ident = ctypes.c_ulong(self._thread.ident or 0)
-        ctypes.pythonapi.PyThreadState_SetAsyncExc(ident, ctypes.py_object(Interruption))
+        _raise_in(self._thread.ident or 0, Interruption)
+        # Python 3.11 sets a flag for all threads until one of them takes such an exception, and meanwhile
+        # any call hangs under a profiler. The worker may be blocked for good, so this thread takes one.
+        with suppress(InterruptedError):
+            _raise_in(threading.get_ident(), InterruptedError)
 
     def end(self) -> None:
         self._work.put(None)
@@ -362,6 +365,10 @@ class _Worker:
         with suppress(Interruption):
             while work := self._work.get():
                 work()
+
+
+def _raise_in(thread: int, kind: type[BaseException]) -> None:
+    ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread), ctypes.py_object(kind))
 
 
 def _settle(future: Future, function: Callable[[], Any], caught: tuple[type[BaseException], ...]) -> None:

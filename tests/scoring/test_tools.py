@@ -136,6 +136,25 @@ def test_tools_that_need_the_main_thread_get_it(capsys):
     database.close()
 
 
+def test_a_tool_that_stays_blocked_hangs_no_profiler():
+    released = threading.Event()
+
+    def blocked():
+        released.wait()
+
+    def profiled():
+        sys.setprofile(lambda *_: None)
+        fine()
+
+    with ToolRunner(toolbox(blocked, tool_timeout=0.1)) as runner:
+        assert answer(runner, "blocked")[0][1]
+    (thread := threading.Thread(target=profiled, daemon=True)).start()
+    thread.join(30)
+    is_stuck = thread.is_alive()
+    released.set()
+    assert not is_stuck
+
+
 def test_one_at_a_time_even_a_tool_that_holds_the_gil_is_timed_out():
     def power():
         return 7 ** (7**11)
