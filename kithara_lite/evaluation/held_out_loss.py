@@ -12,6 +12,7 @@ import numpy as np
 from kithara_lite.errors import UserError
 from kithara_lite.models.network import Batch, Weights
 from kithara_lite.models.precision import matmul_precision
+from kithara_lite.parallel.pacing import add_pending
 from kithara_lite.parallel.sharding import replicated
 from kithara_lite.training.feed import Feed
 from kithara_lite.training.model import FrozenModels
@@ -105,7 +106,10 @@ class HeldOutLoss:
 
     def _measure(self, batches: Iterable[Batch]) -> list[Any]:
         weights = self._model.trained, self._others.weights()
-        return jax.device_get([self._totals(*weights, one) for one in batches])
+        parts: list[Any] = []
+        for batch in batches:
+            add_pending(parts, self._totals(*weights, batch))
+        return jax.device_get(parts)
 
 
 @jax.jit

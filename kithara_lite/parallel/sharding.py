@@ -147,8 +147,11 @@ def bytes_per_device(tree: Any) -> int:
 
 
 def moved_like(weight: Array, like: ShapeDtypeStruct) -> Array:
-    """Reshard a weight to the type and sharding of `like`, with little memory beside the two copies."""
-    return mover(weight.sharding.shard_shape(weight.shape), like)(weight)
+    """Reshard a weight to the type and sharding of `like`, with little memory beside the two copies.
+
+    It waits for the result, since a model has more weights than may be queued. See pacing.py.
+    """
+    return mover(weight.sharding.shard_shape(weight.shape), like)(weight).block_until_ready()
 
 
 @functools.lru_cache(256)

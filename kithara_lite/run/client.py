@@ -31,6 +31,7 @@ from kithara_lite.models.network import Batch, Weights
 from kithara_lite.objectives.sft import SFT, loss_fingerprint
 from kithara_lite.parallel.hosts import gather_from_hosts
 from kithara_lite.parallel.mesh import first_device
+from kithara_lite.parallel.pacing import add_pending
 from kithara_lite.parallel.sharding import row_shards
 from kithara_lite.planning.fitting import compile_to_fit, explaining_out_of_memory
 from kithara_lite.training.balancing import router_weight
@@ -120,7 +121,8 @@ class TrainingClient:
             self._state, self._programs = None, {}
         step, program = self._program(loss, examples)
         state, self._has_trained = self._current_state(), True
-        mask, rows, losses = sum(float(one.loss_mask[1:].sum()) for one in examples), earlier.rows, []
+        mask, rows = sum(float(one.loss_mask[1:].sum()) for one in examples), earlier.rows
+        losses: list[jax.Array] = []
         call = {"mask": np.float32(mask), "tokens": np.float32(sum(map(len, examples)))}
         gradients, self._accumulated = earlier.gradients or _zeros(step), None  # the program donates them
         try:
@@ -129,7 +131,7 @@ class TrainingClient:
                     given = (self._others.weights(), _on_devices(batch, step), state)
                     gradients, part = program(gradients, *given, call | {"first_row": np.int32(rows)})
                     rows += sum(map(bool, numbers))
-                    losses.append(part)
+                    add_pending(losses, part)
                 total = sum(map(float, losses))
         except BaseException:
             warn("forward_backward didn't finish, so the gradient since the last update is dropped.")
