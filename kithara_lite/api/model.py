@@ -309,8 +309,8 @@ class Model(Trainable):
         identity: dict[str, Any] = {
             "model": self.source.fingerprint(),
             "model.quantize": self.network.quantize,
+            "model.new_tokens": settings.new_tokens,
         }
-        identity |= {"model.new_tokens": settings.new_tokens}
         identity |= {"model.train_vision": settings.train_vision} if settings.train_vision != "none" else {}
         identity |= {"model.processor": settings.processor} if settings.processor else {}
         return identity | lora_identity(self.network.lora)

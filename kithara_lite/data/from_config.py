@@ -27,7 +27,8 @@ from kithara_lite.data.shapes import Shaper
 from kithara_lite.errors import TemporaryError, UserError
 
 LONGEST_AUTO_ROW = 16_384  # longer rows take so much memory that the user should ask for them
-_ROWS_LOOKED_AT, _COST_OF_IMAGE_ROWS = 100, 256
+_ROWS_LOOKED_AT = 100  # of a source, for the name of an image
+_COST_OF_IMAGE_ROWS = 256  # so that `plan` decodes a few thousand images at most
 SPLITS = {"train": ("train",), "eval": ("validation", "test")}  # looked for, where a source names none
 
 DATASETS: dict[Task, type[Dataset]] = {

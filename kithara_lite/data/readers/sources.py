@@ -143,10 +143,8 @@ class SourceOpener:
     def _read(self, path: str, notes: Notes) -> Iterator[RawRow]:
         records = self._read_file(path, notes)
         printed = template_fields(self.shaper.prompt) + template_fields(self.shaper.completion)
-        is_spoken_for = not {self.shaper.images, *map(column_key, printed)}.isdisjoint(
-            [False, *_FILE_COLUMNS]
-        )
-        is_metadata = os.path.basename(path) in _METADATA and not is_spoken_for
+        named = {self.shaper.images, *map(column_key, printed)}  # then the column keeps its name
+        is_metadata = os.path.basename(path) in _METADATA and named.isdisjoint([False, *_FILE_COLUMNS])
         return map(_with_image_column, records) if is_metadata and self._names_images(path) else records
 
     def _read_file(self, path: str, notes: Notes) -> Iterator[RawRow]:
