@@ -29,14 +29,8 @@ from kithara_lite.data.example import Image, Tokens
 from kithara_lite.data.processors import processor_of
 from kithara_lite.data.prompts import Prompt, PromptEncoder, PromptReader
 from kithara_lite.data.readers.image_files import ImageFinder
-from kithara_lite.data.readers.sources import (
-    SourceOpener,
-    choose_weights,
-    mix,
-    read_records,
-    read_with_progress,
-    windows,
-)
+from kithara_lite.data.readers.mixing import choose_weights, mix, windows
+from kithara_lite.data.readers.sources import SourceOpener, read_records, read_with_progress
 from kithara_lite.data.records import Notes, RawRow
 from kithara_lite.data.shapes import Shaper
 from kithara_lite.data.store import TokenStore

@@ -39,7 +39,7 @@ def test_token_ids_past_the_embedding_are_refused(folder, tmp_path):
 
 
 def test_so_are_those_that_a_stream_brings_later(tmp_path, monkeypatch):
-    monkeypatch.setattr("kithara_lite.data.readers.sources.WINDOW_RECORDS", 2)
+    monkeypatch.setattr("kithara_lite.data.readers.mixing.WINDOW_RECORDS", 2)
     narrow = tiny_model(tmp_path / "narrow", num_hidden_layers=1, vocab_size=128)
     rows = [{"prompt": "a", "completion": answer} for answer in ("b", "c", "d", "e\nf")]
     with pytest.raises(UserError, match="Token id 203 is outside the model's embedding of 128 rows"):

@@ -67,7 +67,7 @@ def test_twelve_steps_equal_seven_and_five_bit_for_bit(train, unbroken, stopped_
 
 
 def test_so_do_those_of_a_stream_without_its_cache(train, tmp_path, monkeypatch):
-    monkeypatch.setattr("kithara_lite.data.readers.sources.WINDOW_RECORDS", 3)
+    monkeypatch.setattr("kithara_lite.data.readers.mixing.WINDOW_RECORDS", 3)
     stream = {"data.streaming": True, "cache_dir": str(tmp_path / "cache")}
     train(tmp_path / "unbroken", stream)
     assert (

@@ -8,7 +8,7 @@ import pytest
 from kithara_lite.data.batches.collator import pack_lengths
 from kithara_lite.data.batches.dataloader import Dataloader
 from kithara_lite.data.datasets import PreferenceDataset, SFTDataset
-from kithara_lite.data.readers import sources
+from kithara_lite.data.readers import mixing
 from kithara_lite.errors import UserError
 from tests.support.data import examples, make_tokenizer, summary, write_jsonl
 
@@ -166,7 +166,7 @@ def test_repeats_never_put_a_held_out_example_into_training(two_files):
 
 @pytest.fixture
 def stream(two_files, tmp_path, monkeypatch):
-    monkeypatch.setattr(sources, "WINDOW_RECORDS", 16)
+    monkeypatch.setattr(mixing, "WINDOW_RECORDS", 16)
 
     def make(cache="cache", **options):
         options |= {"max_seq_len": 16, "streaming": True, "cache_dir": tmp_path / cache}
@@ -200,7 +200,7 @@ def test_a_stream_mixes_by_weight(stream):
 
 
 def test_a_stream_says_what_it_drops(tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(sources, "WINDOW_RECORDS", 4)
+    monkeypatch.setattr(mixing, "WINDOW_RECORDS", 4)
     path = write_jsonl(tmp_path / "a.jsonl", numbered(8, padding=[1] * 6 + [0, 1]))
     numbers_in(Dataloader(SFTDataset(path, make_tokenizer(), streaming=True)).plan(7), [0], 7)
     assert f"an answer is empty: 1 ({path}, line 7)" in capsys.readouterr().err

@@ -67,7 +67,7 @@ def test_the_fingerprint_sees_which_tokens_are_trained_and_where_examples_end(lo
 
 
 def test_a_streams_fingerprint_covers_rows_past_its_first_window(load, monkeypatch):
-    monkeypatch.setattr("kithara_lite.data.readers.sources.WINDOW_RECORDS", 1)
+    monkeypatch.setattr("kithara_lite.data.readers.mixing.WINDOW_RECORDS", 1)
     streams = [load(rows=[ROWS[0], {"prompt": last, "completion": "A"}], streaming=True) for last in "xy"]
     assert streams[0].fingerprint != streams[1].fingerprint
 

@@ -26,7 +26,7 @@ from kithara_lite.data.example import Example, Tokens
 from kithara_lite.data.from_config import datasets_as_trained
 from kithara_lite.data.prompt_dataset import PromptDataset
 from kithara_lite.data.prompts import read_prompts
-from kithara_lite.data.readers import image_files, sources
+from kithara_lite.data.readers import image_files, mixing
 from kithara_lite.data.records import Notes
 from kithara_lite.errors import UserError
 from kithara_lite.inference.prompts import TextCodec
@@ -485,7 +485,7 @@ def test_token_ids_never_train_without_their_images(tokenizer):
     ],
 )
 def test_a_streams_window_is_bounded_by_its_images(row, rows_in_a_window, folder, tokenizer, monkeypatch):
-    monkeypatch.setattr(sources, "WINDOW_RECORDS", 200)
+    monkeypatch.setattr(mixing, "WINDOW_RECORDS", 200)
     data = SFTDataset(write_jsonl(folder / "rows.jsonl", [row] * 201), tokenizer, streaming=True)
     assert len(next(data.windows(0, Notes()))) == rows_in_a_window
 

@@ -6,7 +6,7 @@ import pyarrow.parquet
 import pytest
 
 from kithara_lite import Dataloader, Example, PreferenceDataset, PromptDataset, SFTDataset, UserError
-from kithara_lite.data.readers import sources
+from kithara_lite.data.readers import mixing
 from tests.support.data import chat, examples, make_tokenizer, summary, write_jsonl
 
 TEXTS = [{"prompt": "Q" * count, "completion": " red" + "!" * count} for count in range(1, 6)]
@@ -58,7 +58,7 @@ def test_tokenised_rows_are_the_same_data_as_their_text(form):
 def test_ids_weights_and_fields_come_through_files_streams_and_the_cache(
     suffix, streaming, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(sources, "WINDOW_RECORDS", 2)
+    monkeypatch.setattr(mixing, "WINDOW_RECORDS", 2)
     rows = [
         {"input_ids": [9, 10 + n, 20], "loss_mask": [1, 1 / n, 1], "gain": [0, n, -n], "score": n / 4}
         for n in (1, 2, 4)
@@ -112,7 +112,7 @@ def test_a_row_with_both_is_read_from_its_text_unless_the_ids_are_asked_for():
 
 
 def test_a_window_of_a_stream_is_bounded_in_tokens(monkeypatch):
-    monkeypatch.setattr(sources, "WINDOW_RECORDS", 6)
+    monkeypatch.setattr(mixing, "WINDOW_RECORDS", 6)
     assert len(load([{"input_ids": [20] * 1000}] * 9, streaming=True).store.index) == 2
 
 
